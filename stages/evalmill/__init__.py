@@ -1,0 +1,49 @@
+"""Run large eval batches against a model or an agent, and get the results as Parquet."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from evalmill._version import __version__
+
+if TYPE_CHECKING:
+    from evalmill import judge
+    from evalmill.aggregate.run import Run, load
+    from evalmill.context import Context
+    from evalmill.errors import UsageError
+    from evalmill.records import Score, Task, ToolCall, Trace
+    from evalmill.running.eval import Eval
+
+__all__ = [
+    "Context",
+    "Eval",
+    "Run",
+    "Score",
+    "Task",
+    "ToolCall",
+    "Trace",
+    "UsageError",
+    "__version__",
+    "judge",
+    "load",
+]
+
+# Resolved on first use, so that `evalmill --help` loads neither Arrow nor an event loop.
+_HOMES = {
+    "Context": "context",
+    "Eval": "running.eval",
+    "Run": "aggregate.run",
+    "Score": "records",
+    "Task": "records",
+    "ToolCall": "records",
+    "Trace": "records",
+    "UsageError": "errors",
+    "load": "aggregate.run",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name == "judge":
+        return import_module("evalmill.judge")
+    if name in _HOMES:
+        return getattr(import_module(f"evalmill.{_HOMES[name]}"), name)
+    raise AttributeError(f"module 'evalmill' has no attribute {name!r}")

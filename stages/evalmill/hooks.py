@@ -1,0 +1,156 @@
+"""Users' code: finding it by name, calling it with the arguments it names, and noticing when it changes."""
+
+import functools
+import importlib
+import inspect
+import math
+import sys
+from collections.abc import Callable, Collection
+from pathlib import Path
+from typing import Any
+
+import anyio
+
+from evalmill.errors import UsageError, did_you_mean
+from evalmill.jsonio import fingerprint
+
+
+class Hook:
+    """A plain callable, sync or async, that gets the arguments it names, as pytest fixtures do.
+
+    Its first parameter may have any name, and then gets the first of the `offered` arguments.
+    """
+
+    def __init__(self, function: Callable[..., Any], offered: Collection[str], what: str) -> None:
+        if not callable(function):
+            raise UsageError(
+                f"The {what} {function!r} is not callable. Name a function or a callable object."
+            )
+        self.function = function
+        self.is_async = any(map(inspect.iscoroutinefunction, (function, type(function).__call__)))
+        self.wants: dict[str, str] = {}
+        self._positional: list[str] = []
+        for place, parameter in enumerate(inspect.signature(function).parameters.values()):
+            if parameter.kind is parameter.VAR_KEYWORD:
+                self.wants |= {name: name for name in offered if not self.takes(name)}
+            elif parameter.name in offered:
+                self._want(parameter, parameter.name)
+            elif place == 0 and offered:
+                self._want(parameter, next(iter(offered)))
+            elif parameter.default is parameter.empty and parameter.kind is not parameter.VAR_POSITIONAL:
+                raise UsageError(
+                    f"The {what} {name_of(function)} asks for {parameter.name!r}, which evalmill does not "
+                    f"pass. {did_you_mean(parameter.name, offered)}"
+                )
+        self._threads = anyio.CapacityLimiter(math.inf)  # The stage's concurrency is the only cap.
+
+    def _want(self, parameter: inspect.Parameter, name: str) -> None:
+        if parameter.kind in (parameter.POSITIONAL_ONLY, parameter.VAR_POSITIONAL):
+            self._positional.append(name)
+        else:
+            self.wants[parameter.name] = name
+
+    def takes(self, name: str) -> bool:
+        return name in self._positional or name in self.wants.values()
+
+    def call_here(self, **offered: Any) -> Any:
+        """Call it on this thread, and return whatever it returns, awaitable or not."""
+        named = {parameter: offered[name] for parameter, name in self.wants.items()}
+        return self.function(*[offered[name] for name in self._positional], **named)
+
+    async def __call__(self, **offered: Any) -> Any:
+        """Call it; if it is sync, in a thread that a timeout or a stop leaves behind."""
+        if self.is_async:
+            return await self.call_here(**offered)
+        call = functools.partial(self.call_here, **offered)
+        value = await anyio.to_thread.run_sync(call, abandon_on_cancel=True, limiter=self._threads)
+        return await value if inspect.isawaitable(value) else value
+
+
+def search_first(folder: Path) -> None:
+    """Make the modules in this folder importable."""
+    if str(folder) not in sys.path:
+        sys.path.insert(0, str(folder))
+
+
+def resolve(spec: str, what: str) -> Any:
+    """The object that `module:attribute` or `path/to/file.py:attribute` names."""
+    module_name, _, attribute = spec.rpartition(":")
+    if not module_name or not attribute:
+        raise UsageError(f"Cannot find the {what} {spec!r}. Name it as module:attribute.")
+    search_first(Path.cwd())
+    if module_name.endswith(".py"):
+        search_first(Path(module_name).resolve().parent)
+        module_name = Path(module_name).stem
+    try:
+        found = importlib.import_module(module_name)
+    except Exception as error:
+        raise UsageError(
+            f"Cannot import {module_name!r} for the {what} {spec!r}: {describe(error)}. "
+            "Modules are looked for in the working folder, beside the config file and among installed packages."
+        ) from error
+    for name in attribute.split("."):
+        if not hasattr(found, name):
+            public = [known for known in dir(found) if not known.startswith("_")]
+            raise UsageError(f"The {what} {spec!r} does not exist. {did_you_mean(name, public)}")
+        found = getattr(found, name)
+    return found
+
+
+def describe(error: BaseException) -> str:
+    """An exception on one line, with the place that raised it."""
+    while isinstance(error, BaseExceptionGroup):
+        error = error.exceptions[0]
+    text, frame = f"{type(error).__name__}: {error}", error.__traceback__
+    while frame and frame.tb_next:
+        frame = frame.tb_next
+    file = Path(frame.tb_frame.f_code.co_filename).name if frame else "<unknown>"
+    return text if frame is None or file.startswith("<") else f"{text} ({file}, line {frame.tb_lineno})"
+
+
+def _definition(code: Any) -> Any:
+    """The function or class whose source says what this callable does."""
+    while isinstance(code, functools.partial):
+        code = code.func
+    code = inspect.unwrap(code)
+    return code if inspect.isroutine(code) or inspect.isclass(code) else type(code)
+
+
+def name_of(code: Any) -> str:
+    definition = _definition(code)
+    return f"{definition.__module__}:{definition.__qualname__}"
+
+
+def source_fingerprint(code: Any) -> int:
+    """A digest of the file that defines this code, and of the text and numbers bound into it."""
+    definition = _definition(code)
+    file = getattr(sys.modules.get(definition.__module__), "__file__", None)
+    source = Path(file).read_bytes() if file and Path(file).is_file() else _notebook_source(definition)
+    return fingerprint(source, definition.__qualname__, _bound_values(code))
+
+
+def _notebook_source(definition: Any) -> list[Any]:
+    """What stands in for a file where there is none: the compiled code, and the constants that it reads."""
+    functions = vars(definition).values() if inspect.isclass(definition) else [definition]
+    found: list[Any] = []
+    for function in filter(inspect.isfunction, functions):
+        pending = [function.__code__]
+        while pending:
+            code = pending.pop()
+            pending += filter(inspect.iscode, code.co_consts)
+            read = [function.__globals__.get(name) for name in code.co_names]
+            constants = [value for value in (*code.co_consts, *read) if isinstance(value, str | int | float)]
+            found.append([code.co_code, code.co_names, constants])
+    return found
+
+
+def _bound_values(code: Any) -> list[Any]:
+    """Settings such as a prompt in a closure. Mutable values are left out: they are usually working state."""
+    if isinstance(code, functools.partial):
+        values = [*code.args, *code.keywords.values(), *_bound_values(code.func)]
+    elif inspect.isfunction(code):
+        values = [*inspect.getclosurevars(code).nonlocals.values(), *(code.__defaults__ or ())]
+    else:
+        attributes = getattr(getattr(code, "__self__", code), "__dict__", {})
+        values = [value for name, value in attributes.items() if not name.startswith("_")]
+    return [value for value in values if isinstance(value, str | int | float)]

@@ -1,0 +1,58 @@
+"""JSON and fingerprints for data that we do not control."""
+
+import re
+from typing import Any
+
+import msgspec
+from xxhash import xxh3_64_intdigest
+
+_SURROGATES = re.compile("[\ud800-\udfff]")
+
+
+def well_formed(text: str) -> str:
+    """The text with lone surrogates, which UTF-8 and so Parquet cannot hold, replaced by U+FFFD."""
+    return text if text.isascii() else _SURROGATES.sub("\ufffd", text)
+
+
+def plain(value: Any) -> Any:
+    """Any value as well-formed JSON data. What has no JSON form becomes its text."""
+    if isinstance(value, str):
+        return well_formed(value)
+    if isinstance(value, msgspec.Struct):
+        return plain(msgspec.to_builtins(value, enc_hook=_foreign))
+    if isinstance(value, dict):
+        return {well_formed(str(key)): plain(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [plain(item) for item in value]
+    if value is None or isinstance(value, int | float):
+        return value
+    return plain(msgspec.to_builtins(value, enc_hook=_foreign, order="deterministic"))
+
+
+def _foreign(value: Any) -> Any:
+    for method in ("model_dump", "tolist"):  # pydantic models; NumPy arrays and scalars
+        if hasattr(value, method):
+            return getattr(value, method)()
+    return str(value)
+
+
+# msgspec rather than orjson here, since it keeps integers beyond 64 bits exact.
+_encode = msgspec.json.Encoder(enc_hook=_foreign).encode
+_encode_sorted = msgspec.json.Encoder(enc_hook=_foreign, order="deterministic").encode
+
+
+def encode(value: Any) -> bytes:
+    """Compact JSON of records and anything in them."""
+    try:
+        return _encode(value)
+    except (UnicodeEncodeError, TypeError):
+        return _encode(plain(value))
+
+
+def fingerprint(*parts: Any) -> int:
+    """A 63-bit digest of the parts' content, whatever the order of their keys. Run folders store it."""
+    try:
+        data = _encode_sorted(parts)
+    except (UnicodeEncodeError, TypeError):
+        data = _encode_sorted(plain(parts))
+    return xxh3_64_intdigest(data) >> 1

@@ -1,0 +1,15 @@
+"""Every setting, declared once in its group."""
+
+from dataclasses import dataclass
+
+from evalmill.settings.agent import AgentSettings
+from evalmill.settings.cases import CaseSettings
+from evalmill.settings.folder import FolderSettings
+from evalmill.settings.gates import GateSettings
+from evalmill.settings.judging import JudgeSettings
+from evalmill.settings.limits import LimitSettings
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings(CaseSettings, AgentSettings, JudgeSettings, LimitSettings, GateSettings, FolderSettings):
+    pass

@@ -1,0 +1,18 @@
+from dataclasses import dataclass
+from typing import Annotated
+
+from msgspec import Meta
+
+from evalmill.settings.option import Count, Positive, option
+
+
+@dataclass(frozen=True, kw_only=True)
+class LimitSettings:
+    """Limits"""
+
+    concurrency: Count | None = option(None, "Calls in flight per model. Unset, it is learnt.", "N")
+    rpm: Positive | None = option(None, "Requests a minute per model. Unset, it is learnt.", "N")
+    tpm: Positive | None = option(None, "Tokens a minute per model. Unset, it is learnt.", "N")
+    timeout: Positive = option(600.0, "Seconds of work per task, waiting for quota excluded.", "SECONDS")
+    retries: Annotated[int, Meta(ge=0)] = option(8, "Retries per call.", "N")
+    max_cost: Positive | None = option(None, "The most the whole run may cost, resumes included.", "USD")
