@@ -1,0 +1,1 @@
+"""What an agent or a check is handed: its task, and model calls that are paced, traced and remembered."""
