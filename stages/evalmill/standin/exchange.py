@@ -1,0 +1,71 @@
+"""What a script is given, and what it may return."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+Json = dict[str, Any]
+
+
+@dataclass(slots=True)
+class Request:
+    method: str
+    path: str
+    headers: dict[str, str]
+    """With names in lower case."""
+    body: Json
+    """Empty unless `raw` is a JSON object."""
+    raw: bytes = b""
+    query: str = ""
+
+    @property
+    def model(self) -> str:
+        return str(self.body.get("model", ""))
+
+    @property
+    def prompt(self) -> str:
+        """The text of the last message."""
+        messages = self.body.get("messages")
+        return text_of(messages[-1].get("content")) if messages else ""
+
+
+@dataclass(frozen=True, slots=True)
+class Response:
+    """A reply under a script's full control. What it leaves unset is as the stand-in would send it."""
+
+    status: int = 200
+    body: Json | list[Any] | str | bytes | None = None
+    """Sent as it is, in place of a rendered message or error."""
+    headers: Mapping[str, object] = field(default_factory=dict)
+    delay: float = 0
+    """Seconds before the first byte, on top of the stand-in's latency."""
+    message: str | Json | None = None
+    """Text or an assistant message, rendered in the request's wire format."""
+    hang: bool = False
+    """Never answer."""
+    trickle: float = 0
+    """Seconds between one byte of the body and the next."""
+    drop: bool = False
+    """Close the connection without a reply."""
+    cut: bool = False
+    """Close the connection halfway through the body."""
+
+    @property
+    def sound(self) -> bool:
+        return self.status < 300 and not (self.hang or self.drop or self.cut)
+
+
+Script = Callable[[Request], str | Json | Response | None]
+
+
+def text_of(content: Any) -> str:
+    """The text of a message's content, in either wire format, tool results included."""
+    if not content or isinstance(content, str):
+        return content or ""
+    return "".join(part.get("text") or text_of(part.get("content")) for part in content)
+
+
+def error(status: int, code: str, message: str, headers: Mapping[str, object] | None = None) -> Response:
+    """An error that both providers' clients can read."""
+    body = {"type": "error", "error": {"type": code, "code": code, "message": message}}
+    return Response(status, body, headers or {})

@@ -1,0 +1,160 @@
+"""The wire formats. Each renders an assistant message that is given in OpenAI's chat form.
+
+Beside its usual keys the message may hold `finish_reason` and `usage`.
+"""
+
+import json
+import time
+from collections.abc import Iterator
+from typing import Protocol
+
+from evalmill.standin.exchange import Json
+from evalmill.standin.quota import Bucket
+
+STOP_REASONS = {
+    "stop": "end_turn",
+    "length": "max_tokens",
+    "tool_calls": "tool_use",
+    "content_filter": "refusal",
+}
+
+
+class WireFormat(Protocol):
+    def price(self, body: Json, tokens_in: int) -> int:
+        """Tokens that the request takes from the quota."""
+
+    def limit_headers(self, kind: str, bucket: Bucket) -> dict[str, object]: ...
+
+    def reply(self, number: int, model: str, message: Json, tokens_in: int) -> Json: ...
+
+    def events(self, reply: Json) -> Iterator[str]:
+        """The same reply as server-sent events."""
+
+
+class OpenAIChat:
+    def price(self, body: Json, tokens_in: int) -> int:
+        return max(tokens_in, int(body.get("max_completion_tokens") or body.get("max_tokens") or 0))
+
+    def limit_headers(self, kind: str, bucket: Bucket) -> dict[str, object]:
+        report = bucket.report(lambda left: f"{left:.3f}s" if left >= 1 else f"{int(left * 1000)}ms")
+        return {f"x-ratelimit-{name}-{kind}": value for name, value in report.items()}
+
+    def reply(self, number: int, model: str, message: Json, tokens_in: int) -> Json:
+        sent = {"role": "assistant", "content": None, **message}
+        sent.pop("finish_reason", None)
+        sent.pop("usage", None)
+        if message.get("tool_calls"):
+            sent["tool_calls"] = _calls(number, message)
+        return {
+            "id": f"chatcmpl-standin-{number}",
+            "object": "chat.completion",
+            "created": int(time.time()),
+            "model": model,
+            "choices": [{"index": 0, "message": sent, "finish_reason": _finish_reason(message)}],
+            "usage": _usage(message, tokens_in),
+        }
+
+    def events(self, reply: Json) -> Iterator[str]:
+        [choice] = reply["choices"]
+        delta = dict(choice["message"])
+        if calls := delta.get("tool_calls"):
+            delta["tool_calls"] = [{"index": index, **call} for index, call in enumerate(calls)]
+        last = {**reply, "object": "chat.completion.chunk"}
+        chunks = [
+            {**last, "choices": [{"index": 0, "delta": delta, "finish_reason": None}], "usage": None},
+            {**last, "choices": [{"index": 0, "delta": {}, "finish_reason": choice["finish_reason"]}]},
+        ]
+        yield from (f"data: {json.dumps(chunk)}\n\n" for chunk in chunks)
+        yield "data: [DONE]\n\n"
+
+
+class AnthropicMessages:
+    def price(self, body: Json, tokens_in: int) -> int:
+        return tokens_in
+
+    def limit_headers(self, kind: str, bucket: Bucket) -> dict[str, object]:
+        report = bucket.report(
+            lambda left: time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(time.time() + left + 1))
+        )
+        return {f"anthropic-ratelimit-{kind}-{name}": value for name, value in report.items()}
+
+    def reply(self, number: int, model: str, message: Json, tokens_in: int) -> Json:
+        reason = "refusal" if message.get("refusal") else _finish_reason(message)
+        return {
+            "id": f"msg_standin_{number}",
+            "type": "message",
+            "role": "assistant",
+            "model": model,
+            "content": list(self._blocks(number, message)),
+            "stop_reason": STOP_REASONS.get(reason, reason),
+            "stop_sequence": None,
+            "usage": self._translate(_usage(message, tokens_in)),
+        }
+
+    def events(self, reply: Json) -> Iterator[str]:
+        def event(kind: str, **fields: object) -> str:
+            return f"event: {kind}\ndata: {json.dumps({'type': kind, **fields})}\n\n"
+
+        yield event("message_start", message={**reply, "content": [], "stop_reason": None})
+        for index, block in enumerate(reply["content"]):
+            start, delta = self._split(block)
+            yield event("content_block_start", index=index, content_block=start)
+            if delta:
+                yield event("content_block_delta", index=index, delta=delta)
+            yield event("content_block_stop", index=index)
+        ending = {"stop_reason": reply["stop_reason"], "stop_sequence": None}
+        yield event("message_delta", delta=ending, usage=reply["usage"])
+        yield event("message_stop")
+
+    def _split(self, block: Json) -> tuple[Json, Json | None]:
+        if block["type"] == "text":
+            return {**block, "text": ""}, {"type": "text_delta", "text": block["text"]}
+        if block["type"] == "tool_use":
+            delta = {"type": "input_json_delta", "partial_json": json.dumps(block["input"])}
+            return {**block, "input": {}}, delta
+        return block, None
+
+    def _blocks(self, number: int, message: Json) -> Iterator[Json]:
+        if thought := message.get("reasoning_content"):
+            yield {"type": "thinking", "thinking": thought, "signature": "stand-in"}
+        if content := message.get("content") or message.get("refusal"):
+            yield from [{"type": "text", "text": content}] if isinstance(content, str) else content
+        for call in _calls(number, message):
+            name, arguments = call["function"]["name"], json.loads(call["function"]["arguments"])
+            yield {"type": "tool_use", "id": call["id"], "name": name, "input": arguments}
+
+    def _translate(self, usage: Json | None) -> Json | None:
+        """Anthropic counts cached tokens apart from the input. Usage already in its form is kept."""
+        if not usage or "prompt_tokens" not in usage:
+            return usage
+        cached = (usage.get("prompt_tokens_details") or {}).get("cached_tokens", 0)
+        return {
+            "input_tokens": usage["prompt_tokens"] - cached,
+            "output_tokens": usage.get("completion_tokens", 0),
+            "cache_read_input_tokens": cached,
+        }
+
+
+def _calls(number: int, message: Json) -> list[Json]:
+    """Tool calls in full. A script may give just {"name", "arguments"}, with the arguments as a dict."""
+    calls = []
+    for index, call in enumerate(message.get("tool_calls") or ()):
+        function = call.get("function", call)
+        arguments = function.get("arguments", {})
+        text = arguments if isinstance(arguments, str) else json.dumps(arguments)
+        identity = {"id": call.get("id", f"call_{number}_{index}"), "type": "function"}
+        calls.append({**identity, "function": {"name": function["name"], "arguments": text}})
+    return calls
+
+
+def _finish_reason(message: Json) -> str:
+    reason: str = message.get("finish_reason", "tool_calls" if message.get("tool_calls") else "stop")
+    return reason
+
+
+def _usage(message: Json, tokens_in: int) -> Json | None:
+    tokens_out = len(message.get("content") or "") // 4 + 1
+    usage: Json | None = message.get("usage", {"prompt_tokens": tokens_in, "completion_tokens": tokens_out})
+    if usage and "prompt_tokens" in usage:
+        return {"total_tokens": usage["prompt_tokens"] + usage.get("completion_tokens", 0), **usage}
+    return usage

@@ -1,0 +1,83 @@
+"""Serving the stand-in from a thread."""
+
+import socket
+import threading
+from typing import TYPE_CHECKING, Any, Self
+
+from evalmill.standin.exchange import Json, Script
+from evalmill.standin.options import Options
+
+if TYPE_CHECKING:
+    import asyncio
+
+KEY = "sk-standin-0123456789"
+
+
+class StandIn:
+    """A stand-in provider on loopback, served while the `with` block lasts.
+
+    `script` runs in the server's thread. If it raises, the block's end raises the same exception.
+    """
+
+    def __init__(self, *, script: Script | None = None, **options: Any) -> None:
+        from evalmill.standin.provider import Provider
+
+        self._options = Options(**options)
+        self._provider = Provider(self._options, script)
+
+    def __enter__(self) -> Self:
+        import asyncio
+
+        listener = socket.create_server(("127.0.0.1", self._options.port), backlog=8192)
+        self.url = f"http://127.0.0.1:{listener.getsockname()[1]}"
+        self._loop = asyncio.new_event_loop()
+        self._stop = self._loop.create_future()
+        self._thread = threading.Thread(target=self._run, args=(listener,), name="stand-in", daemon=True)
+        self._thread.start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._loop.call_soon_threadsafe(self._stop.set_result, None)
+        self._thread.join()
+        if self._provider.script_error:
+            raise self._provider.script_error
+
+    @property
+    def env(self) -> dict[str, str]:
+        return environment(self.url)
+
+    @property
+    def requests(self) -> list[Json]:
+        """The most recent request bodies, oldest first."""
+        return list(self._provider.requests)
+
+    def stats(self) -> dict[str, float]:
+        return self._provider.stats()
+
+    def _run(self, listener: socket.socket) -> None:
+        try:
+            self._loop.run_until_complete(self._serve(listener))
+        finally:
+            self._loop.close()
+
+    async def _serve(self, listener: socket.socket) -> None:
+        from evalmill.standin.connection import Connection
+
+        transports: set[asyncio.Transport] = set()
+        server = await self._loop.create_server(
+            lambda: Connection(self._provider.handle, transports), sock=listener, backlog=8192
+        )
+        await self._stop
+        server.close()
+        for transport in list(transports):
+            transport.abort()
+
+
+def environment(url: str) -> dict[str, str]:
+    """Variables that point OpenAI's and Anthropic's clients at a stand-in."""
+    return {
+        "OPENAI_BASE_URL": f"{url}/v1",
+        "OPENAI_API_KEY": KEY,
+        "ANTHROPIC_BASE_URL": url,
+        "ANTHROPIC_API_KEY": KEY,
+    }
