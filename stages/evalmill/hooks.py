@@ -1,4 +1,4 @@
-"""Users' code: finding it by name, calling it with the arguments it names, and noticing when it changes."""
+"""Users' code: finding it by name, and calling it with the arguments it names."""
 
 import functools
 import importlib
@@ -12,7 +12,6 @@ from typing import Any
 import anyio
 
 from evalmill.errors import UsageError, did_you_mean
-from evalmill.jsonio import fingerprint
 
 
 class Hook:
@@ -108,7 +107,7 @@ def describe(error: BaseException) -> str:
     return text if frame is None or file.startswith("<") else f"{text} ({file}, line {frame.tb_lineno})"
 
 
-def _definition(code: Any) -> Any:
+def definition_of(code: Any) -> Any:
     """The function or class whose source says what this callable does."""
     while isinstance(code, functools.partial):
         code = code.func
@@ -117,40 +116,5 @@ def _definition(code: Any) -> Any:
 
 
 def name_of(code: Any) -> str:
-    definition = _definition(code)
+    definition = definition_of(code)
     return f"{definition.__module__}:{definition.__qualname__}"
-
-
-def source_fingerprint(code: Any) -> int:
-    """A digest of the file that defines this code, and of the text and numbers bound into it."""
-    definition = _definition(code)
-    file = getattr(sys.modules.get(definition.__module__), "__file__", None)
-    source = Path(file).read_bytes() if file and Path(file).is_file() else _notebook_source(definition)
-    return fingerprint(source, definition.__qualname__, _bound_values(code))
-
-
-def _notebook_source(definition: Any) -> list[Any]:
-    """What stands in for a file where there is none: the compiled code, and the constants that it reads."""
-    functions = vars(definition).values() if inspect.isclass(definition) else [definition]
-    found: list[Any] = []
-    for function in filter(inspect.isfunction, functions):
-        pending = [function.__code__]
-        while pending:
-            code = pending.pop()
-            pending += filter(inspect.iscode, code.co_consts)
-            read = [function.__globals__.get(name) for name in code.co_names]
-            constants = [value for value in (*code.co_consts, *read) if isinstance(value, str | int | float)]
-            found.append([code.co_code, code.co_names, constants])
-    return found
-
-
-def _bound_values(code: Any) -> list[Any]:
-    """Settings such as a prompt in a closure. Mutable values are left out: they are usually working state."""
-    if isinstance(code, functools.partial):
-        values = [*code.args, *code.keywords.values(), *_bound_values(code.func)]
-    elif inspect.isfunction(code):
-        values = [*inspect.getclosurevars(code).nonlocals.values(), *(code.__defaults__ or ())]
-    else:
-        attributes = getattr(getattr(code, "__self__", code), "__dict__", {})
-        values = [value for name, value in attributes.items() if not name.startswith("_")]
-    return [value for value in values if isinstance(value, str | int | float)]

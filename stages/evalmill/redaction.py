@@ -7,7 +7,7 @@ from urllib.parse import parse_qsl, unquote, urlsplit
 MASK = "[secret]"
 
 _SECRET_NAME = re.compile(
-    r"key|token$|secret|passw|credential|authorization|auth$|cookie|signature|sig$", re.I
+    r"key$|token$|secret|passw|credentials?$|authorization$|auth$|cookie$|sig(nature)?$", re.I
 )
 _URL_USER = re.compile(r"(?<=://)[^/@\s\"]+@")
 _URL_PARAMETER = re.compile(r"(?<=[?&])([\w.-]+)=([^&#\s\"'\\]*)")
@@ -23,7 +23,7 @@ def is_secret_name(name: str) -> bool:
 def register(secret: str) -> None:
     """Mask this value wherever it turns up. A placeholder that could be an ordinary word is left alone."""
     secret = secret.strip().rsplit(" ", 1)[-1]  # "Bearer x" is echoed as x
-    wordlike = secret.isdigit() or (len(secret) < 16 and secret.replace("-", "").isalpha())
+    wordlike = secret.isdigit() or (len(secret) < 14 and not any(map(str.isdigit, secret)))
     if len(secret) >= 8 and secret.isprintable() and (secret.startswith("sk-") or not wordlike):
         _known[secret] = secret.replace("\\", "\\\\").replace('"', '\\"').encode()
 

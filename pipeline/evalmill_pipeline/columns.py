@@ -1,0 +1,28 @@
+"""Arrow columns built straight from bytes: `pyarrow.array` holds the GIL, and imports pandas if it can."""
+
+from array import array
+from collections.abc import Iterable
+from itertools import accumulate
+
+import pyarrow as pa
+import pyarrow.json
+
+
+def integers(values: Iterable[int]) -> pa.Array:
+    packed = values if isinstance(values, array) else array("q", values)
+    return pa.Array.from_buffers(pa.int64(), len(packed), [None, pa.py_buffer(packed)])
+
+
+def blobs(values: list[bytes]) -> pa.Array:
+    offsets = array("q", accumulate(map(len, values), initial=0))
+    buffers = [None, pa.py_buffer(offsets), pa.py_buffer(b"".join(values))]
+    return pa.Array.from_buffers(pa.large_binary(), len(values), buffers)
+
+
+def from_json_lines(lines: bytes, schema: pa.Schema) -> pa.Table:
+    """A missing key is a null, and a value of the wrong type an error."""
+    return pyarrow.json.read_json(
+        pa.BufferReader(lines),
+        pyarrow.json.ReadOptions(use_threads=False, block_size=len(lines) + 1),
+        pyarrow.json.ParseOptions(explicit_schema=schema, unexpected_field_behavior="error"),
+    )

@@ -1,0 +1,122 @@
+"""A table kept as a folder of Parquet parts, which others may read at any instant.
+
+New rows join the last part, which is replaced whole under the same name until it is full. So no file
+ever vanishes under a reader, no row shows twice, and there is nothing to compact afterwards.
+"""
+
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from pathlib import Path
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from evalmill_pipeline.files import replace_file
+
+FULL_PART_BYTES = 16 << 20
+
+# Earlier row groups keep their bytes and offsets when a part grows, so a reader that took the old footer
+# and then reopened the file still reads it rightly. Many tiny groups read slowly, so they are folded at last.
+_MOST_ROW_GROUPS = 64
+
+_UNREADABLE = (pa.ArrowException, OSError, UnicodeDecodeError)
+
+
+class Parts:
+    def __init__(self, folder: Path, schema: pa.Schema) -> None:
+        self.folder = folder
+        self.schema = schema
+        self.damaged: set[Path] = set()
+        """Parts that `verify` could not read, and that `scan` passes over."""
+        self._tail: list[pa.Table] = []
+        self._tail_number = 0
+
+    def paths(self) -> list[Path]:
+        return sorted(set(self.folder.glob("part-*.parquet")) - self.damaged)
+
+    def verify(self) -> None:
+        """Read every page against its checksum. Changes nothing."""
+        for path in self.paths():
+            try:
+                if not _read(path).schema.equals(self.schema):
+                    self.damaged.add(path)
+            except (PermissionError, MemoryError):
+                raise
+            except _UNREADABLE:
+                self.damaged.add(path)
+
+    def scan(self, columns: list[str] | None = None) -> Iterator[pa.Table]:
+        return (_read(path, columns) for path in self.paths())
+
+    def salvage(self, quarantine: Path) -> None:
+        """Copy each damaged part to `quarantine`, and leave its sound row groups in its place."""
+        for path in sorted(self.damaged):
+            quarantine.mkdir(parents=True, exist_ok=True)
+            (quarantine / f"{self.folder.name}-{path.name}.damaged").write_bytes(path.read_bytes())
+            self._write(path, self._sound_groups(path))
+        self.damaged.clear()
+
+    def retain(
+        self,
+        columns: list[str],
+        keeps: Callable[[pa.Table], pa.Array],
+        on_dropped: Callable[[pa.Table], None] | None = None,
+    ) -> None:
+        """Drop the rows that `keeps`, given these columns of a part, does not mark."""
+        for path in self.paths():
+            mask = keeps(_read(path, columns))
+            if mask.false_count:
+                import pyarrow.compute as pc
+
+                rows = _read(path)
+                if on_dropped:
+                    on_dropped(rows.filter(pc.invert(mask)))
+                self._write(path, [rows.filter(mask)] if mask.true_count else [])
+
+    def open_for_append(self) -> None:
+        """Take up the last part. There is always one, since DuckDB refuses an empty folder."""
+        self.folder.mkdir(parents=True, exist_ok=True)
+        for draft in self.folder.glob(".*.tmp"):
+            draft.unlink()
+        paths = self.paths()
+        while len(paths) > 1 and not pq.read_metadata(paths[-1]).num_rows:
+            paths.pop().unlink()
+        if paths:
+            self._tail_number = int(paths[-1].stem.removeprefix("part-"))
+            self._tail = self._sound_groups(paths[-1])
+        else:
+            self._write(self._tail_path(), [])
+
+    def append(self, rows: pa.Table) -> None:
+        if not rows.num_rows:
+            return
+        if sum(group.nbytes for group in self._tail) >= FULL_PART_BYTES:
+            self._tail, self._tail_number = [], self._tail_number + 1
+        groups = [*self._tail, rows]
+        if len(groups) > _MOST_ROW_GROUPS:
+            groups = [pa.concat_tables(groups).combine_chunks()]
+        self._write(self._tail_path(), groups)
+        self._tail = groups
+
+    def _tail_path(self) -> Path:
+        return self.folder / f"part-{self._tail_number:06}.parquet"
+
+    def _write(self, path: Path, groups: list[pa.Table]) -> None:
+        # Statistics would copy long texts into the footer, and no query here prunes by them.
+        options = {"compression": "zstd", "write_page_checksum": True, "write_statistics": False}
+        with replace_file(path) as file, pq.ParquetWriter(file, self.schema, **options) as writer:
+            for group in groups:
+                writer.write_table(group)
+
+    def _sound_groups(self, path: Path) -> list[pa.Table]:
+        groups = []
+        with suppress(*_UNREADABLE), pq.ParquetFile(path, page_checksum_verification=True) as part:
+            for number in range(part.num_row_groups):
+                with suppress(*_UNREADABLE):
+                    groups.append(part.read_row_group(number, use_threads=False))
+        return [group for group in groups if group.schema.equals(self.schema)]
+
+
+def _read(path: Path, columns: list[str] | None = None) -> pa.Table:
+    with pq.ParquetFile(path, page_checksum_verification=True) as part:
+        return part.read(columns, use_threads=False)

@@ -1,0 +1,72 @@
+"""The command line: it parses, calls the Python API and prints."""
+
+import gc
+import os
+import pkgutil
+import sys
+import threading
+from importlib import import_module
+
+import click
+
+from evalmill._version import __version__
+from evalmill.cli import commands
+from evalmill.errors import UsageError
+from evalmill.terminal import say
+
+
+class _Commands(click.Group):
+    """Each module in `commands` is one, imported when it is asked for."""
+
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return sorted(module.name for module in pkgutil.iter_modules(commands.__path__))
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        if cmd_name not in self.list_commands(ctx):
+            return None
+        command: click.Command = import_module(f"{commands.__name__}.{cmd_name}").command
+        return command
+
+
+@click.group("evalmill", cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})
+@click.version_option(__version__, prog_name="evalmill")
+def cli() -> None:
+    """Run large eval batches against a model or an agent, and get the results as Parquet."""
+
+
+def main() -> None:
+    # Tasks make many short-lived objects and few cycles, so the default collects far too often.
+    gc.set_threshold(50_000, 20, 20)
+    code = _exit_code()
+    if any(not thread.daemon for thread in threading.enumerate() if thread is not threading.current_thread()):
+        # Python would wait for these, and one may be an agent's that timed out and is stuck for good.
+        leave = threading.Timer(1, os._exit, [code])
+        leave.daemon = True
+        sys.stdout.flush()
+        leave.start()
+    gc.freeze()  # Spares the exit a last collection over every module.
+    sys.exit(code)
+
+
+def _exit_code() -> int:
+    try:
+        return int(cli.main(standalone_mode=False) or 0)
+    except click.ClickException as error:
+        error.show()
+        return error.exit_code
+    except UsageError as error:
+        say(f"Error: {error}")
+        return 2
+    except click.Abort:
+        return 130
+    except SystemExit as leaving:
+        return int(leaving.code or 0)
+    except OSError as error:
+        say(f"Error: {error}")
+        return 3
+    except Exception:
+        # Python's own code for a crash is 1, which would read as a complete run that missed its gate.
+        import traceback
+
+        say(traceback.format_exc())
+        return 3

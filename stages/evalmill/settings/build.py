@@ -1,0 +1,108 @@
+"""Loose values, from flags, a file or Python, into validated settings and back."""
+
+import dataclasses
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, TypeVar, get_origin
+
+import msgspec
+
+from evalmill.errors import UsageError, did_you_mean
+from evalmill.jsonio import well_formed
+from evalmill.settings.option import Option
+
+S = TypeVar("S")
+
+
+def option_of(field: dataclasses.Field[Any]) -> Option:
+    option: Option = field.metadata["option"]
+    return option
+
+
+def flag_of(field: dataclasses.Field[Any]) -> str:
+    return option_of(field).flag or field.name.replace("_", "-")
+
+
+def fields_of(group: type[Any]) -> dict[str, dataclasses.Field[Any]]:
+    return {field.name: field for field in dataclasses.fields(group)}
+
+
+def canonical(group: type[Any], values: Mapping[str, Any], place: str = "") -> dict[str, Any]:
+    """The values under their settings' own names. A flag's name or an alias will do, with - or _."""
+    names = {
+        spelling.replace("-", "_"): field.name
+        for field in dataclasses.fields(group)
+        for spelling in (field.name, flag_of(field), *option_of(field).aliases)
+    }
+    found: dict[str, Any] = {}
+    for key, value in values.items():
+        name = names.get(str(key).lower().replace("-", "_"))
+        if name is None:
+            raise UsageError(f"{place}There is no option {key!r}. {did_you_mean(str(key), names)}")
+        if name in found:
+            raise UsageError(f"{place}{key!r} sets {name!r} a second time. Keep one of them.")
+        if value is not None:
+            found[name] = value
+    return found
+
+
+def build(group: type[S], values: Mapping[str, Any], stored: Mapping[str, Any] | None = None) -> S:
+    """Settings from what a user gave, over those `stored` in a manifest, whose files have been read already."""
+    fields, given = fields_of(group), canonical(group, values)
+    for name, value in given.items():
+        if option_of(fields[name]).text_or_file and isinstance(value, str):
+            given[name] = _text_or_file(value, flag_of(fields[name]))
+    merged = {name: value for name, value in (stored or {}).items() if name in fields} | given
+    return group(**{name: validated(fields[name], value) for name, value in merged.items()})
+
+
+def validated(field: dataclasses.Field[Any], value: Any, place: str = "") -> Any:
+    kind = get_origin(field.type)
+    if kind is tuple:
+        value = [_as_text(item) for item in value] if isinstance(value, list | tuple) else [_as_text(value)]
+    elif kind is dict and isinstance(value, str | list | tuple):
+        value = dict(_pair(text, field, place) for text in ([value] if isinstance(value, str) else value))
+    elif field.type == str | None and isinstance(value, int | float):
+        value = str(value)
+    try:
+        return msgspec.convert(_as_text(value), field.type, strict=False)
+    except msgspec.ValidationError as error:
+        raise UsageError(
+            f"{place}--{flag_of(field)} cannot be {value!r}: {error}. It means: {option_of(field).help}"
+        ) from error
+
+
+def non_defaults(settings: Any) -> dict[str, Any]:
+    """What `resume` inherits."""
+    defaults = type(settings)()
+    return {
+        name: getattr(settings, name)
+        for name, field in fields_of(type(settings)).items()
+        if not option_of(field).once and getattr(settings, name) != getattr(defaults, name)
+    }
+
+
+def _as_text(value: Any) -> Any:
+    return os.fspath(value) if isinstance(value, os.PathLike) else value
+
+
+def _pair(text: Any, field: dataclasses.Field[Any], place: str) -> tuple[str, Any]:
+    key, equals, value = str(text).partition("=")
+    if not equals or not key.strip():
+        raise UsageError(f"{place}--{flag_of(field)} takes {option_of(field).metavar}, not {text!r}.")
+    if field.type == dict[str, Any]:
+        try:
+            return key.strip(), msgspec.json.decode(value)
+        except msgspec.DecodeError:
+            pass
+    return key.strip(), value
+
+
+def _text_or_file(value: str, flag: str) -> str:
+    if not value.startswith("@"):
+        return well_formed(value)
+    try:
+        return Path(value[1:]).expanduser().read_text(encoding="utf-8-sig")
+    except (OSError, UnicodeDecodeError) as error:
+        raise UsageError(f"--{flag}: cannot read {value[1:]}: {error}. Name a UTF-8 text file.") from error
