@@ -1,0 +1,107 @@
+"""The tools that race, and one run of each on the same work: N sums, one agent call and one judge call each."""
+
+import sys
+import tempfile
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path
+
+import harness
+
+PEERS = Path(__file__).with_name("peers")
+
+
+@dataclass(frozen=True)
+class Entrant:
+    name: str
+    label: str
+    pins: tuple[str, ...] = ()
+    npm: bool = False
+
+    @property
+    def is_peer(self) -> bool:
+        return self.name not in {"evalmill", "floor"}
+
+    def install(self) -> tuple[Path, dict[str, str]]:
+        """Its interpreter and the variables that it needs."""
+        if self.npm:
+            return Path(sys.executable), {"PATH": harness.node_env(self.name, *self.pins)}
+        return harness.python_env(self.name, *self.pins) if self.pins else Path(sys.executable), {}
+
+
+ENTRANTS = {
+    entrant.name: entrant
+    for entrant in [
+        Entrant("evalmill", "evalmill"),
+        Entrant(
+            "floor", "Floor: the HTTP calls alone", ("aiohttp==3.14.5", "uvloop==0.24.0", "orjson==3.13.0")
+        ),
+        Entrant("curator", "Curator 0.1.31", ("bespokelabs-curator==0.1.31",)),
+        Entrant("promptfoo", "promptfoo 0.126.0", ("promptfoo@0.126.0",), npm=True),
+        Entrant("maseval", "MASEval 0.5.1", ("maseval==0.5.1", "openai==3.77.0")),
+        Entrant("litellm", "A litellm 1.115.1 loop", ("litellm==1.115.1",)),
+        Entrant(
+            "pydantic",
+            "pydantic-evals 2.85.0",
+            ("pydantic-evals==2.85.0", "pydantic-ai-slim[openai]==2.85.0"),
+        ),
+        Entrant("inspect", "Inspect AI 0.3.299", ("inspect-ai==0.3.299", "openai==3.77.0")),
+    ]
+}
+
+
+@dataclass(frozen=True)
+class Lap:
+    """One run: the process's cost, and the provider's own count of what it was asked."""
+
+    entrant: Entrant
+    tasks: int
+    process: harness.Measured
+    stats: dict[str, float]
+
+    @property
+    def judged(self) -> int:
+        return int(self.stats["judge_ok"] - self.stats["judge_repeats"])
+
+    @property
+    def finished(self) -> bool:
+        return self.judged >= self.tasks and self.process.exit == 0
+
+    @property
+    def tasks_per_s(self) -> float:
+        return min(self.judged, self.tasks) / self.process.wall_s
+
+
+def prepare(names: Iterable[str]) -> list[Entrant]:
+    """Install these entrants. If any is a peer, the script then starts again with no network."""
+    entrants = [ENTRANTS[name] for name in names]
+    for entrant in entrants:
+        entrant.install()
+    if any(entrant.is_peer for entrant in entrants):
+        harness.leave_the_network()
+    return entrants
+
+
+def run(entrant: Entrant, tasks: int, concurrency: int | None, limit: float = 600, **provider: object) -> Lap:
+    """Run an entrant against a fresh stand-in with these options, such as `latency=1` or `rpm=600`.
+
+    Only evalmill takes a `concurrency` of None, and then finds its own.
+    """
+    if entrant.is_peer and not harness.only_loopback():
+        sys.exit(f"{entrant.label} runs only in a loopback-only namespace: call prepare() first.")
+    python, env = entrant.install()
+    with tempfile.TemporaryDirectory() as scratch, harness.provider(**provider) as server:
+        cases, out = harness.write_sums(Path(scratch, "sums.jsonl"), tasks), Path(scratch, "out")
+        out.mkdir()
+        if entrant.name == "evalmill":
+            command = _evalmill(cases, concurrency, out)
+        else:
+            command = [python, PEERS / f"{entrant.name}_peer.py", cases, server.url, concurrency, out]
+        process = harness.measure(command, server.env | env, cwd=Path(scratch), limit=limit)
+        return Lap(entrant, tasks, process, server.stats())
+
+
+def _evalmill(cases: Path, concurrency: int | None, out: Path) -> list[object]:
+    judged = ["--model", "openai/agent", "--judge-model", "openai/judge", "--check", "judge"]
+    ceiling = ["--concurrency", concurrency] if concurrency else []
+    return [harness.EVALMILL, "run", cases, *judged, *ceiling, "--out", out / "run"]

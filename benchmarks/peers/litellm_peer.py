@@ -1,0 +1,33 @@
+"""The script people write by hand: litellm under a semaphore, a line of JSON per result."""
+
+import asyncio
+import json
+import sys
+
+import litellm
+
+cases, url, concurrency, out = sys.argv[1:]
+
+
+async def ask(model, prompt):
+    messages = [{"role": "user", "content": prompt}]
+    reply = await litellm.acompletion(
+        f"openai/{model}", messages, api_base=f"{url}/v1", api_key="k", num_retries=5
+    )
+    return reply.choices[0].message.content
+
+
+async def main():
+    rows = map(json.loads, open(cases))
+
+    async def work(results):
+        for row in rows:
+            answer = await ask("agent", row["input"])
+            verdict = await ask("judge", f"Grade {answer} for {row['input']}, given {row['expected_output']}")
+            print(json.dumps({**row, "answer": answer, "verdict": verdict}), file=results)
+
+    with open(f"{out}/results.jsonl", "w") as results:
+        await asyncio.gather(*(work(results) for _ in range(int(concurrency))))
+
+
+asyncio.run(main())
