@@ -1,0 +1,100 @@
+"""The transport for OpenAI-compatible chat endpoints: one plain POST."""
+
+import os
+from collections.abc import Mapping
+from contextlib import ExitStack
+from typing import Any
+from urllib.parse import urlsplit
+
+import orjson
+from pyreqwest.http import HeaderMap, Url
+
+from evalmill.errors import UsageError
+from evalmill.jsonio import encode
+from evalmill.models.catalog import Row
+from evalmill.models.faults import sort_status
+from evalmill.models.http import Http
+from evalmill.models.providers import STAND_IN
+from evalmill.models.replies import decode
+from evalmill.models.transport import Transport
+
+_ACCOUNT_HEADERS = {"OPENAI_ORG_ID": "openai-organization", "OPENAI_PROJECT_ID": "openai-project"}
+_NOT_AT_OPENAI = ("top_k", "min_p", "repetition_penalty")
+
+
+class Direct(Transport):
+    def __init__(self, name: str, row: Row, http: Http) -> None:
+        super().__init__(name, row)
+        self._http = http
+        self._servers = ExitStack()
+        self._at_openai = self.prefix == "openai" and self.at_home
+        # OpenAI's reasoning models refuse the older name, and many other servers know only that one.
+        self._renames_cap = self._at_openai or (self.prefix == "openai" and row.get("supports_reasoning"))
+
+    def check_access(self) -> None:
+        super().check_access()
+        if self.prefix != STAND_IN:
+            self._chat_url(self.url or "")
+
+    def check_params(self, params: dict[str, Any]) -> None:
+        refused = list(_NOT_AT_OPENAI) if self._at_openai else []
+        if self._at_openai and self._must_reason(params):
+            refused += ["temperature", "top_p"]
+        for name in refused:
+            if params.get(name) not in (None, 1 if name in ("temperature", "top_p") else None):
+                raise UsageError(f"{self.name} does not take {name}={params[name]}. Leave it out.")
+
+    def _must_reason(self, params: dict[str, Any]) -> bool:
+        if not self.row.get("supports_reasoning"):
+            return False
+        return (
+            not self.row.get("supports_none_reasoning_effort")
+            or params.get("reasoning_effort", "none") != "none"
+        )
+
+    async def open(self) -> None:
+        url = self.url or ""
+        if self.prefix == STAND_IN:
+            from evalmill.standin import StandIn
+
+            url = f"{self._servers.enter_context(StandIn()).url}/v1"
+        self._target = self._chat_url(url)
+        headers = {"content-type": "application/json"}
+        if self.key:
+            headers["authorization"] = f"Bearer {self.key}"
+        if self.prefix == "openai":
+            headers |= {
+                header: os.environ[name] for name, header in _ACCOUNT_HEADERS.items() if os.getenv(name)
+            }
+        self._headers = HeaderMap(headers)
+
+    def _chat_url(self, base: str) -> Url:
+        parts = urlsplit(base)
+        path = parts.path.rstrip("/").removesuffix("/chat/completions")
+        if not path and self.prefix.startswith("ollama"):
+            path = "/v1"
+        try:
+            return Url(parts._replace(path=f"{path}/chat/completions").geturl())
+        except ValueError:
+            raise self._bad_url() from None
+
+    def pack(self, request: dict[str, Any]) -> bytes:
+        payload = {"model": self.bare_name, **request}
+        if self._renames_cap and "max_tokens" in payload:
+            payload.setdefault("max_completion_tokens", payload.pop("max_tokens"))
+        try:
+            return orjson.dumps(payload)
+        except TypeError:
+            return encode(payload)
+
+    async def send(self, body: bytes) -> tuple[Any, Mapping[str, str]]:
+        response, content = await self._http.send("POST", self._target, self._headers, body)
+        if response.status != 200:
+            text = content.decode(errors="replace")
+            if 300 <= response.status < 400:
+                text = f"Redirected to {response.get_header('location')}, and redirects are not followed."
+            raise sort_status(response.status, text, response.headers, self.secrets)
+        return decode(content, self.secrets), response.headers
+
+    async def close(self) -> None:
+        self._servers.close()

@@ -1,0 +1,125 @@
+"""Sorts what a server answered, once for every transport: passing, this task's own, or the run's."""
+
+import re
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
+
+import orjson
+
+from evalmill import redaction
+from evalmill.errors import Fault, Halted, Rejected, Trouble
+from evalmill.jsonio import well_formed
+from evalmill.models.headers import NO_HEADERS, retry_after
+
+_SHOWN = 600
+_READ = 20_000
+
+
+class Passing(Fault):
+    """A fault that another attempt may get past."""
+
+    def __init__(self, kind: str, message: str, *, wait: float | None = None, done: bool = True) -> None:
+        super().__init__(kind, message)
+        self.wait = wait
+        """Seconds that the server asked for."""
+        self.maybe_done = done
+        """The request may have been carried out."""
+
+
+class Unreachable(Passing):
+    """No connection was made, so the request itself cannot be to blame."""
+
+    def __init__(self, kind: str, message: str) -> None:
+        super().__init__(kind, message, done=False)
+
+
+class Throttled(Passing):
+    """Refused for now, by a quota."""
+
+    headers: Mapping[str, str] = NO_HEADERS
+
+
+def _any_of(*patterns: str) -> re.Pattern[str]:
+    return re.compile("|".join(patterns), re.I)
+
+
+_NO_CREDIT = _any_of(
+    r"insufficient[_ ](quota|credits|balance|funds)",
+    r"credit[_ ]balance",
+    r"spend(ing)?[_ ](limit|cap)",
+    r"usage_limit_exceeded|specified (\w+ )?API usage limits",
+    r"billing[_ ](not_active|hard[_ ]limit|error)|budget_exceeded",
+)
+_BAD_KEY = _any_of(r"invalid[_ ]api[_ ]key|API[_ ]key[_ ](not valid|invalid)|authentication_error")
+_NO_MODEL = _any_of(r"model_not_found|DeploymentNotFound|(invalid|unknown) model|not a valid model")
+_TOO_LONG = _any_of(
+    r"context[_ ]?(length|window|size)",
+    r"(prompt|input) is too long|string_above_max_length|maximum number of tokens",
+)
+_FILTERED = _any_of(r"content[_ ]?(filter|policy|management)|moderation|invalid_prompt|flagged")
+_OVER_LIMIT = re.compile(r"Limit:? (\d[\d,]*)\b.{0,40}?Requested:? ~?(\d[\d,]*)", re.I)
+
+
+def sort_status(
+    status: int, body: str, headers: Mapping[str, str] = NO_HEADERS, secrets: Iterable[str] = ()
+) -> Trouble:
+    """The trouble that an HTTP error stands for."""
+    body = body[:_READ]
+    message = f"HTTP {status}: {excerpt(body, secrets)}"
+    if kind := _run_fault(status, body):
+        return Halted(kind, message)
+    if kind := _own_fault(status, body):
+        return Rejected(kind, message)
+    if status == 429:
+        throttled = Throttled("rate_limit", message, wait=retry_after(headers), done=False)
+        throttled.headers = headers
+        return throttled
+    if headers.get("x-should-retry") == "false":
+        return Fault("provider_error", message)
+    return Passing("provider_error", message, wait=retry_after(headers), done=status not in (408, 503, 529))
+
+
+def _run_fault(status: int, body: str) -> str | None:
+    if status == 402 or (status in (400, 403, 429) and _NO_CREDIT.search(body)):
+        return "no_credit"
+    if status in (400, 403, 404) and _NO_MODEL.search(body):
+        return "unknown_model"
+    if status in (401, 407) or (status == 400 and _BAD_KEY.search(body)):
+        return "bad_key"
+    # A firewall's page about one prompt is a 403 too, but not in JSON.
+    if status == 403 and body.lstrip().startswith(("{", "[")) and not _FILTERED.search(body):
+        return "bad_key"
+    if status == 404:
+        return "unknown_model"
+    return "bad_endpoint" if status < 400 or status == 405 else None
+
+
+def _own_fault(status: int, body: str) -> str | None:
+    if status == 429:
+        return "too_large" if _exceeds_whole_limit(body) else None
+    if status >= 500 or status in (408, 409, 423, 425, 499):
+        return None
+    if status == 413 or _TOO_LONG.search(body):
+        return "too_long"
+    return "content_filter" if _FILTERED.search(body) else "bad_request"
+
+
+def _exceeds_whole_limit(body: str) -> bool:
+    if found := _OVER_LIMIT.search(body):
+        limit, requested = (int(figure.replace(",", "")) for figure in found.groups())
+        return requested > limit
+    return "request too large" in body.lower()
+
+
+def excerpt(body: str, secrets: Iterable[str] = ()) -> str:
+    """One short line of what a server said, with no secret in it."""
+    with suppress(orjson.JSONDecodeError, KeyError, TypeError):
+        body = str(orjson.loads(body)["error"]["message"] or body)
+    body = body[:_READ]
+    for secret in filter(None, secrets):
+        # A key of a letter or two is masked only where it stands alone, so that the rest stays legible.
+        pattern = re.escape(secret) if len(secret) > 3 else rf"(?<![\w-]){re.escape(secret)}(?![\w-])"
+        body = re.sub(pattern, redaction.MASK, body)
+    line = " ".join(redaction.redact(well_formed(body)).split())
+    line = "".join(filter(str.isprintable, line[: _SHOWN + 1]))
+    return f"{line[:_SHOWN]}..." if len(line) > _SHOWN else line or "(empty body)"

@@ -1,0 +1,55 @@
+"""What OpenAI's and Anthropic's response headers say about quotas."""
+
+import math
+import re
+import time
+from collections.abc import Mapping
+from contextlib import suppress
+from datetime import UTC, datetime
+from types import MappingProxyType
+
+NO_HEADERS: Mapping[str, str] = MappingProxyType({})
+
+_SPAN = re.compile(r"(\d+(?:\.\d+)?)(ms|s|m|h|d)")
+_SECONDS = {"ms": 0.001, "s": 1, "m": 60, "h": 3600, "d": 86400}
+
+
+def retry_after(headers: Mapping[str, str]) -> float | None:
+    """Seconds that the server asks callers to wait."""
+    for name in ("retry-after-ms", "x-ms-retry-after-ms"):
+        if (milliseconds := _number(headers.get(name))) is not None:
+            return milliseconds / 1000
+    return _seconds_until(headers.get("retry-after"), headers)
+
+
+def _number(text: str | None) -> float | None:
+    try:
+        number = float(text or "")
+    except ValueError:
+        return None
+    return number if 0 <= number < math.inf else None
+
+
+def _seconds_until(text: str | None, headers: Mapping[str, str]) -> float | None:
+    """From seconds, a span such as 6m0s, or a date."""
+    if not text:
+        return None
+    if (number := _number(text)) is not None:
+        return number
+    if _SPAN.match(text):
+        return sum(float(figure) * _SECONDS[unit] for figure, unit in _SPAN.findall(text))
+    if (then := _timestamp(text)) is None:
+        return None
+    # The server's own clock is trusted once ours differs from it by more than rounding explains.
+    now, theirs = time.time(), _timestamp(headers.get("date") or "")
+    return max(0.0, then - (theirs if theirs and abs(theirs - now) > 5 else now))
+
+
+def _timestamp(text: str) -> float | None:
+    from email.utils import parsedate_to_datetime
+
+    for parse in (datetime.fromisoformat, parsedate_to_datetime):
+        with suppress(ValueError, OverflowError):
+            date = parse(text)
+            return date.replace(tzinfo=date.tzinfo or UTC).timestamp()
+    return None

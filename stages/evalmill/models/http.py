@@ -1,0 +1,80 @@
+"""The run's one HTTP pool, with a deadline and a size limit on every reply."""
+
+from collections.abc import Mapping
+from datetime import timedelta
+
+from pyreqwest.client import Client, ClientBuilder
+from pyreqwest.exceptions import BuilderError, ConnectError, ConnectTimeoutError, PyreqwestError
+from pyreqwest.http import Url
+from pyreqwest.response import Response
+
+from evalmill._version import __version__
+from evalmill.errors import Fault, Halted, Trouble
+from evalmill.models.faults import Passing, Unreachable, excerpt
+
+MAX_REPLY_BYTES = 32 << 20
+_CONNECT_SECONDS = 10
+_LONGEST_TIMEOUT = 86400 * 365
+
+
+class Http:
+    """Redirects are never followed, so a key goes only to the address that it was given for."""
+
+    def __init__(self, timeout: float) -> None:
+        self.timeout = min(timeout, _LONGEST_TIMEOUT)
+        self._client: Client | None = None
+
+    @property
+    def client(self) -> Client:
+        """The pool itself, for streamed replies. Pass its errors through `trouble`."""
+        if self._client is None:
+            self._client = (
+                ClientBuilder()
+                .user_agent(f"evalmill/{__version__}")
+                .follow_redirects(False)
+                .timeout(timedelta(seconds=self.timeout))
+                .connect_timeout(timedelta(seconds=min(_CONNECT_SECONDS, self.timeout * 0.9)))
+                .build()
+            )
+        return self._client
+
+    async def send(
+        self, method: str, url: Url | str, headers: Mapping[str, str], body: bytes | None = None
+    ) -> tuple[Response, bytes]:
+        """The response, whatever its status, and its whole body."""
+        try:
+            request = (self._client or self.client).request(method, url).headers(headers)
+            if body is not None:
+                request = request.body_bytes(body)
+            async with request.build_streamed() as response:
+                content = await response.body_reader.read(MAX_REPLY_BYTES + 1)
+        except PyreqwestError as error:
+            raise self.trouble(error) from None
+        data = content.to_bytes() if content else b""
+        if len(data) > MAX_REPLY_BYTES:
+            raise oversized()
+        return response, data
+
+    def trouble(self, error: PyreqwestError) -> Trouble:
+        causes = getattr(error, "details", {}).get("causes")
+        cause = excerpt(causes[-1]["message"] if causes else error.message)
+        if isinstance(error, BuilderError):
+            return Halted("bad_endpoint", f"No request can be made: {cause}")
+        if isinstance(error, ConnectError | ConnectTimeoutError):
+            return Unreachable("unreachable", f"No connection: {cause}")
+        if isinstance(error, TimeoutError):
+            return timed_out(self.timeout)
+        return Passing("connection", f"The connection broke: {cause}")
+
+    async def close(self) -> None:
+        client, self._client = self._client, None
+        if client is not None:
+            await client.close()
+
+
+def timed_out(seconds: float) -> Passing:
+    return Passing("timeout", f"No complete reply within {seconds:g} s (--timeout).")
+
+
+def oversized() -> Fault:
+    return Fault("reply_too_large", f"The reply is over {MAX_REPLY_BYTES >> 20} MiB.")

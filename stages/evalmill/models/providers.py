@@ -1,0 +1,94 @@
+"""Model names, and where each provider's address and key are found."""
+
+import os
+from typing import NamedTuple
+from urllib.parse import parse_qsl, urlencode, urlsplit
+
+from evalmill import redaction
+from evalmill.errors import UsageError
+from evalmill.models import catalog
+
+STAND_IN = "standin"
+
+
+class Provider(NamedTuple):
+    variables: str
+    """The start of its environment variables' names."""
+    default_url: str | None = None
+    direct: bool = False
+    """It speaks OpenAI's chat form, so needs no translation."""
+    needs_key: bool = False
+    """At its default address. Elsewhere it may be a local server without keys."""
+
+    @property
+    def key_variable(self) -> str:
+        return f"{self.variables}_API_KEY"
+
+    @property
+    def key(self) -> str:
+        return os.environ.get(self.key_variable, "").strip()
+
+    @property
+    def url_variable(self) -> str:
+        names = (f"{self.variables}_BASE_URL", f"{self.variables}_API_BASE")
+        return next((name for name in names if os.environ.get(name, "").strip()), names[0])
+
+    @property
+    def url(self) -> str | None:
+        return os.environ.get(self.url_variable, "").strip().rstrip("/") or self.default_url
+
+
+_OLLAMA = Provider("OLLAMA", "http://localhost:11434", direct=True)
+_PROVIDERS = {
+    "openai": Provider("OPENAI", "https://api.openai.com/v1", direct=True, needs_key=True),
+    "openrouter": Provider("OPENROUTER", "https://openrouter.ai/api/v1", direct=True, needs_key=True),
+    "hosted_vllm": Provider("HOSTED_VLLM", direct=True),
+    "litellm_proxy": Provider("LITELLM_PROXY", direct=True),
+    "llamafile": Provider("LLAMAFILE", "http://127.0.0.1:8080/v1", direct=True),
+    "lm_studio": Provider("LM_STUDIO", "http://localhost:1234/v1", direct=True),
+    "ollama": _OLLAMA,
+    "ollama_chat": _OLLAMA,
+    "anthropic": Provider("ANTHROPIC", "https://api.anthropic.com", needs_key=True),
+    STAND_IN: Provider("STANDIN", direct=True),
+}
+_WELL_KNOWN = {"claude-": "anthropic", "gpt-": "openai", "chatgpt-": "openai", "gemini-": "gemini"}
+
+
+def provider_named(name: str) -> Provider:
+    return _PROVIDERS.get(name) or Provider(name.upper().replace("-", "_"))
+
+
+def qualify(name: str, provider: str | None = None) -> str:
+    """The model's full name, PROVIDER/NAME."""
+    name = name.strip()
+    head, slash, rest = name.partition("/")
+    if not head or (slash and not rest):
+        raise UsageError(f"{name!r} is not a model's name. Write it as PROVIDER/NAME.")
+    provider = provider.strip().lower() if provider else None
+    # With a provider given, a slash may be part of the name, as in meta-llama/Llama-3.1-8B.
+    if slash and (not provider or head == provider or head in _PROVIDERS):
+        return name
+    provider = provider or _usual_provider(name)
+    if not provider:
+        raise UsageError(
+            f"The model {name!r} has no known provider. Write it as PROVIDER/NAME: "
+            f"openai/{name} for any OpenAI-compatible server, with OPENAI_BASE_URL set."
+        )
+    return f"{provider}/{name}"
+
+
+def _usual_provider(name: str) -> str | None:
+    for start, provider in _WELL_KNOWN.items():
+        if name.startswith(start):
+            return provider
+    listed: str = catalog.lookup(name).get("litellm_provider", "")
+    # The table splits some providers by API or by model family.
+    families = ("bedrock", "vertex_ai", "cohere_chat")
+    return next((family for family in families if listed.startswith(family)), listed) or None
+
+
+def public_url(url: str) -> str:
+    """The address without its credentials, which neither belong on disk nor shape an answer."""
+    parts = urlsplit(url)
+    query = [(name, value) for name, value in parse_qsl(parts.query) if not redaction.is_secret_name(name)]
+    return parts._replace(netloc=parts.netloc.rpartition("@")[2], query=urlencode(query)).geturl()

@@ -1,0 +1,93 @@
+"""Reads a chat completion in OpenAI's form, whichever transport brought it."""
+
+import json
+from collections.abc import Iterable
+from typing import Any
+
+import orjson
+
+from evalmill.errors import Trouble
+from evalmill.jsonio import encode, plain
+from evalmill.models.faults import Passing, excerpt, sort_status
+from evalmill.models.prices import Price
+from evalmill.records import Message, Usage, text_of
+
+_FINISH = {
+    **dict.fromkeys(("stop", "end_turn", "stop_sequence", "eos", "eos_token"), "stop"),
+    **dict.fromkeys(("tool_calls", "tool_use", "function_call"), "tool_calls"),
+    **dict.fromkeys(("length", "max_tokens", "model_length", "model_context_window_exceeded"), "length"),
+    **dict.fromkeys(("content_filter", "refusal", "safety", "recitation"), "content_filter"),
+}
+_BROKEN = ("error", "abort", "network_error", "insufficient_system_resource", "schema_enforcement_failed")
+# Reasoning is kept, since some providers want it sent back with a tool's result.
+_KEPT = ("tool_calls", "refusal", "reasoning_content", "thinking_blocks", "reasoning_details")
+_UNKNOWN = Usage()
+
+
+def decode(body: bytes, secrets: Iterable[str]) -> Any:
+    try:
+        return orjson.loads(body)
+    except orjson.JSONDecodeError:
+        text = body.decode(errors="replace")
+    try:
+        return plain(json.loads(text))  # orjson refuses a lone surrogate, which a cut-off emoji leaves
+    except (ValueError, RecursionError):
+        raise Passing("bad_reply", f"The reply is not JSON: {excerpt(text, secrets)}") from None
+
+
+def read_choice(data: Any, secrets: Iterable[str]) -> tuple[Message, str | None]:
+    """The reply's message and its finish reason."""
+    try:
+        choice = data["choices"][0]
+        given, reason = choice["message"], choice.get("finish_reason")
+        content = given.get("content")
+        message = {"role": "assistant", "content": content}
+        if content is not None and type(content) is not str:
+            message["content"] = text_of(given)
+        if len(given) > 2 or content is None:
+            message |= {key: given[key] for key in _KEPT if given.get(key)}
+        elif reason == "stop":
+            return message, reason
+        reason = reason and reason.lower()
+    except (LookupError, TypeError, AttributeError):
+        raise _no_answer(data, secrets) from None
+    if reason in _BROKEN or choice.get("error"):
+        shown = excerpt(encode(choice).decode(), secrets)
+        raise Passing("provider_error", f"The provider broke off its reply: {shown}")
+    if "refusal" in message:
+        return message, "content_filter"
+    reason = _FINISH.get(reason, reason)
+    return message, "tool_calls" if "tool_calls" in message and reason in ("stop", None) else reason
+
+
+def _no_answer(data: Any, secrets: Iterable[str]) -> Trouble:
+    """Gateways send their upstream's error under HTTP 200, with its status inside."""
+    text = encode(data).decode()
+    error = data.get("error") if isinstance(data, dict) else None
+    if not error:
+        return Passing("bad_reply", f"The reply holds no answer: {excerpt(text, secrets)}")
+    code = error.get("code") if isinstance(error, dict) else None
+    if isinstance(code, int) and 400 <= code < 600:
+        return sort_status(code, text, secrets=secrets)
+    return Passing("provider_error", f"An error under HTTP 200: {excerpt(text, secrets)}")
+
+
+def read_usage(data: Any, price: Price | None) -> Usage:
+    try:
+        usage = data["usage"]
+        tokens_in, tokens_out = int(usage["prompt_tokens"]), int(usage["completion_tokens"])
+        cached = written = reasoning = 0
+        if len(usage) > 3 or "total_tokens" not in usage:
+            prompt = usage.get("prompt_tokens_details") or {}
+            cached = int(prompt.get("cached_tokens") or usage.get("cache_read_input_tokens") or 0)
+            written = int(prompt.get("cache_write_tokens") or usage.get("cache_creation_input_tokens") or 0)
+            reasoning = int((usage.get("completion_tokens_details") or {}).get("reasoning_tokens") or 0)
+            if reasoning and usage.get("total_tokens") == tokens_in + tokens_out + reasoning:
+                tokens_out += reasoning  # some servers count it beside the output, not within
+    except (LookupError, TypeError, ValueError, AttributeError):
+        return _UNKNOWN
+    # No prompt is free of tokens: zeros stand for a server that did not count.
+    if not 0 < tokens_in + tokens_out < 1 << 31 or min(tokens_in, tokens_out, cached, written, reasoning) < 0:
+        return _UNKNOWN
+    cost = price.cost(tokens_in, tokens_out, cached, written, reasoning) if price else None
+    return Usage(tokens_in, tokens_out, cached, reasoning, written, cost)

@@ -1,0 +1,71 @@
+"""What the two transports have in common."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from typing import Any
+from urllib.parse import parse_qsl, unquote, urlsplit
+
+from evalmill import redaction
+from evalmill.errors import UsageError
+from evalmill.models.catalog import Row
+from evalmill.models.providers import provider_named, public_url
+
+
+class Transport(ABC):
+    """Carries one request in OpenAI's chat form to one model, once."""
+
+    def __init__(self, name: str, row: Row) -> None:
+        self.name = name
+        self.row = row
+        self.prefix, _, self.bare_name = name.partition("/")
+        self.provider = provider_named(self.prefix)
+        self.url = self.provider.url
+        self.key = self.provider.key
+        self.at_home = self.url == self.provider.default_url
+        try:
+            parts = urlsplit(self.url or "")
+        except ValueError:
+            raise self._bad_url() from None
+        self.endpoint = self.prefix if self.at_home else public_url(self.url or "")
+        in_query = [value for key, value in parse_qsl(parts.query) if redaction.is_secret_name(key)]
+        self.secrets = (self.key, unquote(parts.password or parts.username or ""), *in_query)
+        for secret in self.secrets:
+            redaction.register(secret)
+
+    def check_access(self) -> None:
+        """Raise UsageError unless there is an address, and a key where one is needed."""
+        variable = self.provider.key_variable
+        if self.provider.needs_key and self.at_home and not self.key:
+            raise UsageError(
+                f"{self.name} needs an API key: set {variable}. "
+                f"For a local server, set {self.provider.url_variable} instead."
+            )
+        if not (self.key.isascii() and self.key.isprintable()):
+            raise UsageError(f"{variable} holds a character that no key has. Copy the key again.")
+        parts = urlsplit(self.url or "")
+        if self.url and not (parts.scheme in ("http", "https") and parts.hostname):
+            raise self._bad_url()
+
+    def _bad_url(self) -> UsageError:
+        return UsageError(
+            f"{self.name} needs {self.provider.url_variable} to be a URL, such as http://localhost:8000/v1."
+        )
+
+    @abstractmethod
+    def check_params(self, params: dict[str, Any]) -> None:
+        """Raise UsageError for a parameter that would be refused or dropped."""
+
+    @abstractmethod
+    async def open(self) -> None:
+        """Get ready for the first call."""
+
+    @abstractmethod
+    def pack(self, request: dict[str, Any]) -> bytes:
+        """The request as JSON that `send` takes."""
+
+    @abstractmethod
+    async def send(self, body: bytes) -> tuple[Any, Mapping[str, str]]:
+        """The chat completion and the response's headers."""
+
+    @abstractmethod
+    async def close(self) -> None: ...
