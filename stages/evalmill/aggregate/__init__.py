@@ -1,0 +1,1 @@
+"""From results to a decision: tables, statistics, comparison, gates and reports."""

@@ -1,0 +1,107 @@
+"""A summary as sentences and tables of plain text, which the terminal, Markdown and HTML each render."""
+
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, Literal, NamedTuple
+
+Data = Mapping[str, Any]
+Tone = Literal["good", "bad", "warning", "plain"]
+
+UNKNOWN = "-"
+
+# Controls drive a terminal or break XML, and the direction overrides reorder what follows them.
+_UNPRINTABLE = re.compile(
+    "[\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff\ufffe\uffff]"
+)
+
+
+class Line(NamedTuple):
+    text: str
+    tone: Tone = "plain"
+
+
+class Rate(str):
+    """A pass rate's text, with the figures that a page can draw."""
+
+    value: float | None
+    interval: Sequence[float] | None
+
+
+class Table(NamedTuple):
+    title: str
+    columns: Sequence[str]
+    """A name that ends in a colon heads figures, which are set to the right."""
+    rows: Sequence[Sequence[str]]
+    footnote: str = ""
+
+    @property
+    def headings(self) -> list[tuple[str, bool]]:
+        return [(name.removesuffix(":"), name.endswith(":")) for name in self.columns]
+
+
+class Page(NamedTuple):
+    verdict: Line
+    notes: Sequence[Line]
+    tables: Sequence[Table]
+
+
+def printable(text: str, length: int | None = None) -> str:
+    """The text cut to a length, with the characters that act rather than show written as escapes."""
+    if length is not None and len(text) > length:
+        text = text[: length - 3] + "..."
+    return _UNPRINTABLE.sub(lambda found: ascii(found[0])[1:-1], text)
+
+
+def one_line(text: str, length: int | None = None) -> str:
+    return " ".join(printable(text, length).split())
+
+
+def percent(share: float | None) -> str:
+    """To a tenth of a point, but never 0% or 100% for what is not."""
+    if share is None:
+        return UNKNOWN
+    text = f"{share:.1%}"
+    if text == "100.0%" and share < 1:
+        return ">99.9%"
+    return "<0.1%" if text == "0.0%" and share > 0 else text
+
+
+def points(difference: float | None) -> str:
+    return UNKNOWN if difference is None else f"{100 * difference + 0.0:+.1f}"
+
+
+def span(ends: Sequence[float] | None) -> str:
+    return f"{percent(ends[0])} to {percent(ends[1])}" if ends else UNKNOWN
+
+
+def rate(figures: Data) -> Rate:
+    text = Rate(percent(figures["pass_rate"]))
+    text.value, text.interval = figures["pass_rate"], figures["interval"]
+    return text
+
+
+def number(value: float | None, form: str = ",") -> str:
+    return UNKNOWN if value is None else format(value, form)
+
+
+def p_value(value: float | None) -> str:
+    if value is None:
+        return UNKNOWN
+    return "<0.0001" if value < 0.0001 else f"{value:.3g}"
+
+
+def dollars(whole: float | None, known: float = 0.0) -> str:
+    if whole is None:
+        return f"at least {dollars(known)}" if known else "unknown"
+    return f"${whole:,.2f}" if whole >= 1 or whole == 0 else f"${whole:.{4 if whole >= 0.001 else 6}f}"
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'s' * (count != 1)}"
+
+
+def by_variant(summary: Data, title: str, columns: Sequence[str], rows: Iterator[Sequence[str]]) -> Table:
+    """A table whose rows start with their variant, which is left out where there is only one."""
+    if len(summary["variants"]) > 1:
+        return Table(title, ["variant", *columns], list(rows))
+    return Table(title, columns, [row[1:] for row in rows])

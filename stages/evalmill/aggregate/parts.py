@@ -1,0 +1,158 @@
+"""Reading and grouping a run's Parquet parts in flat memory."""
+
+import sys
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any, TypeVar
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+# Their public fronts cost more than a small run's whole summary: pyarrow.compute writes some 300
+# docstrings as it is imported, and pyarrow.acero, like pa.scalar and pa.array, imports pandas.
+from pyarrow import _acero, _compute
+
+from evalmill.errors import UsageError
+
+T = TypeVar("T")
+
+_BATCH_ROWS = 16_384
+_ATTEMPTS = 8
+
+
+def list_parts(folder: Path, table: str) -> list[Path]:
+    return sorted(part for part in (folder / table).glob("*.parquet") if not part.name.startswith((".", "_")))
+
+
+def steadily(folders: Sequence[Path], read: Callable[[], T]) -> T:
+    """Call `read`, and again if it failed because a running evalmill replaced a part under it."""
+    for _ in range(_ATTEMPTS - 1):
+        before = _stamps(folders)
+        try:
+            return read()
+        except Exception:
+            if _stamps(folders) == before:
+                raise
+    return read()
+
+
+def _stamps(folders: Sequence[Path]) -> list[int]:
+    tables = [folder / table for folder in folders for table in ("results", "traces")]
+    return [table.stat().st_mtime_ns for table in tables if table.is_dir()]
+
+
+def read_batches(parts: Sequence[Path], columns: Sequence[str]) -> Iterator[pa.Table]:
+    """The columns, in tables of a similar size however large or small the parts are."""
+    held: list[pa.RecordBatch] = []
+    rows = 0
+    for part in parts:
+        for batch in _read_part(part, columns):
+            held.append(batch)
+            rows += batch.num_rows
+            if rows >= _BATCH_ROWS:
+                yield pa.Table.from_batches(held)
+                held, rows = [], 0
+    if rows:
+        yield pa.Table.from_batches(held)
+
+
+def _read_part(part: Path, columns: Sequence[str]) -> Iterator[pa.RecordBatch]:
+    try:
+        with pa.OSFile(str(part)) as source:
+            file = pq.ParquetFile(source, pre_buffer=False)
+            yield from file.iter_batches(_BATCH_ROWS, columns=list(columns), use_threads=False)
+    except (pa.ArrowException, OSError) as error:
+        raise UsageError(f"{part} cannot be read ({error}). Restore it from a copy of the run.") from error
+
+
+def compute(function: str, *arguments: Any, **options: Any) -> Any:
+    """Call one of Arrow's compute functions. Options are given as `OptionsClass=argument`."""
+    built = [getattr(_compute, name)(value) for name, value in options.items()]
+    return _compute.call_function(function, [_operand(argument) for argument in arguments], *built)
+
+
+def _operand(value: Any) -> Any:
+    if isinstance(value, int):
+        data = pa.py_buffer(value.to_bytes(8, sys.byteorder, signed=True))
+        return pa.Array.from_buffers(pa.int64(), 1, [None, data])[0]
+    return value
+
+
+def where(table: pa.Table, mask: pa.ChunkedArray) -> pa.Table:
+    return compute("filter", table, mask)
+
+
+Measures = Mapping[str, tuple[str, str | None]]
+"""By the name of its result: `count`, `sum`, `min` or `max`, and of which column. None counts rows."""
+
+
+def group(table: pa.Table, keys: Sequence[str], measures: Measures) -> pa.Table:
+    aggregates = [
+        ([column], f"hash_{function}", None, name) if column else ([], "hash_count_all", None, name)
+        for name, (function, column) in measures.items()
+    ]
+    plan = [
+        _acero.Declaration("table_source", _acero.TableSourceNodeOptions(table)),
+        _acero.Declaration("aggregate", _acero.AggregateNodeOptions(aggregates, keys=list(keys))),
+    ]
+    return _acero.Declaration.from_sequence(plan).to_table(use_threads=False)
+
+
+class Fold:
+    """A GROUP BY over a stream of tables, which holds the groups and never the rows."""
+
+    def __init__(self, keys: Sequence[str], **measures: tuple[str, str | None]) -> None:
+        self._keys = keys
+        self._measures = measures
+        self._merges = {name: ("sum" if how == "count" else how, name) for name, (how, _) in measures.items()}
+        self._held: list[pa.Table] = []
+        self._limit = _BATCH_ROWS
+
+    def add(self, table: pa.Table) -> None:
+        self._held.append(group(table, self._keys, self._measures))
+        if sum(map(len, self._held)) > self._limit:
+            kept = self._keep(self._merged())
+            self._held, self._limit = [kept], max(_BATCH_ROWS, 2 * len(kept))
+
+    def rows(self) -> list[dict[str, Any]]:
+        return self._merged().to_pylist() if self._held else []
+
+    def _merged(self) -> pa.Table:
+        if len(self._held) == 1:
+            return self._held[0]
+        return group(pa.concat_tables(self._held), self._keys, self._merges)
+
+    def _keep(self, groups: pa.Table) -> pa.Table:
+        return groups
+
+
+class TaskFold(Fold):
+    """Counts the tasks that have each number of rows, verdicts and passes.
+
+    A task is let go once all its `tries` are in, so only those still open are held.
+    """
+
+    def __init__(self, keys: Sequence[str], tries: int) -> None:
+        super().__init__(
+            [*keys, "task_id"], rows=("count", None), errors=("sum", "is_error"), passes=("sum", "is_pass")
+        )
+        self._tries = tries
+        self._tasks = Fold([*keys, "rows", "errors", "passes"], tasks=("count", None))
+
+    def add(self, table: pa.Table) -> None:
+        for name, status in (("is_error", "error"), ("is_pass", "passed")):
+            table = table.append_column(
+                name, compute("starts_with", table["status"], MatchSubstringOptions=status)
+            )
+        super().add(table)
+
+    def rows(self) -> list[dict[str, Any]]:
+        if self._held:
+            self._tasks.add(self._merged())
+            self._held = []
+        return self._tasks.rows()
+
+    def _keep(self, groups: pa.Table) -> pa.Table:
+        whole = compute("greater_equal", groups["rows"], self._tries)
+        self._tasks.add(where(groups, whole))
+        return where(groups, compute("invert", whole))

@@ -1,0 +1,90 @@
+"""A run folder, as Python sees it."""
+
+import os
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Literal
+
+import pyarrow as pa
+
+from evalmill.aggregate.parts import list_parts, steadily
+from evalmill.aggregate.summary import summarize
+from evalmill.errors import UsageError
+from evalmill.store.manifest import read_manifest
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+TableName = Literal["results", "traces"]
+
+
+class Run:
+    """A run's results, read from its folder on demand."""
+
+    def __init__(self, path: Path, summary: dict[str, Any] | None = None) -> None:
+        self.path = Path(path)
+        self._folder = self.path.absolute()
+        self._summary = summary
+
+    @property
+    def summary(self) -> dict[str, Any]:
+        """What `--json` prints, as of the first time it is asked for."""
+        if self._summary is None:
+            self._summary = summarize(self._folder) | {"run": str(self.path)}
+        return self._summary
+
+    @property
+    def exit_code(self) -> int:
+        """0: the gates are met. 1: a gate is missed. 3: the run is incomplete."""
+        return int(self.summary["exit_code"])
+
+    def to_arrow(self, table: TableName = "results") -> pa.Table:
+        import pyarrow.parquet as pq
+
+        if table not in ("results", "traces"):
+            raise UsageError(f"A run has no table {table!r}. Ask for 'results' or 'traces'.")
+
+        def read() -> pa.Table:
+            return pa.concat_tables(pq.ParquetFile(part).read() for part in list_parts(self._folder, table))
+
+        return steadily([self._folder], read)
+
+    def to_pandas(self, table: TableName = "results") -> "pd.DataFrame":
+        from importlib.util import find_spec
+
+        if not find_spec("pandas"):
+            raise UsageError("to_pandas() needs pandas: pip install 'evalmill[pandas]', or use to_arrow().")
+        return self.to_arrow(table).to_pandas()
+
+    def query(self, sql: str) -> pa.Table:
+        """The answer to DuckDB SQL over the tables `results` and `traces`."""
+        import duckdb
+
+        from evalmill.aggregate.sql import connect
+
+        def answer() -> pa.Table:
+            with connect(self._folder) as connection:
+                return connection.execute(sql).arrow().read_all()
+
+        if not sql.strip():
+            raise UsageError("The query is empty. Try: SELECT status, count(*) FROM results GROUP BY ALL")
+        try:
+            return steadily([self._folder], answer)
+        except duckdb.Error as error:
+            raise UsageError(
+                f"{error}\nThe tables are `results` and `traces`; DESCRIBE lists their columns."
+            ) from error
+
+    def __repr__(self) -> str:
+        return f"Run({str(self.path)!r})"
+
+    def _repr_html_(self) -> str:
+        from evalmill.aggregate.reports.html import notebook_html
+
+        return notebook_html(self.summary)
+
+
+def load(path: str | os.PathLike[str]) -> Run:
+    """The run in this folder, whether it is finished, stopped or still going."""
+    folder = Path(path).expanduser()
+    read_manifest(folder)
+    return Run(folder)

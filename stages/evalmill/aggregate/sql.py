@@ -1,0 +1,49 @@
+"""DuckDB over run folders."""
+
+import glob
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import duckdb
+
+from evalmill.aggregate.parts import list_parts
+from evalmill.errors import UsageError
+
+Connection = duckdb.DuckDBPyConnection
+
+
+def literal(text: str) -> str:
+    """Text as a SQL string. Bound parameters would do, but views take none, and binding one imports pandas."""
+    return "'" + text.replace("'", "''").replace("\0", "' || chr(0) || '") + "'"
+
+
+def source(folder: Path, table: str) -> str:
+    """SQL for one of a run's tables as it is now, whatever characters the folder's path has."""
+    parts = list_parts(folder.absolute(), table)
+    if not parts:
+        raise UsageError(f"{folder / table} holds no Parquet file. Restore it, or name another run.")
+    names = ", ".join(literal(glob.escape(str(part))) for part in parts)
+    # A folder named like `variant=a` would otherwise be read as a column.
+    return f"read_parquet([{names}], hive_partitioning = false)"
+
+
+@contextmanager
+def connect(folder: Path | None = None, *, memory_mb: int | None = None) -> Iterator[Connection]:
+    """A connection that fetches and prints nothing, with the folder's `results` and `traces` as views."""
+    with tempfile.TemporaryDirectory(prefix="evalmill-") as spill:
+        config = {
+            "autoinstall_known_extensions": "false",
+            "enable_external_file_cache": "false",
+            "python_enable_replacements": "false",
+            "temp_directory": spill,
+        }
+        if memory_mb:
+            config |= {"memory_limit": f"{memory_mb}MB", "threads": "1"}
+        with duckdb.connect(config={**config}) as connection:
+            connection.execute("SET enable_progress_bar = false")
+            if folder:
+                for table in ("results", "traces"):
+                    connection.execute(f"CREATE VIEW {table} AS FROM {source(folder, table)}")
+            yield connection

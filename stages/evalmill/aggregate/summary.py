@@ -1,0 +1,104 @@
+"""A run's summary: what `--json` prints and summary.json holds."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from evalmill.aggregate.figures import variant_figures
+from evalmill.aggregate.gates import check_gates, exit_code, stored_gates
+from evalmill.aggregate.parts import steadily
+from evalmill.aggregate.tally import tally_run
+from evalmill.settings.gates import GateSettings
+from evalmill.store.manifest import Manifest, Spend, read_manifest
+
+STAND_IN = "standin/"
+
+
+def summarize(folder: Path, gates: GateSettings | None = None, by: Sequence[str] = ()) -> dict[str, Any]:
+    """The summary of what the folder holds now. The gates default to those that the run was given."""
+    return steadily([folder], lambda: _summarize(folder, gates, by))
+
+
+def _summarize(folder: Path, gates: GateSettings | None, by: Sequence[str]) -> dict[str, Any]:
+    manifest = read_manifest(folder)
+    gates = gates or stored_gates(manifest)
+    variants = _variants(folder, manifest)
+    complete = bool(variants) and all(
+        0 < each["total"] == each["passed"] + each["failed"] for each in variants
+    )
+    decision = getattr(manifest, "decision", None) if any(each["pending"] for each in variants) else None
+    if decision:
+        for variant in variants:
+            variant |= decision["headlines"].get(variant["variant"], {})
+    if keys := list(dict.fromkeys([*gates.by, *by])):
+        from evalmill.aggregate.breakdown import add_breakdowns
+
+        add_breakdowns(folder, variants, keys)
+    _rank(folder, variants)
+    checked = check_gates(folder, variants, gates, complete=complete, decision=decision)
+    return {
+        "run": str(folder),
+        "complete": complete,
+        "exit_code": exit_code(checked, settled=complete or bool(decision)),
+        "stopped_early": bool(decision),
+        "decision": decision,
+        "gates": checked,
+        "variants": variants,
+        "judge": {"models": [], "self_judged": False}
+        | {key: manifest.judge[key] for key in ("models", "self_judged") if key in manifest.judge},
+        "stand_in": any(name.startswith(STAND_IN) for name in _models(manifest)),
+        "spend": _spend(manifest),
+        **_invocations(manifest),
+    }
+
+
+def _variants(folder: Path, manifest: Manifest) -> list[dict[str, Any]]:
+    tallies = tally_run(folder)
+    repeats = manifest.settings.get("repeats", 1)
+    return [
+        variant_figures(each.name, each.total, repeats, tallies[each.name])
+        | {"stand_in": STAND_IN in each.name}
+        for each in manifest.variants
+    ]
+
+
+def _rank(folder: Path, variants: list[dict[str, Any]]) -> None:
+    """Order the variants from the best, and test whether each of the others is really behind it."""
+    variants.sort(key=lambda each: (each["pass_rate"] is None, -(each["pass_rate"] or 0)))
+    rates = [each["pass_rate"] for each in variants]
+    for variant in variants:
+        variant["rank"] = None if variant["pass_rate"] is None else rates.index(variant["pass_rate"]) + 1
+
+
+def _models(manifest: Manifest) -> list[str]:
+    return [*(each.name for each in manifest.variants), *manifest.judge.get("models", ())]
+
+
+def _spend(manifest: Manifest) -> dict[str, Any]:
+    """All that the folder's work has used, including what was since redone."""
+
+    def totals(spends: Sequence[Spend]) -> dict[str, Any]:
+        priced = sum(spend.priced_usd for spend in spends)
+        unpriced = sum(spend.unpriced_calls for spend in spends)
+        calls = sum(spend.calls for spend in spends)
+        return {
+            "calls": calls,
+            "unpriced_calls": unpriced,
+            "input_tokens": sum(spend.input_tokens for spend in spends),
+            "output_tokens": sum(spend.output_tokens for spend in spends),
+            "cost_usd": priced if calls and not unpriced else None,
+            "known_cost_usd": priced,
+        }
+
+    return {
+        **totals(list(manifest.spend.values())),
+        "roles": {role: totals([spend]) for role, spend in manifest.spend.items()},
+        "set_aside_usd": manifest.set_aside_usd,
+    }
+
+
+def _invocations(manifest: Manifest) -> dict[str, Any]:
+    fields = ("command", "started_at", "finished_at", "wall_s", "reuse", "stopped", "stages", "bottleneck")
+    invocations = [{name: getattr(each, name) for name in fields} for each in manifest.invocations]
+    latest = invocations[-1] if invocations else dict.fromkeys(fields)
+    return {**{name: latest[name] for name in fields[3:]}, "invocations": invocations}

@@ -1,0 +1,239 @@
+"""What a summary says, and in which order."""
+
+from collections.abc import Iterator, Sequence
+
+from evalmill.aggregate.layout import (
+    Data,
+    Line,
+    Page,
+    Table,
+    by_variant,
+    counted,
+    dollars,
+    number,
+    p_value,
+    percent,
+    points,
+    rate,
+    span,
+)
+
+
+def summary_page(summary: Data, most_groups: int) -> Page:
+    """A breakdown with more than `most_groups` groups shows its weakest."""
+    keys = dict.fromkeys(key for variant in summary["variants"] for key in variant.get("by", ()))
+    tables = [
+        _headline(summary),
+        _ranking(summary),
+        _repeats(summary),
+        _groups(summary, "category", [each["categories"] for each in summary["variants"]], most_groups),
+        *(
+            _groups(summary, key, [each["by"][key] for each in summary["variants"]], most_groups)
+            for key in keys
+            if key != "category"
+        ),
+        _checks(summary),
+        _causes(summary),
+        _usage(summary),
+        _latency(summary),
+    ]
+    notes = [*_gate_lines(summary), *_cautions(summary), *_work(summary)]
+    return Page(_verdict(summary), notes, [table for table in tables if table.rows])
+
+
+def _verdict(summary: Data) -> Line:
+    variants = summary["variants"]
+    total, errors, pending = (sum(each[key] for each in variants) for key in ("total", "errors", "pending"))
+    coverage = f"{total - errors - pending:,}/{total:,} scored"
+    if summary["exit_code"] == 3:
+        missing = [counted(errors, "error")] * bool(errors) + [f"{pending:,} pending"] * bool(pending)
+        return Line(
+            f"{'Undecided' if summary['complete'] else 'Incomplete'}: {', '.join([coverage, *missing])}.",
+            "warning",
+        )
+    state = "Stopped early, decided" if summary["stopped_early"] else "Complete"
+    if summary["exit_code"]:
+        return Line(f"{state}: {coverage}. Gate missed.", "bad")
+    return Line(f"{state}: {coverage}. Gate met.", "good")
+
+
+def _headline(summary: Data) -> Table:
+    variants = summary["variants"]
+    columns = {
+        "rank:": lambda each: number(each["rank"]),
+        "variant": lambda each: each["variant"] + " (stand-in)" * each["stand_in"],
+        "pass rate:": rate,
+        "95% interval:": lambda each: span(each["interval"]),
+        "passed:": lambda each: number(each["passed"]),
+        "scored:": lambda each: f"{each['passed'] + each['failed']:,}/{each['total']:,}",
+        "errors:": lambda each: number(each["errors"]),
+        "pending:": lambda each: number(each["pending"]),
+        "could end at:": lambda each: span(each["bounds"]),
+        "mean score:": lambda each: number(each["mean_score"], ".3f"),
+    }
+    if len(variants) < 2:
+        del columns["rank:"]
+    if summary["complete"]:
+        del columns["could end at:"]
+    return Table("Results", list(columns), [[cell(each) for cell in columns.values()] for each in variants])
+
+
+def _ranking(summary: Data) -> Table:
+    rows = [
+        [
+            each["variant"],
+            points(versus["difference"]),
+            " to ".join(map(points, versus["interval"] or [None])),
+            p_value(versus["p_value"]),
+            versus["verdict"],
+        ]
+        for each in summary["variants"]
+        if (versus := each.get("versus_best"))
+    ]
+    title = f"Against {summary['variants'][0]['variant']}, on the same tasks" if rows else ""
+    return Table(title, ["variant", "points:", "95% interval:", "p:", "verdict"], rows)
+
+
+def _repeats(summary: Data) -> Table:
+    def rows() -> Iterator[Sequence[str]]:
+        for each in summary["variants"]:
+            ks = list(each["pass_at_k"])
+            shown = [k for k in ks if k in ("1", "2", "3", "5", "10", "100", ks[-1])] if len(ks) > 1 else []
+            for k in shown:
+                yield each["variant"], k, percent(each["pass_at_k"][k]), percent(each["pass_hat_k"][k])
+
+    return by_variant(summary, "Repeats", ["k:", "pass@k (any):", "pass^k (all):"], rows())
+
+
+def _groups(summary: Data, key: str, breakdowns: Sequence[Data], most: int) -> Table:
+    def rows() -> Iterator[Sequence[str]]:
+        for variant, groups in zip(summary["variants"], breakdowns, strict=True):
+            shown = list(groups.items())
+            if len(shown) > most:
+                shown = sorted(shown, key=lambda item: item[1]["pass_rate"] or 0)[:most]
+            for name, each in shown:
+                verdicts = f"{each['passed']:,}/{each['passed'] + each['failed']:,}"
+                yield (
+                    variant["variant"],
+                    name,
+                    rate(each),
+                    span(each["interval"]),
+                    verdicts,
+                    number(each["errors"]),
+                )
+
+    columns = [key.rstrip(":"), "pass rate:", "95% interval:", "passed:", "errors:"]
+    table = by_variant(summary, f"By {key}", columns, rows())
+    count = max(map(len, breakdowns), default=0)
+    return table._replace(footnote=f"The lowest {most:,} of {count:,}; --json has all." * (count > most))
+
+
+def _checks(summary: Data) -> Table:
+    rows = (
+        [
+            each["variant"],
+            name,
+            *(number(check[key]) for key in ("passed", "failed", "errors")),
+            number(check["mean_score"], ".3f"),
+        ]
+        for each in summary["variants"]
+        if len(each["checks"]) > 1
+        for name, check in each["checks"].items()
+    )
+    return by_variant(summary, "By check", ["check", "passed:", "failed:", "errors:", "mean score:"], rows)
+
+
+def _causes(summary: Data) -> Table:
+    rows = (
+        [
+            each["variant"],
+            number(cause["count"]),
+            *(cause[key] or "" for key in ("status", "stage", "kind", "example")),
+        ]
+        for each in summary["variants"]
+        for cause in each["causes"]
+    )
+    return by_variant(summary, "What went wrong", ["rows:", "status", "stage", "cause", "example"], rows)
+
+
+def _usage(summary: Data) -> Table:
+    rows = (
+        [
+            each["variant"],
+            role,
+            *(number(used[key]) for key in ("calls", "input_tokens", "output_tokens")),
+            dollars(used["cost_usd"], used["known_cost_usd"]),
+        ]
+        for each in summary["variants"]
+        for role, used in each["usage"].items()
+        if used["calls"] or used["known_cost_usd"]
+    )
+    return by_variant(summary, "Usage", ["role", "calls:", "tokens in:", "tokens out:", "cost:"], rows)
+
+
+def _latency(summary: Data) -> Table:
+    names = ("p50", "p90", "p99", "max")
+    rows = (
+        [each["variant"], *(f"{each['latency_s'][name]:,.3f} s" for name in names)]
+        for each in summary["variants"]
+        if each["latency_s"]["max"]
+    )
+    return by_variant(summary, "Latency", [f"{name}:" for name in names], rows)
+
+
+def _gate_lines(summary: Data) -> Iterator[Line]:
+    if decision := summary["decision"]:
+        yield Line(decision["message"])
+    for gate in summary["gates"]:
+        if gate.get("message"):
+            tone = "warning" if gate["met"] is None else "good" if gate["met"] else "bad"
+            yield Line(gate["message"], tone)  # type: ignore[arg-type]
+
+
+def _cautions(summary: Data) -> Iterator[Line]:
+    if (stopped := summary["stopped"]) and not (summary["complete"] or summary["stopped_early"]):
+        yield Line(f"Stopped ({stopped.get('kind')}): {stopped.get('message')}", "warning")
+    if summary["stand_in"]:
+        yield Line(
+            "A stand-in took part. Its replies are scripted, and say nothing of any real model.", "warning"
+        )
+    if summary["judge"]["self_judged"] and any("judge" in each["usage"] for each in summary["variants"]):
+        yield Line(
+            "The judge is the model under test, which may favour itself. --judge-model names another.",
+            "warning",
+        )
+    for each in summary["variants"]:
+        rows = each["total"] - each["pending"]
+        if count := each["cut_off"]:
+            share = percent(count / rows)
+            yield Line(
+                f"{each['variant']}: {counted(count, 'answer')} cut off ({share}). Raise --max-tokens.",
+                "warning",
+            )
+        if count := each["no_answer"]:
+            yield Line(
+                f"{each['variant']}: no answer could be extracted from {counted(count, 'output')}.", "warning"
+            )
+        if count := each["flaky"]:
+            yield Line(
+                f"{each['variant']}: {counted(count, 'flaky task')}, passed on some tries and failed on others."
+            )
+
+
+def _work(summary: Data) -> Iterator[Line]:
+    reuse, spend = summary["reuse"] or {}, summary["spend"]
+    if reuse.get("kept"):
+        yield Line(f"Kept {counted(reuse['kept'], 'result')} from earlier work.")
+    if len(summary["invocations"]) > 1 and spend["calls"]:
+        cost = dollars(spend["cost_usd"], spend["known_cost_usd"])
+        yield Line(
+            f"Over {len(summary['invocations'])} invocations: {counted(spend['calls'], 'call')}, cost {cost}."
+        )
+    if summary["wall_s"] is not None:
+        bottleneck = summary["bottleneck"]
+        limit = (
+            f" Bottleneck: {bottleneck['name']}. {bottleneck.get('advice', '')}".rstrip()
+            if bottleneck
+            else ""
+        )
+        yield Line(f"Took {summary['wall_s']:,.1f} s.{limit}")
