@@ -1,0 +1,1 @@
+"""The setup stage: case files become tasks, and environments open and close around each."""

@@ -1,0 +1,39 @@
+"""Case files, tables and Python iterables, read into tasks."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from evalmill.errors import UsageError
+from evalmill.records import Task
+from evalmill.settings.cases import CaseSettings
+from evalmill.setup.cases.building import Builder
+from evalmill.setup.cases.identity import Ids
+from evalmill.setup.cases.roles import Roles
+from evalmill.setup.cases.selection import select
+from evalmill.setup.cases.sources import open_source
+
+__all__ = ["read_tasks"]
+
+
+def read_tasks(sources: Sequence[Any], settings: CaseSettings, *, recorded: bool) -> Iterator[Task]:
+    """The chosen cases of all sources, lazily and with their final ids. A UsageError may come at any point."""
+    roles = Roles(settings, recorded=recorded)
+    yield from select(_all_tasks(sources, roles), roles)
+    roles.check_all_found()
+
+
+def _all_tasks(sources: Sequence[Any], roles: Roles) -> Iterator[Task]:
+    ids, names, task = Ids(recorded=roles.recorded), [], None
+    for source in sources:
+        for rows in open_source(source, roles):
+            names.append(rows.name)
+            build, settle = Builder(rows, roles).build, ids.settler(rows)
+            for number, row in rows.numbered:
+                try:
+                    task, content = build(row)
+                    settle(task, content, number)
+                except UsageError as error:
+                    raise UsageError(f"{rows.place(number)}: {error}") from None
+                yield task
+    if task is None:
+        raise UsageError(f"There are no cases in {', '.join(names[:5]) or 'what was given'}.")

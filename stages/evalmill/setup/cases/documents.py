@@ -1,0 +1,82 @@
+"""Finding the cases in a parsed JSON, YAML or TOML document."""
+
+from pathlib import Path
+from typing import Any
+
+from evalmill.errors import UsageError
+from evalmill.setup.cases.messages import is_messages
+from evalmill.setup.cases.roles import ABSENT, ROLE_NAMES, Roles, follow, listed, normal
+
+LIST_NAMES = frozenset(
+    {"cases", "case", "test_cases", "tests", "data", "examples", "samples", "tasks", "rows", "items"}
+    | {"records", "questions", "outputs"}
+)
+_CASE_NAMES = ROLE_NAMES - {"output", "id", "tags", "tag", "category", "image", "images"} | {"thresholds"}
+
+
+class NoCases(UsageError):
+    """The file is something else, such as a config. In a folder, that is no mistake."""
+
+
+def cases_in(document: Any, path: Path, roles: Roles) -> list[Any] | None:
+    """The document's list of cases, or None if it is one case itself."""
+    if roles.rows:
+        found = document if roles.rows == "." else follow(document, roles.rows)
+        if found is ABSENT or not isinstance(found, list | dict):
+            keys = (
+                f"Its keys are {listed(document)}." if isinstance(document, dict) else "It is a list already."
+            )
+            raise UsageError(f"{path}: --field rows={roles.rows} finds no list. {keys}")
+        return _keyed(found, roles) or [found] if isinstance(found, dict) else found
+    if isinstance(document, list):
+        return None if is_messages(document) else document
+    if not isinstance(document, dict):
+        raise NoCases(f"{path} holds no cases. It should be a list of objects, each with an `input`.")
+    if "skill" in document and "tests" in document:
+        raise NoCases(f"{path} tests an EvalView skill, which is not a file of cases.")
+    if roles.has_input(document):
+        return None
+    return _nested(document, path, roles)
+
+
+def _nested(document: dict[str, Any], path: Path, roles: Roles) -> list[Any] | None:
+    lists = {key: value for key, value in document.items() if holds_cases(key, value, roles)}
+    if len(lists) > 1:
+        raise several_lists(path, list(lists))
+    if lists:
+        return list(*lists.values())
+    if keyed := _keyed(document, roles):
+        return keyed
+    inner = {key: value for key, value in document.items() if isinstance(value, dict)}
+    for key, value in inner.items():
+        for name in (name for name, item in value.items() if holds_cases(name, item, roles)):
+            raise UsageError(f"{path}: the cases are nested. Point at them with --field rows={key}.{name}.")
+        if roles.has_input(value) or _keyed(value, roles):
+            raise UsageError(f"{path}: the cases are nested. Point at them with --field rows={key}.")
+    if any(normal(key) in _CASE_NAMES for key in document):
+        return None
+    raise NoCases(
+        f"{path} holds no cases: its keys are {listed(document)}. Name the list with --field rows=NAME, or "
+        "the input with --field input=NAME."
+    )
+
+
+def several_lists(path: Path, keys: list[str]) -> UsageError:
+    return UsageError(
+        f"{path}: {listed(keys)} could each hold the cases. Choose with --field rows={keys[0]}."
+    )
+
+
+def holds_cases(key: str, value: Any, roles: Roles) -> bool:
+    if not isinstance(value, list) or not value:
+        return False
+    if not isinstance(value[0], dict):
+        return normal(key) in ("questions", "prompts", "inputs")  # a config's `cases` lists files
+    return normal(key) in LIST_NAMES or roles.has_input(value[0]) or not _CASE_NAMES.isdisjoint(value[0])
+
+
+def _keyed(document: dict[str, Any], roles: Roles) -> list[Any]:
+    """Cases that are keyed by their ids."""
+    if not all(isinstance(case, dict) and roles.has_input(case) for case in document.values()):
+        return []
+    return [case if roles.locate("id", case)[0] else {"id": key} | case for key, case in document.items()]

@@ -1,0 +1,78 @@
+"""Opening a case file, compressed or not."""
+
+import codecs
+import gzip
+import io
+import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
+from pathlib import Path
+from typing import IO, Any
+
+from evalmill.errors import UsageError
+from evalmill.setup.cases.rows import MAX_CASE_SIZE, MB, TOO_LARGE
+
+MAX_EXPANSION = 500
+"""How many times its own size a compressed file may unpack to, once past MAX_CASE_SIZE."""
+
+
+def check_expansion(path: Path, unpacked: int, packed: int) -> None:
+    if unpacked > max(MAX_CASE_SIZE, packed * MAX_EXPANSION):
+        raise UsageError(
+            f"{path} unpacks to more than {MAX_EXPANSION} times its size. If that is right, save the cases "
+            "uncompressed."
+        )
+
+
+class _Unzipped(io.RawIOBase):
+    def __init__(self, packed: IO[bytes], path: Path) -> None:
+        self._packed, self._path = packed, path
+        self._file = gzip.GzipFile(fileobj=packed)
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        check_expansion(self._path, self._file.tell(), self._packed.tell())
+        return self._file.readinto(buffer)
+
+
+@contextmanager
+def open_bytes(path: Path) -> Iterator[IO[bytes]]:
+    try:
+        with path.open("rb") as file:
+            yield io.BufferedReader(_Unzipped(file, path), MB) if path.suffix.lower() == ".gz" else file
+    except (gzip.BadGzipFile, EOFError, zlib.error) as error:
+        raise UsageError(f"{path} is not a whole gzip file ({error}). Download or pack it again.") from None
+    except OSError as error:
+        raise UsageError(f"Cannot read {path}: {error.strerror or error}.") from None
+
+
+@contextmanager
+def open_text(path: Path, encoding: str) -> Iterator[IO[str]]:
+    try:
+        codec = codecs.lookup(encoding).name
+        with open_bytes(path) as file:
+            yield io.TextIOWrapper(file, "utf-8-sig" if codec == "utf-8" else codec)
+    except UnicodeError as error:
+        near = ""
+        if isinstance(error, UnicodeDecodeError):
+            near = f", near {bytes(error.object[max(error.start - 30, 0) : error.end + 10])!r}"
+        raise UsageError(
+            f"{path} is not {encoding} text{near}. Save it as UTF-8, or name its encoding, as in "
+            "--encoding cp1252 or --encoding utf-16."
+        ) from None
+    except LookupError as error:
+        if type(error) is not LookupError:
+            raise
+        raise UsageError(
+            f"--encoding {encoding} is not a text encoding. Try utf-8, utf-16 or cp1252."
+        ) from None
+
+
+def lines_of(file: IO[str], path: Path) -> Iterator[str]:
+    for line in iter(partial(file.readline, MAX_CASE_SIZE), ""):
+        if len(line) == MAX_CASE_SIZE:
+            raise UsageError(f"{path}: {TOO_LARGE}")
+        yield line

@@ -1,0 +1,86 @@
+"""Final ids: unique, and made from the content where a case has none."""
+
+from bisect import bisect_right
+from collections.abc import Callable
+from typing import Any
+
+from msgspec.structs import force_setattr
+from xxhash import xxh3_64_hexdigest, xxh3_128_digest
+
+from evalmill.errors import UsageError
+from evalmill.jsonio import fingerprint
+from evalmill.records import Task
+from evalmill.setup.cases.rows import Rows
+
+_KEY, _NUMBER = 8, 5
+
+
+class Ledger:
+    """A map from text to a number in 13 bytes an entry, where a dict would take over 100.
+
+    A key is 78 bits of its digest: 14 choose a bucket, and 64 are stored there, followed by the number.
+    """
+
+    def __init__(self) -> None:
+        self._buckets: list[bytes] = [b""] * 2**14
+
+    def add(self, text: str, number: int, *, replace: bool = False) -> int | None:
+        """Enter the number if the text is new. Otherwise return the one that it has."""
+        digest = xxh3_128_digest(text.encode())
+        key, index = digest[:_KEY], digest[8] << 6 | digest[9] >> 2
+        bucket = self._buckets[index]
+        at = bucket.find(key)
+        if at < 0:
+            self._buckets[index] = bucket + (key + number.to_bytes(_NUMBER))
+            return None
+        start, end = at + _KEY, at + _KEY + _NUMBER
+        if replace:
+            self._buckets[index] = bucket[:start] + number.to_bytes(_NUMBER) + bucket[end:]
+        return int.from_bytes(bucket[start:end])
+
+
+class Ids:
+    def __init__(self, *, recorded: bool) -> None:
+        self._recorded = recorded
+        self._places = Ledger()
+        self._copies = Ledger()
+        # A place is one number: the row's own, added to the highest of all sources before it.
+        self._sources: list[tuple[int, Rows]] = []
+        self._last = 0
+
+    def settler(self, rows: Rows) -> Callable[[Task, Any, int], None]:
+        """A function that gives each task of this source its final id."""
+        base = self._last = self._last + 1
+        self._sources.append((base, Rows(rows.name, rows.unit, ())))
+        add = self._places.add
+
+        def settle(task: Task, content: Any, number: int) -> None:
+            place = self._last = base + number
+            name = task.id or _content_id(content)
+            key = f"{name}\0{task.repeat}" if task.repeat else name
+            earlier = add(key, place)
+            if task.id:
+                if earlier is not None:
+                    raise UsageError(self._duplicate(task, earlier))
+                return
+            force_setattr(task, "id", name if earlier is None else self._numbered(name, key, place))
+
+        return settle
+
+    def _numbered(self, name: str, key: str, place: int) -> str:
+        copy = (self._copies.add(key, 1) or 1) + 1
+        while self._places.add(f"{name}-{copy}{key[len(name) :]}", place) is not None:
+            copy += 1
+        self._copies.add(key, copy, replace=True)
+        return f"{name}-{copy}"
+
+    def _duplicate(self, task: Task, earlier: int) -> str:
+        base, rows = self._sources[bisect_right(self._sources, earlier, key=lambda source: source[0]) - 1]
+        message = f"duplicate id {task.id!r}, first used at {rows.place(earlier - base)}."
+        if self._recorded:
+            return f"{message} Tries of one task need different numbers in `repeat` (or --field repeat=NAME)."
+        return f"{message} Give each case its own, or take the ids from another field with --field id=NAME."
+
+
+def _content_id(content: Any) -> str:
+    return xxh3_64_hexdigest(content.encode()) if type(content) is str else f"{fingerprint(content):016x}"

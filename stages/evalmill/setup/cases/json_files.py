@@ -1,0 +1,197 @@
+"""JSON and JSON Lines, both read a case at a time."""
+
+import json
+import re
+from collections.abc import Iterator
+from itertools import count
+from pathlib import Path
+from typing import IO, Any
+
+import msgspec
+
+from evalmill.errors import UsageError
+from evalmill.setup.cases.documents import LIST_NAMES, cases_in, holds_cases, several_lists
+from evalmill.setup.cases.files import lines_of, open_text
+from evalmill.setup.cases.roles import Roles, normal, split_path
+from evalmill.setup.cases.rows import MAX_CASE_SIZE, MB, TOO_DEEP, TOO_LARGE, Rows, read_float
+from evalmill.setup.cases.values import tidy
+
+Numbered = Iterator[tuple[int, Any]]
+
+_decode_fast = msgspec.json.Decoder(float_hook=read_float).decode
+# Unlike msgspec, this takes the NaN and the lone surrogates that Python writes, and stops where a value ends.
+_lenient = json.JSONDecoder(
+    parse_float=read_float, parse_constant=lambda name: None if name == "NaN" else name, strict=False
+)
+_SPACE = re.compile(r"[ \t\n\r\ufeff\x1a]*")
+_SURROGATE = re.compile(r"\\u[dD][89a-fA-F]")
+
+
+def read_json_lines(path: Path, roles: Roles) -> Iterator[Rows]:
+    with open_text(path, roles.settings.encoding) as file:
+        opening = re.match(r"\s*(\{ *\n|\[ *\n|\[ *\{(?! *\"(role|content)\"))", file.read(4096))
+    if opening or roles.rows:  # pretty-printed, or an array under the wrong name
+        yield from read_json(path, roles)
+    else:
+        yield Rows(str(path), "line", _lines(path, roles), path)
+
+
+def _lines(path: Path, roles: Roles) -> Numbered:
+    with open_text(path, roles.settings.encoding) as file:
+        for number, line in enumerate(lines_of(file, path), 1):
+            try:
+                row = _decode_fast(line)
+            except (ValueError, RecursionError):
+                line = line.strip().strip("\ufeff\x1a").removesuffix(",")
+                if not line or line.startswith(("#", "//")):
+                    continue
+                row = _odd_line(line, f"{path}, line {number}")
+            yield number, row
+
+
+def _odd_line(line: str, place: str) -> Any:
+    try:
+        return tidy(_lenient.decode(line))
+    except json.JSONDecodeError as error:
+        raise UsageError(f"{place}, column {error.colno}: {_invalid(error)}") from None
+    except (RecursionError, UsageError):
+        raise UsageError(f"{place}: {TOO_DEEP}") from None
+    except ValueError:
+        raise UsageError(f"{place}: a number is too long. Put it in quotes.") from None
+
+
+def _invalid(error: json.JSONDecodeError) -> str:
+    near = error.doc[max(error.pos - 25, 0) : error.pos + 25]
+    return f"invalid JSON ({error.msg.removesuffix(' at')}) near {near!r}. Correct or remove it."
+
+
+def read_json(path: Path, roles: Roles) -> Iterator[Rows]:
+    yield Rows(str(path), "case", enumerate(_cases(path, roles), 1), path)
+
+
+def _cases(path: Path, roles: Roles) -> Iterator[Any]:
+    with open_text(path, roles.settings.encoding) as file:
+        scanner = _Scanner(file, path)
+        for number in count():
+            if not (first := scanner.peek()):
+                return
+            if first == "[" and not roles.rows:
+                yield from scanner.items()
+            elif first == "{" and not scanner.holds_whole_value():
+                yield from _large_object(scanner, path, roles, roles.rows)
+            else:
+                document = scanner.value()
+                is_line = not roles.rows and (number or scanner.peek())  # JSON Lines under another name
+                cases = None if is_line else cases_in(document, path, roles)
+                yield from [document] if cases is None else cases
+
+
+def _large_object(scanner: "_Scanner", path: Path, roles: Roles, wanted: str | None) -> Iterator[Any]:
+    """Stream the list of cases out of an object, and keep only what surrounds it."""
+    rest: dict[str, Any] = {}
+    streamed: list[str] = []
+    for key in scanner.keys():  # noqa: SIM118
+        found, below = split_path(wanted, [key]) if wanted else (None, "")
+        usual = not wanted and normal(key) in LIST_NAMES and not roles.has_input(rest)
+        if scanner.peek() == "[" and (usual or (found and not below)):
+            streamed.append(key)
+            if len(streamed) > 1:
+                raise several_lists(path, streamed)
+            yield from scanner.items()
+        elif scanner.peek() == "{" and found and below:
+            streamed.append(key)
+            yield from _large_object(scanner, path, roles, below)
+        elif scanner.peek() == "[":
+            items = scanner.items()
+            rest[key] = [None for _ in items][:0] if wanted and not found else list(items)
+        else:
+            rest[key] = scanner.value()
+    if not streamed:
+        cases = cases_in(rest, path, roles)
+        yield from [rest] if cases is None else cases
+    elif not wanted and (others := [key for key in rest if holds_cases(key, rest[key], roles)]):
+        raise several_lists(path, streamed + others)
+
+
+class _Scanner:
+    """Steps through the outer arrays and objects of a file, and leaves each value in them to the decoder."""
+
+    def __init__(self, file: IO[str], path: Path) -> None:
+        self._file, self._path = file, path
+        self._text, self._at, self._lines_before = "", 0, 0
+        self._ended = False
+
+    def peek(self) -> str:
+        """The next character that is not white space; nothing at the end."""
+        while True:
+            self._at = _SPACE.match(self._text, self._at).end()  # type: ignore[union-attr]
+            if self._at < len(self._text) or not self._read_more():
+                return self._text[self._at : self._at + 1]
+
+    def holds_whole_value(self) -> bool:
+        if len(self._text) - self._at < MB // 2:
+            self._read_more()
+        try:
+            _lenient.raw_decode(self._text, self._at)
+        except (ValueError, RecursionError):
+            return self._ended
+        return True
+
+    def value(self) -> Any:
+        self.peek()
+        while True:
+            try:
+                value, end = _lenient.raw_decode(self._text, self._at)
+                if end > len(self._text) - 32 and self._read_more():  # a number may go on
+                    continue
+                start, self._at = self._at, end
+                return tidy(value) if _SURROGATE.search(self._text, start, end) else value
+            except json.JSONDecodeError as error:
+                cut_off = error.pos > len(self._text) - 32 or error.msg.startswith("Unterminated")
+                if not (cut_off and self._read_more()):
+                    raise self._error(error.pos, _invalid(error)) from None
+            except RecursionError:
+                raise self._error(self._at, TOO_DEEP) from None
+            except ValueError:
+                raise self._error(self._at, "a number is too long. Put it in quotes.") from None
+
+    def items(self) -> Iterator[Any]:
+        for _ in self._members("]"):
+            yield self.value()
+
+    def keys(self) -> Iterator[str]:
+        """Each key in turn. The caller takes its value before asking for the next."""
+        for _ in self._members("}"):
+            key = self.value()
+            self._expect(":")
+            yield str(key)
+
+    def _members(self, closing: str) -> Iterator[None]:
+        self._at += 1
+        while self.peek() != closing:
+            yield
+            if self.peek() != closing:
+                self._expect(",")
+        self._at += 1
+
+    def _expect(self, mark: str) -> None:
+        if self.peek() != mark:
+            reason = f"Expecting {mark!r}" if self.peek() else "The file ends too early"
+            raise self._error(self._at, _invalid(json.JSONDecodeError(reason, self._text, self._at)))
+        self._at += 1
+
+    def _read_more(self) -> bool:
+        kept = len(self._text) - self._at
+        if kept >= MAX_CASE_SIZE:
+            raise self._error(self._at, TOO_LARGE)
+        size = max(MB, kept)
+        more = "" if self._ended else self._file.read(size)
+        self._ended = len(more) < size
+        if more:
+            self._lines_before += self._text.count("\n", 0, self._at)
+            self._text, self._at = self._text[self._at :] + more, 0
+        return bool(more)
+
+    def _error(self, at: int, message: str) -> UsageError:
+        line = self._lines_before + self._text.count("\n", 0, at) + 1
+        return UsageError(f"{self._path}, line {line}: {message}")

@@ -1,0 +1,46 @@
+"""What every reader hands on, and the limits that they share."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Self
+
+MB = 2**20
+MAX_CASE_SIZE = 64 * MB
+MAX_DEPTH = 100
+
+TOO_LARGE = f"a case is larger than {MAX_CASE_SIZE // MB} MB. Check for a quote or bracket left open."
+TOO_DEEP = f"the data is nested more than {MAX_DEPTH} levels deep. Flatten it."
+
+
+@dataclass(frozen=True)
+class Rows:
+    """The rows of one file, sheet or iterable. Their text is well formed."""
+
+    name: str
+    unit: str
+    """What the numbers count, such as lines. Number 0 stands for the whole file."""
+    numbered: Iterable[tuple[int, Any]]
+    path: Path | None = None
+    cells: bool = False
+    """Every value is a cell's text, so an empty one is missing and a nested one is spelt as JSON."""
+
+    def place(self, number: int) -> str:
+        return f"{self.name}, {self.unit} {number}" if number else self.name
+
+
+class Spelt(str):
+    """A number or truth value that would not print as the file spells it, such as 1.10 or True."""
+
+    value: Any
+
+    @classmethod
+    def of(cls, text: str, value: Any) -> Self:
+        spelt = cls(text)
+        spelt.value = value
+        return spelt
+
+
+def read_float(text: str) -> float | Spelt:
+    value = float(text)
+    return value if repr(value) == text else Spelt.of(text, value)

@@ -1,0 +1,114 @@
+"""Filters, --limit and --sample, in that order. Recorded tries of one task stay together."""
+
+import heapq
+import re
+from collections.abc import Callable, Iterable, Iterator
+from itertools import islice
+
+import msgspec
+
+from evalmill.errors import UsageError, did_you_mean
+from evalmill.jsonio import fingerprint
+from evalmill.records import Task
+from evalmill.setup.cases.identity import Ledger
+from evalmill.setup.cases.roles import Roles
+
+
+def select(tasks: Iterator[Task], roles: Roles) -> Iterator[Task]:
+    settings = roles.settings
+    filters = [
+        Filter(flag, wanted, values)
+        for flag, wanted, values in (
+            ("--id", settings.ids, lambda task: (task.id,)),
+            ("--tag", settings.tags, lambda task: task.tags),
+            ("--category", settings.categories, lambda task: (task.category,) if task.category else ()),
+        )
+        if wanted
+    ]
+    if filters:
+        tasks = _filtered(tasks, filters)
+    if settings.limit:
+        tasks = _first(tasks, settings.limit, roles)
+    return _sampled(tasks, settings.sample, settings.seed) if settings.sample else tasks
+
+
+class Filter:
+    """Takes the tasks that have any of the wanted values, and notices a value that none has."""
+
+    def __init__(self, flag: str, wanted: Iterable[str], values: Callable[[Task], Iterable[str]]) -> None:
+        self._flag, self._values = flag, values
+        self._fold: Callable[[str], str] = str if flag == "--id" else str.casefold
+        self._unmatched = {self._fold(value): value for value in wanted}
+        self._exact = {value for value in self._unmatched if "*" not in value}
+        self._patterns = {value: _wildcard(value) for value in self._unmatched if "*" in value}
+        self._seen: set[str] = set()
+
+    def takes(self, task: Task) -> bool:
+        matched = []
+        for value in self._values(task):
+            if len(self._seen) < 30:
+                self._seen.add(value)
+            value = self._fold(value)
+            matched += [value] if value in self._exact else []
+            matched += [wanted for wanted, pattern in self._patterns.items() if pattern.match(value)]
+        for wanted in matched:
+            self._unmatched.pop(wanted, None)
+        return bool(matched)
+
+    def check_all_matched(self) -> None:
+        for value in self._unmatched.values():
+            hint = did_you_mean(value, self._seen) if self._seen else "No case has one."
+            raise UsageError(f"{self._flag} {value} matches no case. {hint.replace('Known', 'Among them')}")
+
+
+def _wildcard(value: str) -> re.Pattern[str]:
+    from fnmatch import translate
+
+    return re.compile(translate(re.sub(r"[?\[]", r"[\g<0>]", value)))
+
+
+def _filtered(tasks: Iterator[Task], filters: list[Filter]) -> Iterator[Task]:
+    taken = False
+    for task in tasks:
+        if sum(one.takes(task) for one in filters) == len(filters):
+            taken = True
+            yield task
+    for one in filters:
+        one.check_all_matched()
+    if not taken:
+        raise UsageError("No case matches all of --id, --tag and --category together. Drop one of them.")
+
+
+def _first(tasks: Iterator[Task], limit: int, roles: Roles) -> Iterator[Task]:
+    if not roles.recorded:
+        yield from islice(tasks, limit)
+        return
+    ranks, count = Ledger(), 0
+    for task in tasks:
+        rank = ranks.add(task.id, count)
+        if rank is None:
+            rank, count = count, count + 1
+        if rank < limit:
+            yield task
+        if count >= limit and not roles.has_tries:
+            return
+
+
+def _sampled(tasks: Iterator[Task], size: int, seed: int) -> Iterator[Task]:
+    """The tasks whose ids draw the lowest lots, so neither the file's order nor its other cases matter."""
+    from tempfile import TemporaryFile
+
+    lowest: list[int] = []  # negated, so that the heap's top is the first to drop out
+    drawn = Ledger()
+    with TemporaryFile() as candidates:
+        for task in tasks:
+            lot = -fingerprint(seed, task.id)
+            if len(lowest) == size and lot < lowest[0]:
+                continue
+            if drawn.add(task.id, 0) is None:
+                (heapq.heappush if len(lowest) < size else heapq.heapreplace)(lowest, lot)
+            candidates.write(msgspec.json.encode((lot, task)) + b"\n")
+        candidates.seek(0)
+        for lot, task in map(msgspec.json.Decoder(tuple[int, Task]).decode, candidates):
+            if lot >= lowest[0]:
+                yield task

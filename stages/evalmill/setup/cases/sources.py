@@ -1,0 +1,172 @@
+"""What a source stands for: files, folders, globs, tables in memory and Python iterables."""
+
+import glob
+import os
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import is_dataclass, replace
+from importlib import import_module
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from evalmill.errors import UsageError, did_you_mean
+from evalmill.jsonio import plain
+from evalmill.records import Task
+from evalmill.setup.cases.documents import NoCases
+from evalmill.setup.cases.roles import Roles
+from evalmill.setup.cases.rows import Rows
+from evalmill.setup.cases.values import tidy
+
+# By name, so that a format's library is imported only when a file needs it.
+_READERS = {
+    **dict.fromkeys((".jsonl", ".ndjson", ".jsonlines"), "json_files.read_json_lines"),
+    ".json": "json_files.read_json",
+    **dict.fromkeys((".yaml", ".yml"), "markup.read_yaml"),
+    ".toml": "markup.read_toml",
+    **dict.fromkeys((".csv", ".tsv", ".tab"), "delimited.read_delimited"),
+    **dict.fromkeys((".xlsx", ".xlsm"), "workbooks.read_workbook"),
+    **dict.fromkeys((".parquet", ".pq"), "frames.read_parquet"),
+}
+_FORMATS = "JSON, JSON Lines, YAML, TOML, CSV, TSV, xlsx or Parquet, plain or with gzip"
+_UNREADABLE_DATA = (".xls", ".xlsb", ".ods", ".numbers", ".arrow", ".feather")
+_OTHER_FOLDERS = ("__pycache__", "__MACOSX", "node_modules")
+
+
+def open_source(source: Any, roles: Roles) -> Iterator[Rows]:
+    if isinstance(source, str | os.PathLike):
+        return _open_path(os.fspath(source), roles)
+    if hasattr(source, "__arrow_c_stream__") or hasattr(source, "itertuples"):
+        from evalmill.setup.cases.frames import read_frame
+
+        if (rows := read_frame(source)) is not None:
+            return iter([rows])
+    if isinstance(source, Mapping | Task):
+        source = [source]
+    if not isinstance(source, Iterable) or isinstance(source, bytes):
+        raise UsageError(
+            f"Cases cannot be of type {type(source).__name__}. Give a path, a table or an iterable."
+        )
+    return iter([Rows("the cases", "item", _python_rows(source))])
+
+
+def _python_rows(items: Iterable[Any]) -> Iterator[tuple[int, Any]]:
+    for number, item in enumerate(items, 1):
+        try:
+            row = _python_row(item)
+        except (UsageError, msgspec.ValidationError) as error:
+            raise UsageError(f"the cases, item {number}: {error}") from None
+        yield number, row
+
+
+def _python_row(item: Any) -> Any:
+    if isinstance(item, Task):
+        loose = {name: tidy(getattr(item, name)) for name in Task.__struct_fields__}
+        strict = {name: loose.pop(name) for name in ("turns", "expectations", "context", "route", "scoring")}
+        return msgspec.structs.replace(msgspec.convert({"input": "", **strict}, Task), **loose)
+    if hasattr(item, "_asdict"):
+        return tidy(item._asdict())
+    if isinstance(item, Mapping | str | list | tuple | int | float | None):
+        return tidy(item)
+    if is_dataclass(item) or isinstance(item, msgspec.Struct) or hasattr(item, "model_dump"):
+        return tidy(plain(item))
+    raise UsageError(f"a case cannot be of type {type(item).__name__}. Give a dict, a Task or text.")
+
+
+def _open_path(name: str, roles: Roles) -> Iterator[Rows]:
+    path = Path(os.path.expanduser(name))  # noqa: PTH111, since Path's own raises for an unknown user
+    if os.path.isfile(path):  # noqa: PTH113, since Path's own raises for a name that is too long
+        yield from _read(path, roles)
+        return
+    files = list(_walk(path, set()) if os.path.isdir(path) and name else _matches(path, name))  # noqa: PTH112
+    if not files:
+        raise UsageError(f"There are no case files in {name}. They can be {_FORMATS}.")
+    for file in files:
+        try:
+            for rows in _read(file, roles):
+                yield replace(rows, numbered=_unless_no_cases(rows.numbered, file))
+        except NoCases:
+            _note_skipped(file)
+
+
+def _unless_no_cases(numbered: Iterable[tuple[int, Any]], file: Path) -> Iterator[tuple[int, Any]]:
+    try:
+        yield from numbered
+    except NoCases:
+        _note_skipped(file)
+
+
+def _note_skipped(file: Path) -> None:
+    import structlog
+
+    structlog.get_logger().warning("Skipped a file that holds no cases", file=str(file))
+
+
+def _format(path: Path) -> str:
+    return Path(path.name.lower().removesuffix(".gz")).suffix
+
+
+def _read(path: Path, roles: Roles) -> Iterator[Rows]:
+    suffix = _format(path)
+    if suffix not in _READERS and suffix != ".txt":
+        raise UsageError(f"{path}: cannot tell how to read it from its name. Save the cases as {_FORMATS}.")
+    module, _, name = _READERS.get(suffix, _READERS[".tsv"]).partition(".")
+    reader: Callable[[Path, Roles], Iterator[Rows]] = getattr(import_module(f"{__package__}.{module}"), name)
+    return reader(path, roles)
+
+
+def _matches(pattern: Path, name: str) -> Iterator[Path]:
+    if not glob.has_magic(name):
+        raise UsageError(_not_found(pattern, name))
+    seen: set[Path] = set()
+    for match in sorted(glob.glob(str(pattern), recursive=True)):  # noqa: PTH207
+        if not any(map(_is_run_folder, Path(match).parents)):
+            yield from _entry(Path(match), seen)
+
+
+def _not_found(path: Path, name: str) -> str:
+    if "://" in name:
+        return f"{name} is a URL. Download it, and give the file's path."
+    if os.path.exists(path) and name:  # noqa: PTH110
+        return f"{name} is not a regular file. Save the cases as {_FORMATS}."
+    beside = [Path(other).name for other in glob.glob(os.path.join(glob.escape(str(path.parent)), "*"))]  # noqa
+    hint = did_you_mean(path.name, beside)
+    return f"No such file or folder: {name}. {hint if hint.startswith('Did') else 'Check the path.'}"
+
+
+def _walk(folder: Path, seen: set[Path]) -> Iterator[Path]:
+    try:
+        entries = sorted(folder.iterdir())
+    except OSError as error:
+        raise UsageError(f"Cannot read {folder}: {error.strerror}.") from None
+    for entry in entries:
+        yield from _entry(entry, seen)
+
+
+def _entry(path: Path, seen: set[Path]) -> Iterator[Path]:
+    """The case files at or under a path that a folder or a glob turned up, each once."""
+    real = Path(os.path.realpath(path))
+    if real in seen or path.name.startswith((".", "~$")):
+        return
+    seen.add(real)
+    if path.is_dir():
+        if (
+            path.name not in _OTHER_FOLDERS
+            and not _is_run_folder(path)
+            and not (path / "pyvenv.cfg").exists()
+        ):
+            yield from _walk(path, seen)
+    elif _may_hold_cases(path):
+        yield path
+
+
+def _may_hold_cases(path: Path) -> bool:
+    """Also true of data that we cannot read, so that it is refused rather than passed over."""
+    if path.stem.lower() in ("readme", "license", "licence", "notice"):
+        return False
+    packed = path.suffix.lower() in (".zst", ".bz2", ".xz", ".zip") and _format(Path(path.stem)) in _READERS
+    return packed or _format(path) in _READERS or _format(path) in _UNREADABLE_DATA
+
+
+def _is_run_folder(folder: Path) -> bool:
+    return (folder / "manifest.json").is_file() and (folder / "results").is_dir()

@@ -1,0 +1,119 @@
+"""A field's value as the text or data that its role needs."""
+
+import re
+from collections.abc import Mapping
+from typing import Any
+
+import msgspec
+
+from evalmill.errors import UsageError
+from evalmill.jsonio import encode, plain, well_formed
+from evalmill.setup.cases.images import data_url, media_type
+from evalmill.setup.cases.rows import MAX_DEPTH, TOO_DEEP, Spelt
+
+_PANDAS_MISSING = ("NAType", "NaTType")
+
+
+def tidy(value: Any, depth: int = 0) -> Any:
+    """Any Python value as JSON data, in which NaN and its kin are missing and an image is a data URL."""
+    kind = type(value)
+    if kind is str:
+        return well_formed(value)
+    if value is None or kind in (int, bool, Spelt):
+        return value
+    if isinstance(value, float):
+        return None if value != value else float(value)
+    if depth > MAX_DEPTH:
+        raise UsageError(TOO_DEEP)
+    if isinstance(value, Mapping):
+        return {well_formed(str(key)): tidy(item, depth + 1) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [tidy(item, depth + 1) for item in value]
+    if isinstance(value, bytes):
+        return data_url(value) if media_type(value) else _decoded(value)
+    if kind.__name__ in _PANDAS_MISSING:
+        return None
+    return tidy(_builtin(value), depth + 1)
+
+
+def _decoded(value: bytes) -> Any:
+    try:
+        return value.decode()
+    except UnicodeDecodeError:
+        return plain(value)
+
+
+def _builtin(value: Any) -> Any:
+    import enum
+
+    if isinstance(value, enum.Enum):
+        return value.value
+    if isinstance(value, str):
+        return str.__str__(value) + ""
+    if isinstance(value, int):
+        return int(value)
+    if type(value).__name__ in ("float32", "float16"):  # as doubles, they would gain digits
+        return float(str(value))
+    return plain(value)
+
+
+def data(value: Any, depth: int = 0) -> Any:
+    """The value with numbers as numbers, however they were spelt."""
+    kind = type(value)
+    if kind is not dict and kind is not list:
+        return value.value if kind is Spelt else value
+    if depth >= MAX_DEPTH:
+        raise UsageError(TOO_DEEP)
+    if kind is list:
+        return [item if type(item) is str else data(item, depth + 1) for item in value]
+    return {key: item if type(item) is str else data(item, depth + 1) for key, item in value.items()}
+
+
+def as_text(value: Any) -> str:
+    """Text as it is, and anything else as JSON spells it."""
+    if isinstance(value, str):
+        return str(value)
+    return repr(value) if type(value) is float else encode(data(value)).decode()
+
+
+def scalar_text(value: Any, role: str) -> str | None:
+    if isinstance(value, dict | list):
+        raise UsageError(not_text(value, role))
+    return None if value is None else as_text(value)
+
+
+def not_text(value: Any, role: str) -> str:
+    if isinstance(value, dict):
+        first = next(iter(value), "KEY")
+        return (
+            f"the {role} is an object with the keys {', '.join(map(repr, list(value)[:8])) or 'none'}, not "
+            f"text. Point at the text inside it with a dotted path, as in --field {role}=NAME.{first}."
+        )
+    return f"the {role} is a list, not text. Pick one item, as in --field {role}=NAME.0."
+
+
+def unpacked(value: Any) -> Any:
+    """The object or list that a cell spells as JSON; any other value as it is."""
+    if isinstance(value, str) and value.lstrip()[:1] in ("{", "["):
+        try:
+            return msgspec.json.decode(value)
+        except (msgspec.DecodeError, RecursionError):
+            pass
+    return value
+
+
+def tags_of(value: Any) -> tuple[str, ...]:
+    value = unpacked(value)
+    items = (
+        re.split("[,;]", value) if isinstance(value, str) else value if isinstance(value, list) else [value]
+    )
+    return tuple(tag for item in items if item is not None and (tag := as_text(item).strip()))
+
+
+def repeat_of(value: Any) -> int:
+    if value is None or value == "":
+        return 0
+    text = as_text(value).strip()
+    if not (whole := re.fullmatch(r"([0-9]{1,9})(?:\.0*)?", text)):
+        raise UsageError(f"the repeat is {text[:40]!r}. Number a task's tries 0, 1, 2 and so on.")
+    return int(whole[1])
