@@ -1,4 +1,4 @@
-"""The tools that race, and one run of each on the same work: N sums, one agent call and one judge call each."""
+"""The tools that race, and a run of one on their common work: sums, each an agent call and a judge call."""
 
 import sys
 import tempfile
@@ -71,14 +71,22 @@ class Lap:
     def tasks_per_s(self) -> float:
         return min(self.judged, self.tasks) / self.process.wall_s
 
+    @property
+    def last_words(self) -> str:
+        return f"{self.process.stdout[-600:]}{self.process.stderr[-1200:]}(exit code {self.process.exit})"
+
 
 def prepare(names: Iterable[str]) -> list[Entrant]:
-    """Install these entrants. If any is a peer, the script then starts again with no network."""
+    """Install these entrants and warm them up. If any is a peer, the script starts again with no network."""
     entrants = [ENTRANTS[name] for name in names]
     for entrant in entrants:
         entrant.install()
     if any(entrant.is_peer for entrant in entrants):
         harness.leave_the_network()
+    for entrant in entrants:
+        lap = run(entrant, tasks=5, concurrency=5)
+        if not lap.finished:
+            sys.exit(f"{entrant.label} failed its warm-up:\n{lap.last_words}")
     return entrants
 
 

@@ -85,7 +85,8 @@ def measure(
         start = time.monotonic()
         child = subprocess.Popen(
             [str(word) for word in command],
-            env={**os.environ, **(env or {})},
+            # Without cached bytecode, start-up would be compile time, which no installed tool pays.
+            env={**os.environ, "PYTHONDONTWRITEBYTECODE": "", **(env or {})},
             cwd=cwd,
             stdin=subprocess.DEVNULL,
             stdout=out,
@@ -128,7 +129,10 @@ def write_sums(path: Path, count: int) -> Path:
 
 
 def python_env(name: str, *pins: str) -> Path:
-    """The interpreter of an environment under .envs/ that holds these packages, made on first use."""
+    """The interpreter of an environment under .envs/ that holds these packages, made on first use.
+
+    Its first run compiles bytecode, so warm it up before timing it.
+    """
     folder, uv = ENVS / name, [sys.executable, "-m", "uv", "--quiet"]
     python = folder / "bin" / "python"
     _install(

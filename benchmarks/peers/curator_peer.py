@@ -1,4 +1,4 @@
-"""Bespoke Curator on the race's work, as two passes. It is a batch-inference tool, with its own cache and pacing."""
+"""Bespoke Curator, a batch-inference tool with its own cache and pacing, on the race's work in two passes."""
 
 import importlib.util
 import json
@@ -15,7 +15,7 @@ os.environ.update(
     TIKTOKEN_CACHE_DIR=str(tokenizers),
 )
 
-from bespokelabs import curator
+from bespokelabs import curator  # noqa: E402 (it reads those variables on import)
 
 
 class Agent(curator.LLM):
@@ -40,5 +40,7 @@ limits = {
     "max_tokens_per_minute": 10**11,
     "max_concurrent_requests": int(concurrency),
 }
-answers = Agent("agent", backend="openai", backend_params=limits)([json.loads(line) for line in open(cases)])
+answers = Agent("agent", backend="openai", backend_params=limits)(
+    [json.loads(line) for line in Path(cases).read_bytes().splitlines()]
+)
 Judge("judge", backend="openai", backend_params=limits)(answers.dataset)

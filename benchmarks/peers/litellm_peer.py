@@ -3,6 +3,7 @@
 import asyncio
 import json
 import sys
+from pathlib import Path
 
 import litellm
 
@@ -18,7 +19,7 @@ async def ask(model, prompt):
 
 
 async def main():
-    rows = map(json.loads, open(cases))
+    rows = map(json.loads, Path(cases).read_bytes().splitlines())
 
     async def work(results):
         for row in rows:
@@ -26,7 +27,7 @@ async def main():
             verdict = await ask("judge", f"Grade {answer} for {row['input']}, given {row['expected_output']}")
             print(json.dumps({**row, "answer": answer, "verdict": verdict}), file=results)
 
-    with open(f"{out}/results.jsonl", "w") as results:
+    with Path(out, "results.jsonl").open("w") as results:
         await asyncio.gather(*(work(results) for _ in range(int(concurrency))))
 
 

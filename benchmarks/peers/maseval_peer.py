@@ -2,6 +2,7 @@
 
 import json
 import sys
+from pathlib import Path
 
 from maseval import AgentAdapter, Benchmark, Environment, Evaluator, Task
 from maseval.core.callbacks import FileResultLogger
@@ -60,7 +61,7 @@ class Sums(Benchmark):
 
 tasks = [
     Task(query=r["input"], evaluation_data={"expected": r["expected_output"]})
-    for r in map(json.loads, open(cases))
+    for r in map(json.loads, Path(cases).read_bytes().splitlines())
 ]
 reports = Sums(num_workers=int(concurrency), progress_bar=False, callbacks=[FileResultLogger(out)]).run(
     tasks, agent_data={}

@@ -2,6 +2,7 @@
 
 import json
 import sys
+from pathlib import Path
 
 from pydantic_ai import Agent
 from pydantic_ai.models.openai import OpenAIChatModel
@@ -26,7 +27,7 @@ async def answer(question):
 
 rows = [
     Case(name=r["id"], inputs=r["input"], expected_output=r["expected_output"])
-    for r in map(json.loads, open(cases))
+    for r in map(json.loads, Path(cases).read_bytes().splitlines())
 ]
 report = Dataset(name="sums", cases=rows, evaluators=[judge]).evaluate_sync(
     answer, max_concurrency=int(concurrency), progress=False

@@ -2,7 +2,6 @@
 
 import math
 from dataclasses import dataclass, field, fields
-from pathlib import Path
 from typing import Any
 
 
@@ -23,7 +22,7 @@ class Options:
     faults: float = _option(0, float, "Share of requests that get a 5xx or a broken connection.", most=1)
     credit: int | None = _option(None, int, "Replies after which the account is out of credit.")
     pad: int = _option(0, int, "Filler words before each answer.")
-    replay: str | Path | None = _option(None, Path, 'JSON Lines of {"input", "output"} to answer from.')
+    replay: str | None = _option(None, str, 'JSON Lines of {"input", "output"} to answer from.')
     seed: int = _option(0, int, "Seed of the latencies and faults.")
     no_repeats: bool = _option(False, bool, "Don't count repeated prompts, which takes memory for each.")
 

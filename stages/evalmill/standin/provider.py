@@ -62,7 +62,9 @@ class Provider:
         except ScriptError as failure:
             self.script_error = self.script_error or failure.__cause__
             send(error(500, "api_error", f"The stand-in's script raised {failure.__cause__!r}."))
-        except (AttributeError, LookupError, TypeError, ValueError, RecursionError) as flaw:
+        except (
+            Exception
+        ) as flaw:  # Bodies are not validated first: a malformed one fails wherever it is read.
             send(error(400, "invalid_request_error", f"The stand-in cannot answer this request: {flaw!r}."))
 
     def _route(self, request: Request) -> Handler:
