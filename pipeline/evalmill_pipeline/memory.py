@@ -23,6 +23,8 @@ class Memory:
         self.parts = Parts(folder / "memory", SCHEMA)
         self.journal = Journal(folder)
         self.unsaved_bytes = 0
+        self.disk_error: OSError | None = None
+        """Why the journal could not be written. The values still go into the next batch."""
         self._unsaved: list[Entry] = []
         self._index: sqlite3.Connection | None = None
 
@@ -68,10 +70,12 @@ class Memory:
         return found[0] if found else None
 
     def put(self, owner: int, key: int, value: bytes) -> None:
-        """If the journal cannot be written, this raises, but the value still goes into the next batch."""
         self._unsaved.append((owner, key, value))
         self.unsaved_bytes += len(value)
-        self.journal.append(owner, key, value)
+        try:
+            self.journal.append(owner, key, value)
+        except OSError as error:
+            self.disk_error = error
 
     def take_batch(self) -> Callable[[], None]:
         """Cut off what is unsaved. The function returned saves it, and may run in another thread."""

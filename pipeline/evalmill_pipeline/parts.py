@@ -46,7 +46,7 @@ class Parts:
                 self.damaged.add(path)
 
     def scan(self, columns: list[str] | None = None) -> Iterator[pa.Table]:
-        return (_read(path, columns) for path in self.paths())
+        return filter(len, (_read(path, columns) for path in self.paths()))
 
     def salvage(self, quarantine: Path) -> None:
         """Copy each damaged part to `quarantine`, and leave its sound row groups in its place."""
@@ -64,8 +64,7 @@ class Parts:
     ) -> None:
         """Drop the rows that `keeps`, given these columns of a part, does not mark."""
         for path in self.paths():
-            mask = keeps(_read(path, columns))
-            if mask.false_count:
+            if (rows := _read(path, columns)) and (mask := keeps(rows)).false_count:
                 import pyarrow.compute as pc
 
                 rows = _read(path)

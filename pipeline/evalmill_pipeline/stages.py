@@ -29,6 +29,8 @@ class StageStats:
     name: str
     concurrency: int = 0
     active: int = 0
+    peak: int = 0
+    """The most that were ever active."""
     queued: int = 0
     done: int = 0
     busy_s: float = 0.0
@@ -83,6 +85,8 @@ class _Workers:
                 break
             self._grow(group)
             stats.active += 1
+            if stats.active > stats.peak:
+                stats.peak = stats.active
             started = perf_counter()
             item = await work(item)
             finished = perf_counter()

@@ -11,7 +11,7 @@ if TYPE_CHECKING:
     from evalmill.context import Context
     from evalmill.errors import UsageError
     from evalmill.records import Score, Task, ToolCall, Trace
-    from evalmill.running.eval import Eval
+    from evalmill.running.eval import Eval, rejudge, resume
 
 __all__ = [
     "Context",
@@ -25,6 +25,8 @@ __all__ = [
     "__version__",
     "judge",
     "load",
+    "rejudge",
+    "resume",
 ]
 
 # Resolved on first use, so that `evalmill --help` loads neither Arrow nor an event loop.
@@ -38,6 +40,8 @@ _HOMES = {
     "Trace": "records",
     "UsageError": "errors",
     "load": "aggregate.run",
+    "rejudge": "running.eval",
+    "resume": "running.eval",
 }
 
 

@@ -66,8 +66,13 @@ class Hook:
         return await value if inspect.isawaitable(value) else value
 
 
+project_folders: dict[Path, None] = {}
+"""Where users' modules have been looked for, which `resume` needs to find them again."""
+
+
 def search_first(folder: Path) -> None:
     """Make the modules in this folder importable."""
+    project_folders[folder] = None
     if str(folder) not in sys.path:
         sys.path.insert(0, str(folder))
 

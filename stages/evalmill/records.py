@@ -95,7 +95,7 @@ class Reply(Record, frozen=True):
 
 
 class Call(Record, frozen=True):
-    """A paid call as the trace shows it. An agent that reports only its totals has one, with no model."""
+    """A paid call as the trace shows it. An agent that reports only its totals has one."""
 
     role: Role = "agent"
     model: str | None = None
@@ -106,6 +106,8 @@ class Call(Record, frozen=True):
     agent: str | None = None
     text: str | None = None
     """The reply, where the trace's messages do not hold it."""
+    reported: bool = True
+    """The agent made it and says so, rather than making it through evalmill."""
 
 
 class ToolCall(Record, frozen=True):
@@ -175,6 +177,8 @@ class Job(Record, frozen=True):
     variant: str
     task: Task
     repeat: int
+    position: int
+    """The task's place in the order of this run."""
     row_key: int
     """Of variant, task id and repeat."""
     answer_key: int

@@ -81,12 +81,16 @@ class _Reach:
                 if isinstance(node, ast.Name) and node.id in vars(module):
                     self._add_name(module, node.id)
         # Read from the environment or a file, say, so that the statement alone does not show it.
-        if isinstance(value := vars(module).get(name), str) and name not in _rebound_globals(file.read_bytes()):
+        if isinstance(value := vars(module).get(name), str) and name not in _rebound_globals(
+            file.read_bytes()
+        ):
             self.found.append(value)
 
     def _add_imported(self, value: Any, statement: ast.stmt, name: str, importer: ModuleType) -> None:
         if isinstance(value, ModuleType):
-            inside = [m for key, m in sorted(sys.modules.items()) if f"{key}.".startswith(f"{value.__name__}.")]
+            inside = [
+                m for key, m in sorted(sys.modules.items()) if f"{key}.".startswith(f"{value.__name__}.")
+            ]
             for module in filter(_is_users, inside):
                 for member in [member for member in vars(module) if not member.startswith("__")]:
                     self._add_name(module, member)
@@ -134,7 +138,9 @@ def _statements(source: bytes) -> dict[str, list[ast.stmt]]:
 
 @functools.lru_cache(maxsize=256)
 def _rebound_globals(source: bytes) -> set[str]:
-    return {name for node in ast.walk(ast.parse(source)) if isinstance(node, ast.Global) for name in node.names}
+    return {
+        name for node in ast.walk(ast.parse(source)) if isinstance(node, ast.Global) for name in node.names
+    }
 
 
 def _top_level(body: list[ast.stmt]) -> Iterator[ast.stmt]:

@@ -13,6 +13,11 @@ F = TypeVar("F", bound=Callable[..., Any])
 json_option = click.option("--json", "as_json", is_flag=True, help="Print only the summary, as JSON.")
 
 
+def cases_arguments(command: F) -> F:
+    spelt_as_in_evals = click.option("--cases-file", multiple=True, metavar="PATH", help="The same as CASES.")
+    return click.argument("cases", nargs=-1)(spelt_as_in_evals(command))
+
+
 class SettingFlag(click.Option):
     """A flag whose value is None unless it is given, so that a config file or a manifest can supply it."""
 
@@ -60,5 +65,7 @@ def _flag(field: dataclasses.Field[Any], section: str) -> Callable[[F], F]:
         help=f"{option.help} Default: {default}." if shows_default else option.help,
         metavar=option.metavar,
         callback=lambda ctx, parameter, value: None if value in ((), False) else value,
-        **({"is_flag": True} if field.type is bool else {"multiple": get_origin(field.type) in (tuple, dict)}),
+        **(
+            {"is_flag": True} if field.type is bool else {"multiple": get_origin(field.type) in (tuple, dict)}
+        ),
     )

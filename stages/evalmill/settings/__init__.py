@@ -4,12 +4,23 @@ from dataclasses import dataclass
 
 from evalmill.settings.agent import AgentSettings
 from evalmill.settings.cases import CaseSettings
-from evalmill.settings.folder import FolderSettings
+from evalmill.settings.folder import DisplaySettings, FolderSettings
 from evalmill.settings.gates import GateSettings
 from evalmill.settings.judging import JudgeSettings
 from evalmill.settings.limits import LimitSettings
 
 
 @dataclass(frozen=True, kw_only=True)
-class Settings(CaseSettings, AgentSettings, JudgeSettings, LimitSettings, GateSettings, FolderSettings):
+class Settings(
+    CaseSettings, AgentSettings, JudgeSettings, LimitSettings, GateSettings, FolderSettings, DisplaySettings
+):
     pass
+
+
+GROUPS = Settings.__bases__
+
+CHANGEABLE = {
+    "resume": (LimitSettings, GateSettings, DisplaySettings),
+    "rejudge": (JudgeSettings, LimitSettings, GateSettings, DisplaySettings),
+}
+"""What each command that continues a run may change about it."""

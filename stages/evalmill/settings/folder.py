@@ -16,3 +16,10 @@ class FolderSettings:
     )
     fresh: bool = option(False, "Set the folder's earlier work aside, and start over.", once=True)
     reuse: bool = option(False, "Reuse a finished run's answers from an agent with no version.", once=True)
+
+
+@dataclass(frozen=True, kw_only=True)
+class DisplaySettings:
+    """Options"""
+
+    quiet: bool = option(False, "Show no progress.", once=True)

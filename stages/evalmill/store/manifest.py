@@ -7,6 +7,7 @@ import msgspec
 
 from evalmill.errors import UsageError
 from evalmill.jsonio import encode
+from evalmill.records import Usage
 from evalmill.redaction import redact_json
 from evalmill_pipeline.files import replace_file
 
@@ -20,7 +21,11 @@ class Variant(msgspec.Struct):
     total: int
     """Tasks times repeats: the rows it has once the run is complete."""
     identity: dict[str, Any]
-    """All that shapes its answers."""
+    """All that shapes its answers, the task aside."""
+    sees: tuple[str, ...] = ()
+    """The fields of a task, beyond its input, that shape its answer."""
+    opaque: bool = False
+    """It may have changed though its identity has not, as a Python or an HTTP agent may."""
 
 
 class Spend(msgspec.Struct):
@@ -31,6 +36,15 @@ class Spend(msgspec.Struct):
     input_tokens: int = 0
     output_tokens: int = 0
     priced_usd: float = 0.0
+
+    def add(self, usage: Usage) -> None:
+        self.calls += 1
+        self.input_tokens += usage.input_tokens or 0
+        self.output_tokens += usage.output_tokens or 0
+        if usage.cost_usd is None:
+            self.unpriced_calls += 1
+        else:
+            self.priced_usd += usage.cost_usd
 
 
 class Invocation(msgspec.Struct, omit_defaults=True):
@@ -45,6 +59,8 @@ class Invocation(msgspec.Struct, omit_defaults=True):
     finished_at: str | None = None
     """None while it runs, and after a kill."""
     wall_s: float | None = None
+    calls: int = 0
+    """Those that it paid for."""
     stopped: dict[str, str] | None = None
     """The `kind` and `message` of what ended it early."""
     stages: list[dict[str, Any]] = []
@@ -58,8 +74,10 @@ class Manifest(msgspec.Struct):
     """Those that differ from their defaults."""
     cases: list[str]
     variants: list[Variant]
+    tasks_digest: str = ""
+    """Names the copy of the tasks in checkpoint/."""
     judge: dict[str, Any] = {}
-    """The judge `models`, and `self_judged` where they default to the model under test."""
+    """The judge `models`, `self_judged` where they default to the model under test, and the checks' `identity`."""
     endpoints: dict[str, str] = {}
     components: dict[str, Any] = {}
     """The configuration of environments, simulators and the like."""
@@ -68,6 +86,10 @@ class Manifest(msgspec.Struct):
     """The program to run again, where the run uses code that only it can supply."""
     finished: bool = False
     """Every task has a verdict."""
+    finished_opaque: list[int] = []
+    """The identities of the opaque agents that have finished here, whose answers may be stale by now."""
+    decision: dict[str, Any] | None = None
+    """What `--until-decided` settled, if it stopped the run."""
     spend: dict[str, Spend] = {}
     set_aside_usd: float = 0.0
     """What the work that `--fresh` set aside had cost."""

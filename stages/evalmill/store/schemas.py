@@ -3,6 +3,7 @@
 import pyarrow as pa
 
 KEYS = [("variant", pa.string()), ("task_id", pa.string()), ("repeat", pa.int32())]
+KEY_COLUMNS = [name for name, _ in KEYS]
 
 _USAGE = [
     ("input_tokens", pa.int64()),

@@ -1,0 +1,24 @@
+from typing import Any
+
+import click
+
+from evalmill.cli.launch import others_output_diverted
+from evalmill.cli.options import SectionedCommand, cases_arguments, json_option, settings_options
+from evalmill.settings import GROUPS
+from evalmill.terminal import printable
+
+
+@click.command("plan", cls=SectionedCommand)
+@cases_arguments
+@settings_options(*GROUPS)
+@json_option
+def command(cases: tuple[str, ...], cases_file: tuple[str, ...], as_json: bool, **options: Any) -> None:
+    """Show what `run` would reuse, redo and spend, with no call."""
+    import orjson
+
+    from evalmill.running.eval import Eval
+    from evalmill.running.plan import describe_plan
+
+    with others_output_diverted():
+        plan = Eval(cases + cases_file, **options).plan()
+    click.echo(orjson.dumps(plan, option=orjson.OPT_INDENT_2) if as_json else printable(describe_plan(plan)))

@@ -1,0 +1,1 @@
+"""The execute stage: agents, and running them against the clock."""

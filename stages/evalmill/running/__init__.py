@@ -1,0 +1,1 @@
+"""The wiring of the four stages, and the life of one invocation."""

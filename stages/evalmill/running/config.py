@@ -1,0 +1,72 @@
+"""Options from a YAML file."""
+
+from pathlib import Path
+from typing import Any
+
+from evalmill.errors import UsageError
+from evalmill.hooks import search_first
+from evalmill.settings import Settings
+from evalmill.settings.build import canonical, fields_of, option_of, validated
+
+_MOST_BYTES = 1 << 20
+_CASE_KEYS = {"input", "turns", "question", "query", "expected"}
+_TELLING_KEYS = {"model", "models", "agent", "check", "checks", "judge_model", "field", "fields"}
+
+
+def read_config(path: Path) -> tuple[list[Any], dict[str, Any]] | None:
+    """A config file's cases and options. None if the file is not one, and so may hold cases."""
+    if (
+        path.suffix.lower() not in (".yaml", ".yml")
+        or not path.is_file()
+        or path.stat().st_size > _MOST_BYTES
+    ):
+        return None
+    import yaml
+
+    loader = yaml.SafeLoader(path.read_bytes())
+    try:
+        root = loader.get_single_node()
+        if not isinstance(root, yaml.MappingNode):
+            return None
+        entries = [(key, node, loader.construct_document(node)) for key, node in root.value]
+    except (yaml.YAMLError, RecursionError):
+        return None  # The case reader takes several documents in a file, and names the place of a fault.
+    if not _is_config({str(key.value).lower().replace("-", "_"): value for key, _, value in entries}):
+        return None
+    search_first(path.resolve().parent)
+    cases: list[Any] = []
+    options: dict[str, Any] = {}
+    for key, node, value in entries:
+        place = f"{path}, line {key.start_mark.line + 1}: "
+        if str(key.value).lower() == "cases":
+            cases = value if isinstance(value, list) else [value]
+            continue
+        for name, given in canonical(Settings, {key.value: value}, place).items():
+            if name in options:
+                raise UsageError(f"{place}{key.value!r} is set a second time. Keep one of them.")
+            # As written, so that version 1.10 is not 1.1.
+            is_text = fields_of(Settings)[name].type == str | None and isinstance(node, yaml.ScalarNode)
+            options[name] = _setting(name, node.value if is_text else given, path.parent, place)
+    if cases and all(isinstance(case, dict) for case in cases):
+        return [path], options | {"fields": {"rows": "cases"} | options.get("fields", {})}
+    return [path.parent / Path(str(case)).expanduser() for case in filter(None, cases)], options
+
+
+def _is_config(document: dict[str, Any]) -> bool:
+    if _CASE_KEYS & document.keys():
+        return False
+    holds_rows = any(isinstance(v, list) and v and isinstance(v[0], dict) for v in document.values())
+    return bool(_TELLING_KEYS & document.keys()) or not holds_rows
+
+
+def _setting(name: str, value: Any, folder: Path, place: str) -> Any:
+    field = fields_of(Settings)[name]
+    option, value = option_of(field), validated(field, value, place)
+    if option.path:
+        paths = [
+            str(folder / Path(item).expanduser()) for item in (value if isinstance(value, tuple) else [value])
+        ]
+        return paths if isinstance(value, tuple) else paths[0]
+    if option.text_or_file and value.startswith("@"):
+        return f"@{folder / Path(value[1:]).expanduser()}"
+    return value

@@ -1,0 +1,70 @@
+"""The four stages, joined."""
+
+from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine
+from contextlib import AsyncExitStack, asynccontextmanager
+from typing import Any
+
+import anyio
+
+from evalmill.context import Context, Session
+from evalmill.errors import Halted
+from evalmill.execute.agent import DEFAULT_CONCURRENCY
+from evalmill.execute.stage import Executor
+from evalmill.records import Job, Result, Trace
+from evalmill.running.work import Work
+from evalmill.setup.jobs import Ticket, make_job
+from evalmill_pipeline.stages import Pipeline, Stage
+
+
+class Flow:
+    def __init__(
+        self, work: Work, session: Session, is_kept: bytes, aggregate: Callable[[Result], Awaitable[None]]
+    ) -> None:
+        self._work = work
+        self._session = session
+        self._executor = Executor(work.agents, session, work.settings.timeout, work.settings.concurrency)
+        self.pipeline = Pipeline(
+            work.tickets(is_kept),
+            [
+                Stage("setup", self._set_up),
+                Stage("execute", self._executor.execute, self._executor.concurrency),
+                Stage("judge", self._judge, self._judge_concurrency if work.grader.waits else 1),
+                Stage("aggregate", aggregate),
+            ],
+        )
+
+    async def run(self, agents_have_work: bool) -> None:
+        models = self._session.models
+        async with AsyncExitStack() as stack:
+            await stack.enter_async_context(models)
+            for agent in self._work.agents if agents_have_work else ():
+                await stack.enter_async_context(agent.opened(models))
+            async with alongside(self._executor.enforce_timeouts):
+                await self.pipeline.run()
+
+    async def _set_up(self, ticket: Ticket) -> Job:
+        return make_job(ticket)
+
+    async def _judge(self, answered: tuple[Job, Trace]) -> Result | None:
+        job, trace = answered
+        ctx = Context(job, self._session, "judge")
+        try:
+            verdict = await self._work.grader.grade(job.task, trace, ctx)
+        except Halted:
+            return None
+        return Result(job, trace, verdict, ctx.activity.calls)
+
+    def _judge_concurrency(self) -> int:
+        return max(
+            self._session.models.width("judge"), self._work.settings.concurrency or DEFAULT_CONCURRENCY
+        )
+
+
+@asynccontextmanager
+async def alongside(*chores: Callable[[], Coroutine[Any, Any, Any]]) -> AsyncIterator[None]:
+    """Run endless chores for as long as the block lasts."""
+    async with anyio.create_task_group() as group:
+        for chore in chores:
+            group.start_soon(chore)
+        yield
+        group.cancel_scope.cancel()

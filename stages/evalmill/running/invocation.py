@@ -1,0 +1,96 @@
+"""One invocation's work on a run folder, from taking the lock to writing the summary."""
+
+import shlex
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager, closing, suppress
+from pathlib import Path
+
+import anyio
+
+from evalmill.aggregate.reports import check_outputs, write_outputs
+from evalmill.aggregate.run import Run
+from evalmill.aggregate.sequential import Decider
+from evalmill.aggregate.summary import summarize
+from evalmill.redaction import redact_json, register_environment
+from evalmill.running.interrupts import Interrupts
+from evalmill.running.provenance import next_manifest
+from evalmill.running.reuse import Reuse, describe_reuse, find_reuse
+from evalmill.running.supervisor import Supervisor
+from evalmill.running.work import Order, Work
+from evalmill.store.folder import LOG, RunFolder
+from evalmill.store.manifest import SUMMARY, Manifest, write_json, write_manifest
+from evalmill.store.spool import Spool, forget_other_tasks
+from evalmill.terminal import say
+from evalmill_pipeline.log import logger, logging_to
+
+
+@asynccontextmanager
+async def prepared(order: Order) -> AsyncIterator[Work]:
+    register_environment()
+    with closing(Spool()) as spool:
+        work = Work(order, spool)
+        if order.waits_for_tasks:
+            await anyio.to_thread.run_sync(work.take_tasks)
+        else:
+            work.take_tasks()
+        yield work
+
+
+async def invoke(order: Order, interrupts: Interrupts) -> Run:
+    settings = order.settings
+    folder = RunFolder.at(settings.out)
+    is_new = folder.manifest() is None
+    check_outputs(settings)
+    async with prepared(order) as work:
+        names = [agent.name for agent in work.agents]
+        decider = (
+            Decider(settings, names, work.spool.count, settings.repeats) if settings.until_decided else None
+        )
+        if is_new:  # Before the folder is made, so that bad usage leaves nothing behind.
+            work.verify(agents_have_work=True)
+        with folder.locked(), logging_to(lambda line: _append_log(folder.path / LOG, line)):
+            previous = folder.manifest()
+            reuse = find_reuse(work, folder, previous)
+            if previous and reuse.kept < reuse.total:
+                work.verify(agents_have_work=reuse.unanswered > 0)
+            if reuse.survey:
+                say(describe_reuse(reuse.as_data()))
+            manifest = _begin(work, folder, previous, reuse)
+            await Supervisor(work, folder, manifest, reuse, interrupts, decider).run()
+            run = Run(folder.path, summarize(folder.path, settings, settings.by))
+            with suppress(OSError):  # A full disk has been reported, and the summary is still printed.
+                write_json(folder.path / SUMMARY, run.summary)
+    write_outputs(run, settings)
+    if not manifest.finished:
+        say(_how_to_resume(folder.path, manifest))
+    return run
+
+
+def _begin(work: Work, folder: RunFolder, previous: Manifest | None, reuse: Reuse) -> Manifest:
+    """Bring the folder in line with this invocation. A kill at any step leaves a run with no stale row."""
+    manifest = next_manifest(work, reuse, previous)
+    if previous and work.settings.fresh:
+        say(f"The earlier work is set aside in {folder.set_aside(previous)}.")
+    if previous is None:  # First, since it is what makes the folder a run's.
+        write_manifest(folder.path, manifest)
+    (folder.path / SUMMARY).unlink(missing_ok=True)
+    folder.open_for_append()
+    if reuse.damaged:
+        logger().warning("damage found", places=reuse.damaged)
+    if reuse.survey and not reuse.survey.is_tidy:
+        folder.retain(reuse.survey.kept_rows)
+    manifest.tasks_digest = work.spool.save(folder.checkpoint)
+    write_manifest(folder.path, manifest)
+    forget_other_tasks(folder.checkpoint, manifest.tasks_digest)
+    return manifest
+
+
+def _how_to_resume(path: Path, manifest: Manifest) -> str:
+    if manifest.script:
+        return f"To finish this run, run {manifest.script} again with {str(path)!r} as its folder."
+    return f"To finish this run: evalmill resume {shlex.quote(str(path))}"
+
+
+def _append_log(path: Path, line: bytes) -> None:
+    with suppress(OSError), path.open("ab") as log:  # A full disk is noticed where it matters.
+        log.write(redact_json(line) + b"\n")

@@ -1,0 +1,155 @@
+"""The pipeline at work on a prepared folder: keeping its results, and stopping it in good order."""
+
+import os
+import signal
+from itertools import compress
+from time import monotonic, thread_time
+
+import anyio
+
+from evalmill.aggregate.rows import result_line, trace_lines
+from evalmill.aggregate.sequential import Decider
+from evalmill.context import Session
+from evalmill.errors import Halted
+from evalmill.jsonio import fingerprint
+from evalmill.records import Job, Result, Status
+from evalmill.redaction import redact
+from evalmill.running.bottleneck import find_bottleneck
+from evalmill.running.flow import Flow, alongside
+from evalmill.running.interrupts import GRACE_S, Interrupts
+from evalmill.running.progress import Progress, Tally
+from evalmill.running.provenance import now
+from evalmill.running.reuse import Reuse
+from evalmill.running.work import Work
+from evalmill.setup.jobs import make_job
+from evalmill.store.checkpoint import Checkpoint
+from evalmill.store.folder import RunFolder
+from evalmill.store.manifest import Manifest, write_manifest
+from evalmill.store.writer import Writer
+from evalmill.terminal import say
+from evalmill_pipeline.log import logger
+
+_LOOK_EVERY_S = 0.02
+
+
+class Supervisor:
+    def __init__(
+        self,
+        work: Work,
+        folder: RunFolder,
+        manifest: Manifest,
+        reuse: Reuse,
+        interrupts: Interrupts,
+        decider: Decider | None,
+    ) -> None:
+        self._work = work
+        self._folder = folder
+        self._manifest = manifest
+        self._reuse = reuse
+        self._interrupts = interrupts
+        self._decider = decider
+        self._models = work.models
+        self._writer = Writer(folder, manifest)
+        self._tally = Tally(reuse.total, reuse.counts(), manifest.spend)
+        checkpoint = Checkpoint(folder.memory, manifest.spend)
+        if any(earlier.finished_at is None for earlier in manifest.invocations[-2:-1]):
+            checkpoint.recount_spend()
+        self._models.count_spent(sum(role.priced_usd for role in manifest.spend.values()))
+        self._flow = Flow(
+            work, Session(work.models, checkpoint, work.settings.seed), reuse.is_kept, self._aggregate
+        )
+        self._abandon = anyio.CancelScope()
+
+    async def run(self) -> None:
+        started, cpu_before, calls_before = monotonic(), thread_time(), self._calls()
+        self._interrupts.is_heard = True
+        chores = [self._watch_for_stop, self._writer.keep_flushing]
+        if not self._work.settings.quiet:
+            chores.append(Progress(self._tally, self._flow.pipeline.stats).show)
+        try:
+            self._replay_to_decider()
+            if self._reuse.kept < self._reuse.total and not self._models.halted:
+                async with alongside(*chores):
+                    with self._abandon:
+                        await self._flow.run(agents_have_work=self._reuse.unanswered > 0)
+        finally:
+            with anyio.CancelScope(shield=True):
+                await self._writer.flush()
+            self._conclude(monotonic() - started, thread_time() - cpu_before, self._calls() - calls_before)
+
+    async def _aggregate(self, result: Result) -> None:
+        job, verdict = result.job, result.verdict
+        self._writer.add(job, result_line(result), trace_lines(result))
+        self._tally.counts[verdict.status] += 1
+        if verdict.status == "error" and (failure := verdict.failure):
+            facts = {"stage": failure.stage, "kind": failure.kind, "message": redact(failure.message)}
+            logger().error("task error", variant=job.variant, task_id=job.task.id, repeat=job.repeat, **facts)
+        if self._decider:
+            self._observe(job, verdict.status)
+        if self._writer.is_behind:
+            await self._writer.flush()
+
+    def _observe(self, job: Job, status: Status) -> None:
+        if self._decider and (
+            decision := self._decider.observe(job.position, job.variant, job.task.id, status)
+        ):
+            self._manifest.decision, self._decider = decision, None
+            self._models.halt("decided", "The question is settled, so the remaining tasks were not run.")
+
+    def _replay_to_decider(self) -> None:
+        if self._decider and (survey := self._reuse.survey):
+            for ticket, has_passed in compress(
+                zip(self._work.tickets(), survey.has_passed, strict=True), survey.is_kept
+            ):
+                self._observe(make_job(ticket), "passed" if has_passed else "failed")
+
+    async def _watch_for_stop(self) -> None:
+        signals = self._interrupts.signals
+        while not (signals or self._halted()):
+            await anyio.sleep(_LOOK_EVERY_S)
+        self._flow.pipeline.drain()
+        while not signals:  # Whatever else stops a run, the calls in flight are paid for and may all land.
+            await anyio.sleep(_LOOK_EVERY_S)
+        self._models.halt("interrupted", f"Interrupted by {signal.Signals(signals[0]).name}.")
+        say(f"Stopping. Calls in flight have {GRACE_S:g} s to land; press Ctrl-C again to leave now.")
+        with anyio.move_on_after(GRACE_S):
+            while len(signals) < 2:
+                await anyio.sleep(_LOOK_EVERY_S)
+        self._abandon.cancel()
+
+    def _halted(self) -> Halted | None:
+        if error := self._writer.disk_error:
+            cause = os.strerror(error.errno) if error.errno else error
+            self._models.halt(
+                "disk", f"Cannot write to {self._folder.path}: {cause}. Make room, then resume."
+            )
+        return self._models.halted
+
+    def _calls(self) -> int:
+        return sum(role.calls for role in self._manifest.spend.values())
+
+    def _conclude(self, wall_s: float, cpu_s: float, calls: int) -> None:
+        manifest, tally, halted = self._manifest, self._tally, self._halted()
+        stages = self._flow.pipeline.stats()
+        manifest.finished = (
+            tally.done == tally.total and not tally.counts["error"] and not self._writer.disk_error
+        )
+        if manifest.finished:
+            manifest.finished_opaque += [fingerprint(v.identity) for v in manifest.variants if v.opaque]
+        this = manifest.invocations[-1]
+        this.finished_at, this.wall_s, this.calls = now(), round(wall_s, 3), calls
+        this.stages = [
+            {"name": stage.name, "done": stage.done, "concurrency": stage.concurrency}
+            | {name: round(getattr(stage, name), 3) for name in ("busy_s", "starved_s", "blocked_s")}
+            for stage in stages
+        ]
+        this.bottleneck = find_bottleneck(self._models, stages, wall_s, cpu_s)
+        if halted and not manifest.finished:
+            this.stopped = {"kind": halted.kind, "message": redact(halted.message)}
+            logger().warning("stopped", **this.stopped)
+        try:
+            write_manifest(self._folder.path, manifest)
+        except OSError:
+            if not halted:
+                raise
+            say(halted.message)

@@ -1,0 +1,74 @@
+"""The replies and answers that have been paid for."""
+
+import msgspec
+
+from evalmill.jsonio import encode
+from evalmill.records import Job, Record, Reply, Role, Trace, Usage
+from evalmill.redaction import redact_json
+from evalmill.store.manifest import Spend
+from evalmill_pipeline.memory import Memory
+
+
+class PaidReply(Record, frozen=True):
+    role: Role
+    model: str
+    reply: Reply
+    work_s: float
+    """What it added to its task's clock: less than its latency where it overlapped another call."""
+
+
+class Entry(Record, frozen=True):
+    """One value in the checkpoint. Exactly one field is set."""
+
+    reply: PaidReply | None = None
+    answer: Trace | None = None
+
+
+_decode = msgspec.json.Decoder(Entry).decode
+
+
+def deserves_more_time(error_kind: str, latency_s: float | None, timeout_s: float) -> bool:
+    """Whether an agent ran out of time under a limit that has since been raised."""
+    return error_kind == "timeout" and latency_s is not None and latency_s < timeout_s
+
+
+class Checkpoint:
+    def __init__(self, memory: Memory, spend: dict[str, Spend]) -> None:
+        self.memory = memory
+        self.spend = spend
+
+    def reply(self, job: Job, key: int) -> PaidReply | None:
+        value = self.memory.get(job.row_key, key)
+        return _decode(value).reply if value else None
+
+    def answer(self, job: Job) -> Trace | None:
+        value = self.memory.get(job.row_key, job.answer_key)
+        return _decode(value).answer if value else None
+
+    def keep_reply(self, job: Job, key: int, paid: PaidReply) -> None:
+        self._keep(job, key, Entry(reply=paid))
+
+    def keep_answer(self, job: Job, trace: Trace) -> None:
+        self._keep(job, job.answer_key, Entry(answer=trace))
+
+    def recount_spend(self) -> None:
+        """After a kill, the manifest's count is behind the journal."""
+        self.spend.clear()
+        for part in self.memory.scan(["value"]):
+            for value in part["value"].to_pylist():
+                self._count(_decode(value))
+
+    def _keep(self, job: Job, key: int, entry: Entry) -> None:
+        self.memory.put(job.row_key, key, redact_json(encode(entry)))
+        self._count(entry)
+
+    def _count(self, entry: Entry) -> None:
+        if entry.reply:
+            self._add(entry.reply.role, entry.reply.reply.usage)
+        elif entry.answer:
+            for call in entry.answer.calls:
+                if call.reported:
+                    self._add(call.role, call.usage)
+
+    def _add(self, role: Role, usage: Usage) -> None:
+        (self.spend.get(role) or self.spend.setdefault(role, Spend())).add(usage)

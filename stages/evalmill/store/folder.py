@@ -1,0 +1,124 @@
+"""A run folder, and the rights to write to it."""
+
+import os
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from datetime import datetime
+from pathlib import Path
+
+import pyarrow as pa
+
+from evalmill.errors import UsageError
+from evalmill.store import schemas
+from evalmill.store.keys import row_keys
+from evalmill.store.manifest import MANIFEST, SUMMARY, Manifest, read_manifest, write_manifest
+from evalmill_pipeline.memory import Memory
+from evalmill_pipeline.parts import Parts
+
+LOG = "log.jsonl"
+_LOCK = ".lock"
+_SET_ASIDE = "set-aside"
+
+LEDGER = pa.schema([("row_key", pa.int64()), ("answer_key", pa.int64()), ("result_key", pa.int64())])
+"""The fingerprints of each row in results/, kept apart so that the users' table stays plain."""
+
+
+class RunFolder:
+    """Creating one changes nothing on disk."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.checkpoint = path / "checkpoint"
+        self.results = Parts(path / "results", schemas.RESULTS)
+        self.traces = Parts(path / "traces", schemas.TRACES)
+        self.history = Parts(path / "history", schemas.RESULTS)
+        self.ledger = Parts(self.checkpoint / "ledger", LEDGER)
+        self.memory = Memory(self.checkpoint)
+        self._tables = [self.results, self.traces, self.history, self.ledger, self.memory.parts]
+
+    @classmethod
+    def at(cls, out: str | None) -> "RunFolder":
+        return cls(Path(out).expanduser() if out else _unused_folder(Path("runs")))
+
+    def manifest(self) -> Manifest | None:
+        """None for a folder that a run may start in. Any other that is not a run is refused."""
+        if (self.path / MANIFEST).exists():
+            return read_manifest(self.path)
+        if self.path.is_file():
+            raise UsageError(f"--out {self.path} is a file. Name a new or empty folder, or an earlier run's.")
+        if any(not entry.name.startswith(".") for entry in self.path.glob("*")):
+            raise UsageError(
+                f"--out {self.path} holds other files and is not a run folder, so it was left alone. "
+                "Name a new or empty folder, or an earlier run's."
+            )
+        return None
+
+    @contextmanager
+    def locked(self) -> Iterator[None]:
+        """The system holds the lock for this process, so a dead writer's needs no cleaning."""
+        from filelock import FileLock, Timeout
+
+        lock = FileLock(self.path / _LOCK, blocking=False, thread_local=False)
+        try:
+            self.path.mkdir(parents=True, exist_ok=True)
+            lock.acquire()
+        except Timeout:
+            raise UsageError(
+                f"Another evalmill is writing to {self.path}. Wait for it, stop it, or choose another --out."
+            ) from None
+        except OSError as error:
+            raise UsageError(
+                f"Cannot write to {self.path}: {error.strerror}. Choose another --out."
+            ) from error
+        try:
+            yield
+        finally:
+            self.memory.close()
+            lock.release()
+
+    def inspect(self) -> list[str]:
+        """Find what a crash or a bad disk left, and say what of it is damaged. Changes nothing."""
+        for table in self._tables:
+            table.verify()
+        self.memory.recover()
+        damage = [
+            str(path.relative_to(self.path)) for table in self._tables for path in sorted(table.damaged)
+        ]
+        if torn := self.memory.journal.torn:
+            damage.append(f"{torn} of the journal's entries")
+        return damage
+
+    def open_for_append(self) -> None:
+        for table in self._tables:
+            table.salvage(self.path / "damaged")
+            if table is not self.history:
+                table.open_for_append()
+
+    def retain(self, kept_rows: pa.Array) -> None:
+        """Move all other results to history/. Results go first: a row without its fingerprint is never kept."""
+        import pyarrow.compute as pc
+
+        def is_kept(table: pa.Table) -> pa.Array:
+            return pc.is_in(row_keys(table), kept_rows)
+
+        self.history.open_for_append()
+        self.results.retain(schemas.KEY_COLUMNS, is_kept, self.history.append)
+        self.traces.retain(schemas.KEY_COLUMNS, is_kept)
+        self.ledger.retain(["row_key"], lambda table: pc.is_in(pa.concat_arrays(table[0].chunks), kept_rows))
+
+    def set_aside(self, previous: Manifest) -> Path:
+        """Move the run into a subfolder, where it is still a whole run that can be reported or resumed."""
+        target = _unused_folder(self.path / _SET_ASIDE)
+        target.mkdir(parents=True)
+        write_manifest(target, previous)
+        # Results first: if this is cut short, what is left here is a run whose rows are pending.
+        for name in ("results", "traces", "history", "damaged", SUMMARY, LOG, "checkpoint"):
+            if (self.path / name).exists():
+                shutil.move(self.path / name, target / name)
+        return target
+
+
+def _unused_folder(parent: Path) -> Path:
+    """The random part keeps apart runs that start in the same second."""
+    return parent / f"{datetime.now():%Y-%m-%d_%H-%M-%S}_{os.urandom(3).hex()}"

@@ -1,0 +1,118 @@
+"""Which of a run's jobs the folder already holds a current row for, and why the others have none."""
+
+from array import array
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from evalmill.records import Job
+from evalmill.store.checkpoint import deserves_more_time
+from evalmill.store.folder import RunFolder
+from evalmill.store.keys import row_keys
+from evalmill.store.schemas import KEY_COLUMNS
+from evalmill_pipeline.columns import integers
+
+
+@dataclass(frozen=True)
+class Survey:
+    is_kept: bytes
+    """One byte for each job, in order."""
+    has_passed: bytes
+    """Likewise: it is kept, and its status is `passed`."""
+    kept_rows: pa.Array
+    missing_rows: pa.Array
+    redone: dict[str, int]
+    """The number of jobs for each reason."""
+    removed: int
+    """Stored rows that are no longer part of the run."""
+    with_answers: set[str]
+    """The variants that would reuse an answer."""
+    unanswered: int
+    is_tidy: bool
+    """The folder's tables hold the kept rows and no others."""
+
+
+def survey(
+    folder: RunFolder, jobs: Iterable[Job], changed_variants: set[str], timeout_s: float, recheck: bool
+) -> Survey:
+    """With `recheck`, every answer is judged again."""
+    row, answer, result, variant, names = _columns(jobs)
+    stored, passed, unsettled = _stored_rows(folder, timeout_s)
+    traced = pc.unique(_joined(row_keys(part) for part in folder.traces.scan(KEY_COLUMNS)))
+    ledger = {name: _column(folder.ledger.scan([name])) for name in folder.ledger.schema.names}
+    remembered = _column(folder.memory.scan(["key"]))
+
+    has_row = pc.is_in(row, stored)
+    is_current = pc.and_(has_row, pc.is_in(result, ledger["result_key"]))
+    is_retried = pc.and_(is_current, pc.is_in(row, unsettled))
+    is_sound = pc.and_not(pc.and_(is_current, pc.is_in(row, traced)), is_retried)
+    is_kept = pc.xor(is_sound, is_sound) if recheck else is_sound
+    has_answer = pc.is_in(answer, remembered)
+    is_changed = pc.is_in(variant, integers(n for n, name in enumerate(names) if name in changed_variants))
+    same_answer = pc.or_(has_answer, pc.is_in(answer, ledger["answer_key"]))
+
+    # Each job counts under the first reason that fits it.
+    rest, redone = pc.invert(is_kept), {}
+    for reason, fits in {
+        "errors": is_retried,
+        "rejudged": pc.and_(has_row, same_answer),
+        "unjudged": has_answer,
+        "agent_changed": is_changed,
+        "input_changed": pc.and_(has_row, pc.is_in(row, ledger["row_key"])),
+        "new": rest,
+    }.items():
+        if number := pc.and_(rest, fits).true_count:
+            redone[reason] = number
+        rest = pc.and_not(rest, fits)
+
+    kept = is_kept.true_count
+    return Survey(
+        is_kept=_as_bytes(is_kept),
+        has_passed=_as_bytes(pc.and_(is_kept, pc.is_in(row, passed))),
+        kept_rows=row.filter(is_kept),
+        missing_rows=row.filter(pc.invert(is_kept)),
+        redone=redone,
+        removed=len(stored) - has_row.true_count,
+        with_answers={names[n] for n in pc.unique(variant.filter(pc.or_(has_answer, is_kept))).to_pylist()},
+        unanswered=pc.or_(is_kept, has_answer).false_count,
+        is_tidy=kept == len(stored) == len(traced) == len(ledger["row_key"]),
+    )
+
+
+def _columns(jobs: Iterable[Job]) -> tuple[pa.Array, pa.Array, pa.Array, pa.Array, list[str]]:
+    rows, answers, results, variants = (array("q") for _ in range(4))
+    numbers: dict[str, int] = {}
+    for job in jobs:
+        rows.append(job.row_key)
+        answers.append(job.answer_key)
+        results.append(job.result_key)
+        variants.append(numbers.setdefault(job.variant, len(numbers)))
+    return integers(rows), integers(answers), integers(results), integers(variants), list(numbers)
+
+
+def _stored_rows(folder: RunFolder, timeout_s: float) -> tuple[pa.Array, pa.Array, pa.Array]:
+    """The keys of all results, of those that passed, and of those that are to be tried again."""
+    stored, passed, unsettled = array("q"), array("q"), array("q")
+    for part in folder.results.scan([*KEY_COLUMNS, "status", "error_kind", "latency_s"]):
+        facts = (column.to_pylist() for column in (row_keys(part), *part.columns[3:]))
+        for key, status, kind, latency_s in zip(*facts, strict=True):
+            stored.append(key)
+            if status == "passed":
+                passed.append(key)
+            elif status == "error" or deserves_more_time(kind, latency_s, timeout_s):
+                unsettled.append(key)
+    return integers(stored), integers(passed), integers(unsettled)
+
+
+def _as_bytes(mask: pa.Array) -> bytes:
+    return bytes(pc.cast(mask, pa.uint8()).buffers()[1])[: len(mask)]
+
+
+def _column(parts: Iterable[pa.Table]) -> pa.Array:
+    return _joined(chunk for part in parts for chunk in part[0].chunks)
+
+
+def _joined(arrays: Iterable[pa.Array]) -> pa.Array:
+    return pa.concat_arrays([integers(()), *arrays])

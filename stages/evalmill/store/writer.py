@@ -1,0 +1,94 @@
+"""Moves finished rows and journalled work into Parquet, off the event loop."""
+
+from array import array
+from collections.abc import Callable
+from time import monotonic
+
+import anyio
+import msgspec
+import pyarrow as pa
+
+from evalmill.records import Job
+from evalmill.redaction import redact_json
+from evalmill.store.folder import LEDGER, RunFolder
+from evalmill.store.manifest import Manifest, write_manifest
+from evalmill_pipeline.columns import from_json_lines, integers
+from evalmill_pipeline.parts import Parts
+
+FLUSH_EVERY_S = 2.0
+"""How far results/ lags, and about what a power cut can cost."""
+
+_FLUSH_AT_BYTES = 8 << 20
+
+
+class Writer:
+    def __init__(self, folder: RunFolder, manifest: Manifest) -> None:
+        self._folder = folder
+        self._manifest = manifest
+        self._flush_error: OSError | None = None
+        self._results = bytearray()
+        self._traces = bytearray()
+        self._keys = [array("q") for _ in LEDGER]
+        self._one_flush = anyio.Lock()
+        self._thread = anyio.CapacityLimiter(1)  # Its own, so that users' threads cannot starve it.
+        self._flushed_at = monotonic()
+
+    def add(self, job: Job, result: bytes, trace: bytes) -> None:
+        """Take a job's rows, as JSON Lines."""
+        self._results += result
+        self._traces += trace
+        rows, answers, results = self._keys
+        rows.append(job.row_key)
+        answers.append(job.answer_key)
+        results.append(job.result_key)
+
+    @property
+    def disk_error(self) -> OSError | None:
+        return self._flush_error or self._folder.memory.disk_error
+
+    @property
+    def _backlog(self) -> int:
+        return len(self._results) + len(self._traces) + self._folder.memory.unsaved_bytes
+
+    @property
+    def is_behind(self) -> bool:
+        """The caller should wait for a flush, or memory would grow as fast as the disk is slow."""
+        return self._backlog > 2 * _FLUSH_AT_BYTES
+
+    async def keep_flushing(self) -> None:
+        while True:
+            await anyio.sleep(0.05)
+            is_due = monotonic() - self._flushed_at >= FLUSH_EVERY_S
+            if self._backlog >= (1 if is_due else _FLUSH_AT_BYTES):
+                await self.flush()
+
+    async def flush(self) -> None:
+        async with self._one_flush:
+            self._flushed_at = monotonic()
+            save = self._take_batch()
+            try:
+                with anyio.CancelScope(shield=True):
+                    await anyio.to_thread.run_sync(save, limiter=self._thread)
+            except OSError as error:
+                self._flush_error = error
+
+    def _take_batch(self) -> Callable[[], None]:
+        folder, results, traces, keys = self._folder, self._results, self._traces, self._keys
+        self._results, self._traces, self._keys = bytearray(), bytearray(), [array("q") for _ in LEDGER]
+        save_memory = folder.memory.take_batch()
+        manifest = msgspec.convert(msgspec.to_builtins(self._manifest), Manifest)
+
+        def save() -> None:
+            # Results come last, so that all a visible row rests on is already safe.
+            save_memory()
+            folder.ledger.append(pa.Table.from_arrays([integers(column) for column in keys], schema=LEDGER))
+            _append_lines(folder.traces, traces)
+            _append_lines(folder.results, results)
+            write_manifest(folder.path, manifest)
+
+        return save
+
+
+def _append_lines(parts: Parts, lines: bytearray) -> None:
+    if lines:
+        parts.append(from_json_lines(redact_json(bytes(lines)), parts.schema))
