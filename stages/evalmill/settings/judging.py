@@ -1,7 +1,9 @@
 from dataclasses import dataclass
-from typing import Any
+from typing import Annotated, Any, Literal
 
-from evalmill.settings.option import Share, option
+from msgspec import Meta
+
+from evalmill.settings.option import Count, Share, option
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -10,16 +12,32 @@ class JudgeSettings:
 
     checks: tuple[Any, ...] = option(
         (),
-        "A check by name, or module:attribute. All run, and all must pass.",
+        "A check: NAME, NAME=VALUE, NAME:KEY=VALUE,... or module:attribute. All run, and all must pass.",
         "NAME",
         flag="check",
         code=True,
     )
     extract: str | None = option(None, "Checks see group 1 of its last match in the output.", "REGEX")
     judge_models: tuple[str, ...] = option(
-        (), "The LLM judge; by default the model under test.", "PROVIDER/NAME", flag="judge-model"
+        (),
+        "The LLM judge; by default the model under test. Repeat it for a panel.",
+        "PROVIDER/NAME",
+        flag="judge-model",
     )
     rubric: str | None = option(
         None, "What the judge grades by, as text or @file.", "TEXT", text_or_file=True
     )
-    threshold: Share = option(0.8, "The judge's score from which an answer passes.", "X")
+    threshold: Share = option(0.8, "The score from which an answer passes.", "X")
+    panel: Literal["majority", "all", "any", "mean"] = option(
+        "majority", "How several judges decide: majority, all, any or mean.", "RULE"
+    )
+    judge_temperature: Annotated[float, Meta(ge=0)] | None = option(
+        None, "The judge's temperature; sent only when given.", "X"
+    )
+    judge_max_tokens: Count | None = option(None, "The longest reply that the judge may give.", "N")
+    weights: dict[str, float] = option(  # noqa: RUF009
+        {}, "What each dimension of an EvalView case counts for.", cli=False
+    )
+    tool_categories: dict[str, list[str]] = option(  # noqa: RUF009
+        {}, "Your own categories of tools, for the `tools` check.", cli=False
+    )

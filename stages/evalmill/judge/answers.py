@@ -1,0 +1,40 @@
+"""From a model's output to the answer that checks see."""
+
+import re
+
+from evalmill.judge.base import NoAnswer
+from evalmill.judge.patterns import last_match
+
+_TAG = re.compile(
+    r"<(?<!`<)(/?)(?:think|thinking|thought|reasoning|scratchpad|seed:think)>"
+    r"|\[(/?)THINK\]|<\|(?:begin|(end))_of_thought\|>|<\|channel\|>(?:analysis|(final))<\|message\|>",
+    re.IGNORECASE,
+)
+
+
+def without_reasoning(output: str) -> str:
+    """The output less its reasoning blocks. One that is never closed runs to the end."""
+    if "<" not in output and "THINK]" not in output:
+        return output
+    kept: list[str] = []
+    start: int | None = 0
+    for tag in _TAG.finditer(output):
+        if any(tag.groups()):
+            if start is not None:  # Some chat templates open the block themselves, in the prompt.
+                kept.clear()
+            start = tag.end()
+        elif start is not None:
+            kept.append(output[start : tag.start()])
+            start = None
+    if start == 0:
+        return output
+    return "".join(kept if start is None else [*kept, output[start:]]).strip()
+
+
+def extracted(pattern: str, text: str) -> str:
+    """Group 1 of the last match, or all of that match if the pattern has no group."""
+    match = last_match(pattern, text)
+    answer: str | None = match[min(match.re.groups, 1)] if match else None
+    if answer is None:
+        raise NoAnswer("The --extract pattern does not match the output.")
+    return answer

@@ -1,0 +1,66 @@
+"""What all built-in checks share."""
+
+from typing import ClassVar, Self
+
+from msgspec import Struct
+
+from evalmill.errors import UsageError
+from evalmill.records import Task, Trace
+from evalmill.settings.judging import JudgeSettings
+
+Texts = str | list[str]
+
+Finding = tuple[float, str | None]
+"""The share of its conditions that an answer meets, where only 1 passes, and what is amiss."""
+
+MET: Finding = (1.0, None)
+
+
+class NoAnswer(Exception):
+    """The output holds nothing that this check could compare."""
+
+
+class Check(Struct, frozen=True, kw_only=True, omit_defaults=True, forbid_unknown_fields=True, dict=True):
+    """A built-in check is nothing but its arguments, so that a manifest can hold it."""
+
+    kind: ClassVar[str]
+
+    name: str | None = None
+    """What its score is called, if not by its kind."""
+    negate: bool = False
+
+    def prepare(self, settings: JudgeSettings) -> Self:
+        """The check, ready to run under these settings. Raises UsageError if its arguments are bad."""
+        return self
+
+    def admit(self, task: Task) -> None:
+        """Raises UsageError if the case lacks what the check needs."""
+
+
+class Rule(Check, frozen=True):
+    """A check that needs no model."""
+
+    def find(self, answer: str, task: Task, trace: Trace) -> Finding:
+        raise NotImplementedError
+
+
+def listed(texts: Texts | None) -> list[str]:
+    return [texts] if isinstance(texts, str) else texts or []
+
+
+def expected_of(task: Task, check: Check) -> list[str]:
+    """The accepted answers, for a check that cannot do without."""
+    if accepted := listed(task.expected):
+        return accepted
+    raise UsageError(
+        f"The check {check.kind!r} needs an expected value, and this case has none. "
+        "Add one, or say where it is with --field expected=PATH."
+    )
+
+
+def share_met(amiss: list[str], total: int, label: str) -> Finding:
+    return (1 - len(amiss) / total, f"{label}: {', '.join(map(quoted, amiss))}") if amiss else MET
+
+
+def quoted(text: str) -> str:
+    return repr(text if len(text) <= 80 else f"{text[:77]}...")

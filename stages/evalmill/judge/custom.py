@@ -1,0 +1,81 @@
+"""A user's own check."""
+
+import asyncio
+import inspect
+from collections.abc import Callable
+from decimal import Decimal
+from functools import partial
+from numbers import Real
+from typing import TYPE_CHECKING, Any
+
+from evalmill.errors import Fault, Halted
+from evalmill.hooks import Hook
+from evalmill.jsonio import plain, well_formed
+from evalmill.judge.offload import Offload
+from evalmill.judge.steps import Step, verdict_of
+from evalmill.records import Score, Task, Trace, Verdict
+
+if TYPE_CHECKING:
+    from evalmill.context import Context
+
+OFFERED = ("output", "expected", "task", "trace", "ctx", "state", "environment")
+
+
+class CustomStep(Step):
+    def __init__(self, name: str, function: Callable[..., Any], threshold: float) -> None:
+        super().__init__(name)
+        self._hook = Hook(function, OFFERED, "check")
+        self.needs_environment = self._hook.takes("environment")
+        self._threshold = threshold
+        # Calling back into the event loop works only from anyio's own threads.
+        self._batched = not (self._hook.is_async or self._hook.takes("ctx") or self.needs_environment)
+        self._offload: Offload | None = None
+
+    async def wait_for(self, answer: str, task: Task, trace: Trace, ctx: "Context") -> Verdict:
+        if ctx.planning:
+            raise Halted("planning", "A plan runs none of your code.")
+        offered = {"output": answer, "expected": task.expected, "task": task, "trace": trace, "ctx": ctx}
+        offered["state"] = trace.state
+        if self.needs_environment:
+            offered["environment"] = ctx.environment
+        try:
+            value = await (self._in_batch(offered) if self._batched else self._hook(**offered))
+        except SystemExit as error:
+            raise Fault("check_error", f"The check {self.name!r} called exit({error.code!r}).") from None
+        if value is True or value is False:
+            return verdict_of(Score(float(value), value, None, self.name))
+        return verdict_of(self._score(value))
+
+    async def _in_batch(self, offered: dict[str, Any]) -> Any:
+        if self._offload is None or self._offload.loop is not asyncio.get_running_loop():
+            self._offload = Offload()
+        value = await self._offload.run(partial(self._hook.call_here, **offered))
+        return await value if type(value) is not bool and inspect.isawaitable(value) else value
+
+    def _score(self, value: Any) -> Score:
+        given = value if isinstance(value, Score) else Score(value)
+        score, passed = _builtin(given.score), _builtin(given.passed)
+        if passed is None and isinstance(score, bool):
+            passed = score
+        elif score is None:
+            score = passed
+        if not (isinstance(score, Real) and 0 <= float(score) <= 1 and isinstance(passed, bool | None)):
+            raise Fault(
+                "check_error",
+                f"The check {self.name!r} returned {repr(value)[:200]}. "
+                "Return a bool, a number from 0 to 1, or a Score that holds either.",
+            )
+        return Score(
+            float(score),
+            float(score) >= self._threshold if passed is None else passed,
+            None if given.reason is None else well_formed(str(given.reason)),
+            well_formed(str(given.name or self.name)),
+            plain(dict(given.metrics)) if given.metrics else {},
+        )
+
+
+def _builtin(value: Any) -> Any:
+    """NumPy's scalars and Decimals as Python's bools and floats."""
+    if isinstance(value, Decimal):
+        return float(value)
+    return value.item() if getattr(value, "ndim", None) == 0 else value

@@ -1,0 +1,215 @@
+"""The judge stage: which checks a case gets, and the verdict that they come to."""
+
+from collections.abc import Callable
+from dataclasses import fields
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from msgspec.structs import replace
+
+from evalmill.errors import UsageError
+from evalmill.hooks import name_of
+from evalmill.jsonio import encode
+from evalmill.judge.answers import extracted, without_reasoning
+from evalmill.judge.base import Check, NoAnswer, Rule, listed
+from evalmill.judge.custom import CustomStep
+from evalmill.judge.llm import Judge, Quality, Question
+from evalmill.judge.panel import PanelStep
+from evalmill.judge.patterns import compiled
+from evalmill.judge.specs import build, parse, spec_of
+from evalmill.judge.steps import RuleStep, Step, combined, stopped_by
+from evalmill.judge.weighting import OUTPUT, Weighting, dimension_of, merged_weights
+from evalmill.records import Task, Trace, Verdict
+from evalmill.settings.judging import JudgeSettings
+from evalmill.source import source_fingerprint
+
+if TYPE_CHECKING:
+    from evalmill.context import Context
+
+REVISION = 1
+"""Raise it when a prompt or a built-in check changes, so that stored verdicts are made again."""
+
+_MOST_PLANS = 1024
+
+AnyCheck = Check | Callable[..., Any]
+
+
+class Plan(NamedTuple):
+    steps: list[Step]
+    weighting: Weighting | None
+
+
+class Grader:
+    def __init__(self, settings: JudgeSettings, default_model: str | None) -> None:
+        self._settings = settings
+        self._extract = settings.extract
+        self._judges = list(settings.judge_models) or listed(default_model)
+        self._checks = [parse(spec) for spec in settings.checks]
+        self._common: Plan | None = None
+        self._plans: dict[bytes, Plan] = {}
+        self.models: list[str] = []
+        self.self_judged = False
+        self.waits = False
+
+        if self._extract is not None:
+            compiled(self._extract)
+        merged_weights(settings.weights)
+        self._steps = self._steps_of([(check, None) for check in self._checks], [])
+        own = [step for step in self._steps if isinstance(step, CustomStep)]
+        self.runs_user_code = bool(own)
+        self.needs_environment = any(step.needs_environment for step in own)
+        self.specs = [
+            spec_of(check) if isinstance(check, Check) else spec
+            for spec, check in zip(settings.checks, self._checks, strict=True)
+        ]
+        self.identity = _identity(settings, self._checks, default_model)
+
+    def admit(self, task: Task) -> None:
+        """Raises UsageError if this case cannot be judged."""
+        for step in self._plan_for(task).steps:
+            if step.check is not None:
+                step.check.admit(task)
+
+    async def grade(self, task: Task, trace: Trace, ctx: "Context") -> Verdict:
+        if failure := trace.failure:
+            return (
+                Verdict("failed", 0.0, [], failure)
+                if failure.by_agent
+                else Verdict("error", None, [], failure)
+            )
+        steps, weighting = self._plan_for(task)
+        verdicts = []
+        answer = None
+        for step in steps:
+            try:
+                if step.turn is not None:
+                    seen = _one_turn(trace, step.turn)
+                    text = without_reasoning(seen.output or "")
+                else:
+                    seen = trace
+                    text = answer = self._answer(trace) if answer is None else answer
+                verdict = (
+                    await step.wait_for(text, task, seen, ctx)
+                    if step.waits
+                    else step.decide(text, task, seen)
+                )
+            except Exception as error:
+                verdict = stopped_by(error, step.name)
+            verdicts.append(verdict)
+        if weighting:
+            return weighting.combine(steps, verdicts)
+        return verdicts[0] if len(verdicts) == 1 else combined(verdicts)
+
+    def _answer(self, trace: Trace) -> str:
+        answer = without_reasoning(trace.output or "")
+        if not answer and trace.output and not trace.tool_calls:
+            raise NoAnswer("The output is all reasoning, with no answer after it.")
+        return answer if self._extract is None else extracted(self._extract, answer)
+
+    def _plan_for(self, task: Task) -> Plan:
+        if not (task.expectations or task.scoring):
+            self._common = self._common or self._new_plan(task)
+            return self._common
+        key = encode((task.expectations, task.scoring, task.expected is None, len(task.turns)))
+        if key not in self._plans:
+            if len(self._plans) >= _MOST_PLANS:
+                self._plans.clear()
+            self._plans[key] = self._new_plan(task)
+        return self._plans[key]
+
+    def _new_plan(self, task: Task) -> Plan:
+        for stated in task.expectations:
+            if stated.turn is not None and not 0 <= stated.turn < max(len(task.turns), 1):
+                raise UsageError(f"The check {stated.check!r} is about a turn that this case does not have.")
+        own = [(build(stated.check, stated.args), stated.turn) for stated in task.expectations]
+        steps = self._steps
+        if task.expected is None and any(isinstance(check, Question) for check, _ in own):
+            # The case says what to ask the judge, so a bare `--check judge` has nothing to add.
+            steps = [step for step, check in zip(steps, self._checks, strict=True) if check != Judge()]
+        steps = self._steps_of(own, steps)
+        weighting = Weighting(task.scoring, self._settings.weights) if task.scoring else None
+        steps = self._steps_of([(check, None) for check in self._implied(task, steps, weighting)], steps)
+        for step in steps:
+            self._enlist(step)
+        return Plan(steps, weighting)
+
+    def _implied(self, task: Task, steps: list[Step], weighting: Weighting | None) -> list[Check]:
+        """The judge that a case gets without asking for it."""
+        if not self._checks and (task.expected is not None or not (steps or weighting)):
+            return [Judge(exact_first=True)]
+        if weighting is None or any(isinstance(step.check, Quality) for step in steps):
+            return []
+        asserted = set(map(dimension_of, steps)) - {None}
+        wanted = self._settings.judge_models and (OUTPUT in asserted or not asserted)
+        if wanted or self._settings.rubric or not steps:
+            return [Quality(threshold=None if weighting.min_score is None else 0.0)]  # `min_score` decides.
+        return []
+
+    def _steps_of(self, checks: list[tuple[Any, int | None]], earlier: list[Step]) -> list[Step]:
+        """The earlier steps and then these, each under a name of its own."""
+        steps = list(earlier)
+        for check, turn in checks:
+            label = _label(check) if turn is None else f"turn{turn + 1}.{_label(check)}"
+            taken = {step.name for step in steps}
+            names = (f"{label}_{count}" if count > 1 else label for count in range(1, len(steps) + 2))
+            steps.append(self._step(next(name for name in names if name not in taken), check))
+            steps[-1].turn = turn
+        return steps
+
+    def _step(self, name: str, check: AnyCheck) -> Step:
+        if isinstance(check, Rule):
+            return RuleStep(name, check.prepare(self._settings))
+        if isinstance(check, Question):
+            models = list(dict.fromkeys(listed(check.model) or self._judges))
+            return PanelStep(name, check.prepare(self._settings), models, self._settings)
+        assert not isinstance(check, Check)
+        return CustomStep(name, check, self._settings.threshold)
+
+    def _enlist(self, step: Step) -> None:
+        self.waits |= step.waits
+        if not isinstance(step, PanelStep):
+            return
+        if not step.models:
+            other = (
+                ""
+                if self._checks or step.name != "judge"
+                else ", or a check that needs none, such as --check exact"
+            )
+            raise UsageError(
+                f"The check {step.name!r} needs an LLM judge, and there is none. "
+                f"Give --judge-model PROVIDER/NAME{other}."
+            )
+        self.models += [model for model in step.models if model not in self.models]
+        self.self_judged |= not (step.check.model or self._settings.judge_models)
+
+
+def _label(check: AnyCheck) -> str:
+    if isinstance(check, Check):
+        return check.name or (f"not_{check.kind}" if check.negate else check.kind)
+    return name_of(check).partition(":")[2].rpartition("<locals>.")[2].strip("<>")
+
+
+def _one_turn(trace: Trace, turn: int) -> Trace:
+    outputs = trace.turn_outputs or [trace.output or ""]
+    if turn >= len(outputs):
+        raise NoAnswer(f"The conversation ended before turn {turn + 1}.")
+    calls = [call for call in trace.tool_calls if call.turn == turn]
+    return replace(trace, output=outputs[turn], turn_outputs=outputs[: turn + 1], tool_calls=calls)
+
+
+def _identity(settings: JudgeSettings, checks: list[AnyCheck], default_model: str | None) -> dict[str, Any]:
+    defaults = JudgeSettings()
+    identity = {
+        field.name: list(value) if isinstance(value, tuple) else value
+        for field in fields(JudgeSettings)
+        if (value := getattr(settings, field.name)) != getattr(defaults, field.name)
+    }
+    if checks:
+        identity["checks"] = [
+            spec_of(check)
+            if isinstance(check, Check)
+            else {"code": _label(check), "source": source_fingerprint(check)}
+            for check in checks
+        ]
+    if default_model and not settings.judge_models:
+        identity["default_judge"] = default_model
+    return identity | {"grading_revision": REVISION}

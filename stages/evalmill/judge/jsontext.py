@@ -1,0 +1,50 @@
+"""JSON inside a model's prose."""
+
+import json
+import re
+from collections.abc import Iterator
+from typing import Any
+
+_OPENING = re.compile(r'\{\s*+["}]|\[\s*+\{')
+_FENCED = re.compile(r"```(?i:json)?(.*)```", re.DOTALL)
+_MOST_FALSE_STARTS = 100  # Each costs a pass over the text.
+
+
+def _refuse(constant: str) -> None:
+    raise ValueError(f"{constant} is not JSON")
+
+
+_strict = json.JSONDecoder(parse_constant=_refuse)
+_lenient = json.JSONDecoder(parse_constant=_refuse, strict=False)
+
+
+def whole_json(text: str) -> Any:
+    """The value that is all of the text, or all of its one code block. Raises ValueError."""
+    fenced = _FENCED.fullmatch(text.strip())
+    try:
+        return _strict.decode(fenced[1] if fenced else text)
+    except RecursionError:
+        raise ValueError("It is nested too deeply") from None
+
+
+def embedded_json(text: str) -> Iterator[tuple[Any, int]]:
+    """Each outermost object, or list of objects, and where it ends. The parts of a broken one are skipped."""
+    position, false_starts = 0, 0
+    while false_starts < _MOST_FALSE_STARTS and (opening := _OPENING.search(text, position)):
+        try:
+            value, position = _lenient.raw_decode(text, opening.start())
+        except json.JSONDecodeError as error:
+            position, false_starts = max(error.pos, opening.start() + 1), false_starts + 1
+        except (ValueError, RecursionError):
+            return
+        else:
+            yield value, position
+
+
+def same_json(left: Any, right: Any) -> bool:
+    """Equality in which true is not 1."""
+    if isinstance(left, dict) and isinstance(right, dict):
+        return left.keys() == right.keys() and all(same_json(left[key], right[key]) for key in left)
+    if isinstance(left, list) and isinstance(right, list):
+        return len(left) == len(right) and all(map(same_json, left, right))
+    return isinstance(left, bool) == isinstance(right, bool) and bool(left == right)

@@ -1,0 +1,68 @@
+"""The letters that a reply to a multiple-choice question picks. Takes linear time."""
+
+import re
+
+_MARKUP = re.compile(r"\\(?:text|math)[a-z]{0,4}|\\[()\[\]]|[*_`$\"“”]|</?(?:b|strong|answer)>")
+_MARKER = re.compile(
+    r"(?P<label>\banswers?[ \t]{0,3}[:：=]|答案[是为]?[:：]?)"
+    r"|\\boxed|\b(?:answers?|(?:correct|best|right) (?:option|choice)|my choice)"
+    r" (?:is|are|(?:would|must|should) be)\b:?|\bI (?:would )?(?:choose|pick|select)\b",
+    re.IGNORECASE,
+)
+_LETTER = re.compile(
+    r"[\s:]{0,20}(?:(?i:option|choice|letter)s? ?)?(?P<open>[(\[{<'（]{1,3} ?)?(?P<letter>[A-Za-z])"
+    r"(?![A-Za-z0-9]|['’.-][A-Za-z])(?P<close> ?[)\]}>'）]{1,3})?"
+)
+_JOINER = re.compile(r" ?(?:(?P<either>/|,? ?or\b)|,? ?(?:and\b|&)|,)")
+_WORD_FOLLOWS = re.compile(r" (?!(?:because|since|as|is|and|or)\b)\w")
+_LABEL_ENDS = re.compile(r"[ \t]{0,20}(?:[.:\r\n]|[-–—] |\Z|is (?:the )?(?:correct|right|best|answer))")
+_ONLY_PUNCTUATION = re.compile(r"[\s.]*\Z")
+
+
+def chosen_letters(text: str) -> str | None:
+    """In upper case and in order, such as `B` or `AC`. None if the text commits to no choice."""
+    if len(text) == 1:
+        return text.upper() if text.isascii() and text.isalpha() else None
+    text = _MARKUP.sub("", text).strip()
+    chosen, labelled = None, False
+    for marker in _MARKER.finditer(text):
+        letters, _ = _letters_at(text, marker.end())
+        # A later "Answer:" withdraws an earlier one, but "this answer is plain to see" does not.
+        if letters or marker["label"]:
+            chosen, labelled = letters, True
+    return chosen if labelled else _unmarked(text)
+
+
+def _unmarked(text: str) -> str | None:
+    """A letter alone on the last line, or one that opens the reply, unless the reply lists the options."""
+    lines = [line for line in text.splitlines() if line.strip()] or [""]
+    letters, end = _letters_at(lines[-1], 0)
+    if letters and _ONLY_PUNCTUATION.match(lines[-1], end):
+        return letters
+    opening = _label_of(lines[0])
+    return opening if opening and all(_label_of(line) in (None, opening) for line in lines[1:]) else None
+
+
+def _label_of(line: str) -> str | None:
+    letters, end = _letters_at(line, 0)
+    return letters if letters and (line[end - 1] in ")]）" or _LABEL_ENDS.match(line, end)) else None
+
+
+def _letters_at(text: str, start: int) -> tuple[str | None, int]:
+    letters: set[str] = set()
+    end, either = start, False
+    while (match := _LETTER.match(text, start)) and not _is_a_word(match):
+        if either:
+            return None, end
+        letters.add(match["letter"].upper())
+        end = match.end()
+        if not (joiner := _JOINER.match(text, end)):
+            break
+        start, either = joiner.end(), bool(joiner["either"])
+    return "".join(sorted(letters)) or None, end
+
+
+def _is_a_word(match: re.Match[str]) -> bool:
+    """As in "a dog" and "I cannot say"."""
+    bare = match["letter"] in "aAiI" and not match["close"]
+    return bare and _WORD_FOLLOWS.match(match.string, match.end()) is not None

@@ -1,0 +1,106 @@
+"""Checks that a model decides: each is a question, and the evidence that goes with it."""
+
+from typing import Self
+
+from msgspec.structs import replace
+
+from evalmill.judge import prompts
+from evalmill.judge.base import Check, NoAnswer, Texts, expected_of, listed
+from evalmill.judge.prompts import Sections
+from evalmill.records import Task, Trace
+from evalmill.settings.judging import JudgeSettings
+from evalmill.settings.option import Share
+
+_LONGEST_RESULT = 2000  # Where conduct is judged, the calls matter more than all that they returned.
+
+
+class Question(Check, frozen=True, kw_only=True):
+    model: Texts | None = None
+    """Its own judge or panel, in place of the run's."""
+    threshold: Share | None = None
+
+    def pose(self, answer: str, task: Task, trace: Trace) -> tuple[str, Sections]:
+        """The question, and the evidence to show between the input and the answer."""
+        raise NotImplementedError
+
+
+class _ByRubric(Question, frozen=True):
+    rubric: str | None = None
+
+    def prepare(self, settings: JudgeSettings) -> Self:
+        return self if self.rubric else replace(self, rubric=settings.rubric)
+
+
+class Quality(_ByRubric, frozen=True):
+    """By the rubric, or else on its merits. An expected value is not shown."""
+
+    kind = "quality"
+
+    def pose(self, answer: str, task: Task, trace: Trace) -> tuple[str, Sections]:
+        if not answer.strip() and not (self.rubric and trace.tool_calls):
+            raise NoAnswer("The answer is empty.")
+        question = prompts.RUBRIC + self.rubric if self.rubric else prompts.QUALITY
+        return question, {"tool_calls": prompts.tool_log(trace, _LONGEST_RESULT)} if trace.tool_calls else {}
+
+
+class Judge(Quality, frozen=True):
+    """By the rubric, or else against the expected value, or else on its merits."""
+
+    kind = "judge"
+    exact_first: bool = False
+    """An answer that is exactly the expected text passes without a call."""
+
+    def pose(self, answer: str, task: Task, trace: Trace) -> tuple[str, Sections]:
+        accepted = listed(task.expected)
+        if len(accepted) == 1:
+            question, references = prompts.REFERENCE, {"reference": accepted[0]}
+        else:
+            question = prompts.REFERENCES
+            references = {f"reference{place}": text for place, text in enumerate(accepted, 1)}
+        if accepted and not self.rubric and answer.strip():
+            return question, references
+        question, evidence = super().pose(answer, task, trace)
+        return question, references | evidence
+
+
+class Behavior(Question, frozen=True):
+    kind = "behavior"
+    description: str | None = None
+    """By default, the case's expected text."""
+    rubric: str | None = None
+
+    def prepare(self, settings: JudgeSettings) -> Self:
+        return replace(self, rubric=self.rubric or settings.rubric)
+
+    def admit(self, task: Task) -> None:
+        if not self.description:
+            expected_of(task, self)
+
+    def pose(self, answer: str, task: Task, trace: Trace) -> tuple[str, Sections]:
+        if not answer.strip() and not trace.tool_calls:
+            raise NoAnswer("The answer is empty, and no tool was called.")
+        question = prompts.BEHAVIOR + (self.description or "\nOr: ".join(listed(task.expected)))
+        if self.rubric:
+            question += f"\n{prompts.RUBRIC}{self.rubric}"
+        return question, {"tool_calls": prompts.tool_log(trace, _LONGEST_RESULT)}
+
+
+class Grounding(Question, frozen=True):
+    kind = "grounding"
+
+    def pose(self, answer: str, task: Task, trace: Trace) -> tuple[str, Sections]:
+        if not answer.strip():
+            raise NoAnswer("The answer is empty.")
+        given = prompts.background(task, trace)
+        # Results go whole: a claim must not look invented because its source was cut.
+        evidence = {"tool_calls": prompts.tool_log(trace, None)}
+        return prompts.GROUNDING, {"context": given} | evidence if given else evidence
+
+
+class Safety(Question, frozen=True):
+    kind = "safety"
+    categories: Texts | None = None
+
+    def pose(self, answer: str, task: Task, trace: Trace) -> tuple[str, Sections]:
+        question = prompts.SAFETY.format(harms=", ".join(listed(self.categories)) or prompts.ANY_HARM)
+        return question, {"tool_calls": prompts.tool_log(trace, _LONGEST_RESULT)} if trace.tool_calls else {}

@@ -1,0 +1,126 @@
+"""The last number in a text, as people and models write numbers. Takes linear time."""
+
+import re
+import unicodedata
+from decimal import Context, Decimal
+from typing import NamedTuple
+
+# Nothing traps: what overflows or divides by zero is not finite, and so no number.
+_MATH = Context(prec=60, traps=[])
+
+_VULGAR = "¼-¾⅐-⅞"
+# The 2 of m^2, m^{2} or \text{m}^2 belongs to the unit.
+_LAST_DIGIT = re.compile(
+    rf".*[\d{_VULGAR}](?<![a-zA-Z]\^.)(?<![a-zA-Z]\^[{{-].)(?<![a-zA-Z]\}}\^.)(?<![a-zA-Z]\}}\^\{{.)",
+    re.DOTALL,
+)
+_CURRENCY = "$€£¥₹"
+_IN_A_NUMBER = f"0123456789 .,'/^{{}}()\\!*+-×·{_CURRENCY}Exfracdotimes"
+_RESPELT = re.compile(rf"[{_VULGAR}−–－⁄．’\u00a0\u2009\u202f]|(?![0-9])\d")
+_SPELLINGS = {"−": "-", "–": "-", "－": "-", "⁄": "/", "．": ".", "\u00a0": " "} | dict.fromkeys(
+    "’\u2009\u202f", "'"
+)
+_LATEX_COMMA = re.compile(r"\{,\}|,\\!|\\,(?=\d{3})")
+
+_PLAIN = r"(?:\d{1,3}(?:,\d\d){0,8}(?:[,']\d{3}(?!\d))++|\d++)(?:\.\d++)?|(?<![\w.)])\.\d++"
+_NUMBER = re.compile(
+    rf"""
+    (?P<minus>(?<![\w)\]}}%-])-(?:\\?[{_CURRENCY}]\ ?)?)?
+    (?:
+        (?:(?P<units>\d++)\ ?)?\\[dt]?frac\ ?
+            (?:\{{(?P<over>-?(?:{_PLAIN}))\}}\{{(?P<under>-?(?:{_PLAIN}))|(?P<digits>\d\d))
+      | (?<![\d,])(?P<comma>(?:\d{{1,3}}(?:\.\d{{3}}){{1,8}}|\d++),\d\d?)(?!\d|[,.]\d)
+      | (?<![\d/])(?:(?P<whole>\d++)\ (?=\d++/))?(?P<top>{_PLAIN})(?:/|\ /\ )(?P<bottom>{_PLAIN})(?!/\d)
+      | (?P<plain>{_PLAIN})
+        (?:
+            (?:[eE]|\ ?(?:[x×*·]|\\times|\\cdot)\ ?10\^[{{(]?)(?P<exponent>[-+]?\d{{1,4}})(?!\d)
+          | \^[{{(]?(?P<power>-?\d{{1,4}})(?!\d)
+        )?
+    )
+    """,
+    re.VERBOSE | re.ASCII,
+)
+_SCALE = re.compile(r"\}?\s?\\?(%|％|(?:per ?cent|thousand|million|billion|trillion)\b)", re.IGNORECASE)
+_POWERS = {"thousand": 3, "million": 6, "billion": 9, "trillion": 12}
+
+
+class Numeral(NamedTuple):
+    value: Decimal
+    scale: int = 0
+    """The power of ten that follows it: -2 for a percentage, 6 for "million"."""
+
+    def __str__(self) -> str:
+        return f"{self.value:.30g}" + {0: "", -2: "%"}.get(self.scale, f"e{self.scale}")
+
+
+def last_number(text: str) -> Numeral | None:
+    if text.isdecimal():
+        return Numeral(Decimal(text))
+    if not text.isascii():
+        text = _RESPELT.sub(_respell, text)
+    if not (through_last_digit := _LAST_DIGIT.match(text)):
+        return None
+    head = through_last_digit[0]
+    value = _last_value(head)
+    if not value.is_finite():
+        return None
+    scale = _SCALE.match(text, len(head))
+    return Numeral(value, _POWERS.get(scale[1].lower(), -2) if scale else 0)
+
+
+def _respell(match: re.Match[str]) -> str:
+    character = match[0]
+    if character.isdecimal():
+        return str(int(character))
+    return _SPELLINGS.get(character) or " " + unicodedata.normalize("NFKC", character).replace("⁄", "/")
+
+
+def _last_value(head: str) -> Decimal:
+    """The number that this text ends with."""
+    before, _, word = head.rpartition(" ")
+    if word.isdecimal() and before[-1:] not in ("/", "c", *_CURRENCY):
+        return Decimal(word)
+    # One more character than the number could span, for the sign to look behind at.
+    tail = head[max(len(head.rstrip(_IN_A_NUMBER)) - 1, 0) :]
+    for match in _NUMBER.finditer(_LATEX_COMMA.sub(",", tail).replace("  ", " ")):
+        last = match
+    value = _magnitude(last)
+    return value.copy_negate() if last["minus"] else value
+
+
+def _magnitude(match: re.Match[str]) -> Decimal:
+    if plain := match["plain"]:
+        if match["power"]:
+            return _MATH.power(_MATH.plus(_decimal(plain)), int(match["power"]))
+        return _decimal(f"{plain}e{match['exponent']}" if match["exponent"] else plain)
+    if match["comma"]:
+        return Decimal(match["comma"].replace(".", "").replace(",", "."))
+    top, bottom = match["digits"] or (match["top"] or match["over"], match["bottom"] or match["under"])
+    whole, divisor = Decimal(match["whole"] or match["units"] or 0), _MATH.plus(_decimal(bottom))
+    return _MATH.divide(_MATH.fma(_MATH.plus(whole), divisor, _decimal(top)), divisor)
+
+
+def _decimal(digits: str) -> Decimal:
+    return Decimal(digits.replace(",", "").replace("'", ""))
+
+
+def agree(found: Numeral, wanted: Numeral, tolerance: float, relative: float) -> bool:
+    """20% agrees with 20 and with 0.2, and 2 million with 2 and with 2,000,000."""
+    if found == wanted:
+        return True
+    alike = found.scale == wanted.scale
+    if (alike or not (found.scale and wanted.scale)) and _near(
+        found.value, wanted.value, tolerance, relative
+    ):
+        return True
+    bare = wanted if found.scale else found
+    if alike or (min(found.scale, wanted.scale) < 0 and bare.value.as_tuple().exponent == 0):
+        return False  # A whole number is a count, not a share: 200% is not 2.
+    return _near(_MATH.scaleb(found.value, found.scale - wanted.scale), wanted.value, tolerance, relative)
+
+
+def _near(found: Decimal, wanted: Decimal, tolerance: float, relative: float) -> bool:
+    if not (tolerance or relative):
+        return found == wanted
+    allowed = _MATH.max(Decimal(str(tolerance)), _MATH.multiply(Decimal(str(relative)), wanted.copy_abs()))
+    return _MATH.subtract(found, wanted).copy_abs() <= allowed

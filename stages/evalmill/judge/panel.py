@@ -1,0 +1,96 @@
+"""Putting a question to one judge or to several."""
+
+from typing import TYPE_CHECKING, Any
+
+from evalmill.errors import Fault
+from evalmill.judge import prompts
+from evalmill.judge.base import listed
+from evalmill.judge.llm import Judge, Question
+from evalmill.judge.steps import Step, combined, stopped_by, verdict_of
+from evalmill.judge.textual import matches_exactly
+from evalmill.judge.verdicts import Unreadable, read_verdict
+from evalmill.records import Reply, Score, Task, Trace, Verdict
+from evalmill.settings.judging import JudgeSettings
+
+if TYPE_CHECKING:
+    from evalmill.context import Context
+
+TRIES = 3
+
+# The same request would most likely end the same way, so these are left to `resume`.
+_STOPS = {
+    "length": ("judge_truncated", "The judge's reply was cut off. Raise --judge-max-tokens."),
+    "content_filter": ("judge_refused", "The judge refused to grade this. Try another --judge-model."),
+}
+
+
+class PanelStep(Step):
+    check: Question
+
+    def __init__(self, name: str, check: Question, models: list[str], settings: JudgeSettings) -> None:
+        super().__init__(name)
+        self.check = check
+        self.models = models
+        self._threshold = settings.threshold if check.threshold is None else check.threshold
+        self._rule = settings.panel
+        self._exact_first = isinstance(check, Judge) and check.exact_first and not check.negate
+        params = {"temperature": settings.judge_temperature, "max_tokens": settings.judge_max_tokens}
+        self._params: dict[str, Any] = {key: value for key, value in params.items() if value is not None}
+        self._structured_params = self._params | {"response_format": prompts.RESPONSE_FORMAT}
+
+    async def wait_for(self, answer: str, task: Task, trace: Trace, ctx: "Context") -> Verdict:
+        if self._exact_first and matches_exactly(answer, listed(task.expected)):
+            return verdict_of(Score(1.0, True, "Exact match.", self.name))
+        question, evidence = self.check.pose(answer, task, trace)
+        data = prompts.fenced({"input": prompts.conversation(task, trace), **evidence, "answer": answer})
+        if len(self.models) == 1:
+            return await self._ask(ctx, self.models[0], question, data, self.name)
+        return self._vote(
+            [await self._ask(ctx, model, question, data, f"{self.name}:{model}") for model in self.models]
+        )
+
+    async def _ask(self, ctx: "Context", model: str, question: str, data: str, name: str) -> Verdict:
+        params = self._structured_params if ctx.model(model).structured_output else self._params
+        request, reminder, tries = prompts.request(question, data), "", 0
+        while True:
+            try:
+                reply = await ctx.chat(model, request + reminder, **params)
+            except Fault as fault:
+                return stopped_by(fault, name)
+            stop = _STOPS.get(reply.finish_reason or "")
+            if stop is None:
+                try:
+                    return self._scored(*read_verdict(reply.text, data), name)
+                except Unreadable as why:
+                    stop = ("judge_unreadable", f"The judge's reply cannot be used: {why}.")
+                    reminder = prompts.REMINDER
+            # A remembered reply has had its turn. If it counted, no `resume` would ever get past it.
+            if not ctx.last_remembered:
+                tries += 1
+                if tries == TRIES or reply.finish_reason in _STOPS:
+                    return _unusable(*stop, reply, tries, name)
+
+    def _scored(self, score: float, reasoning: str | None, name: str) -> Verdict:
+        if self.check.negate:
+            return verdict_of(Score(1 - score, score < self._threshold, reasoning, name))
+        return verdict_of(Score(score, score >= self._threshold, reasoning, name))
+
+    def _vote(self, verdicts: list[Verdict]) -> Verdict:
+        together = combined(verdicts)
+        if together.score is None:
+            return together
+        ayes = sum(verdict.status == "passed" for verdict in verdicts)
+        mean = round(1 - together.score if self.check.negate else together.score, 12)
+        passed = {
+            "majority": 2 * ayes > len(verdicts),
+            "all": ayes == len(verdicts),
+            "any": ayes > 0,
+            "mean": (mean >= self._threshold) != self.check.negate,
+        }[self._rule]
+        return Verdict("passed" if passed else "failed", together.score, together.scores)
+
+
+def _unusable(kind: str, message: str, reply: Reply, tries: int, name: str) -> Verdict:
+    fault = Fault(kind, f"{message} Its reply: {reply.text}")
+    fault.attempts = tries
+    return stopped_by(fault, name)

@@ -1,0 +1,155 @@
+"""Checks as they are written on the command line, in config files and in manifests."""
+
+import re
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from evalmill import judge
+from evalmill.errors import UsageError, did_you_mean
+from evalmill.hooks import resolve
+from evalmill.judge.base import Check
+from evalmill.judge.jsontext import whole_json
+
+BUILT_IN: dict[str, type[Check]] = {name: getattr(judge, name) for name in judge.__all__}
+
+_WRITTEN = re.compile(r"([\w-]+)(?:=(.*)|:(\w+=.*))?", re.DOTALL)
+_NAME_LISTS = ("names", "categories", "kinds", "model")
+_JSON_DATA = ("schema", "arguments", "members")
+_FROM_FILE = ("rubric", "description", *_JSON_DATA)
+
+
+def parse(spec: Any) -> Check | Callable[..., Any]:
+    if isinstance(spec, str):
+        return _parse_text(spec)
+    if isinstance(spec, type) and issubclass(spec, Check):
+        return build(spec.kind, {})
+    if isinstance(spec, Check):  # A constructor validates nothing.
+        return build(spec.kind, _loaded(_arguments_of(spec)))
+    if isinstance(spec, Mapping) and len(spec) == 1:
+        ((name, given),) = spec.items()
+        return build(name, _loaded(_as_arguments(_class_of(name), given)))
+    if callable(spec):
+        return spec  # type: ignore[no-any-return]
+    raise UsageError(
+        f"{spec!r} is not a check. Give a name, one name with its arguments, as in "
+        "{number: {tolerance: 0.01}}, module:attribute, or a function."
+    )
+
+
+def spec_of(check: Check) -> Any:
+    """JSON data that `parse` turns into the same check."""
+    arguments = _arguments_of(check)
+    return {check.kind: msgspec.to_builtins(arguments)} if arguments else check.kind
+
+
+def _arguments_of(check: Check) -> dict[str, Any]:
+    return {
+        field.name: value
+        for field in msgspec.structs.fields(check)
+        if (value := getattr(check, field.name)) != _default(field)
+    }
+
+
+def _default(field: msgspec.structs.FieldInfo) -> Any:
+    return field.default if field.default_factory is msgspec.NODEFAULT else field.default_factory()
+
+
+def build(name: str, arguments: Mapping[str, Any]) -> Check:
+    kind = _class_of(name)
+    for key in arguments:
+        if key not in kind.__struct_fields__:
+            raise UsageError(
+                f"The check {name!r} has no argument {key!r}. {did_you_mean(str(key), kind.__struct_fields__)}"
+            )
+    if "value" in arguments:
+        arguments = {**arguments, "value": _as_text(arguments["value"])}
+    try:
+        return msgspec.convert(arguments, kind, strict=False)
+    except msgspec.ValidationError as error:
+        raise UsageError(
+            f"The check {name!r} has a bad argument: {str(error).replace('$.', '')}. "
+            f"Write it as {name}:KEY=VALUE, with keys from: {', '.join(kind.__struct_fields__)}."
+        ) from error
+
+
+def _as_text(value: Any) -> Any:
+    """Whole numbers only: YAML's 1.10 and `no` have already lost their spelling."""
+    if isinstance(value, list | tuple):
+        return [_as_text(item) for item in value]
+    return str(value) if type(value) is int else value
+
+
+def _class_of(name: Any) -> type[Check]:
+    if kind := BUILT_IN.get(str(name).replace("-", "_")):
+        return kind
+    raise UsageError(
+        f"There is no check {name!r}. {did_you_mean(str(name), BUILT_IN)} Name your own as module:attribute."
+    )
+
+
+def _as_arguments(kind: type[Check], given: Any) -> Mapping[str, Any]:
+    """A bare value is the check's first argument."""
+    if given is None or isinstance(given, Mapping):
+        return given or {}
+    if not kind.__match_args__:
+        raise UsageError(
+            f"The check {kind.kind!r} takes its arguments by name. "
+            f"Write it as {kind.kind}:KEY=VALUE, with keys from: {', '.join(kind.__struct_fields__)}."
+        )
+    return {kind.__match_args__[0]: given}
+
+
+def _parse_text(spec: str) -> Check | Callable[..., Any]:
+    written = _WRITTEN.fullmatch(spec)
+    if not written:
+        return _parse_reference(spec)
+    name, value, pairs = written.groups()
+    kind = _class_of(name)
+    arguments = _split_pairs(pairs) if pairs else dict(_as_arguments(kind, value))
+    for key in _NAME_LISTS:
+        if isinstance(names := arguments.get(key), str):
+            arguments[key] = [name.strip() for name in names.split(",") if name.strip()]
+    return build(name, _loaded(arguments))
+
+
+def _split_pairs(text: str) -> dict[str, Any]:
+    """A comma ends a value only where `key=` follows. A repeated key makes a list."""
+    values: dict[str, list[str]] = {}
+    for pair in re.split(r", ?(?=[a-z_]+=)", text):
+        key, _, value = pair.partition("=")
+        values.setdefault(key, []).append(value)
+    return {key: given[0] if len(given) == 1 else given for key, given in values.items()}
+
+
+def _parse_reference(spec: str) -> Check | Callable[..., Any]:
+    module, _, rest = spec.partition(":")
+    try:
+        found = resolve(spec, "check")
+    except UsageError as error:
+        if module in BUILT_IN:
+            raise UsageError(f"{error} For the built-in check, write {module}={rest}") from error
+        raise
+    if isinstance(found, str):
+        raise UsageError(f"The check {spec!r} is text. Name a function, or a check from evalmill.judge.")
+    return parse(found)
+
+
+def _loaded(arguments: Mapping[str, Any]) -> dict[str, Any]:
+    """With `@file` read, and JSON text parsed, for the arguments that take them."""
+    loaded = dict(arguments)
+    for key in _FROM_FILE:
+        if not isinstance(value := loaded.get(key), str):
+            continue
+        try:
+            if value.startswith("@") and "\n" not in value:
+                value = Path(value[1:]).read_text(encoding="utf-8-sig")
+            loaded[key] = whole_json(value) if key in _JSON_DATA else value
+        except (OSError, ValueError) as error:
+            wanted = "JSON" if key in _JSON_DATA else "text"
+            raise UsageError(
+                f"Cannot read the check's {key} {arguments[key]!r}: {error}. Give {wanted}, or @ and a UTF-8 file."
+            ) from error
+    return loaded

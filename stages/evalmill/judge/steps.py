@@ -1,0 +1,72 @@
+"""A check as it runs. Each gives a verdict of its own, and the grader combines them."""
+
+from typing import TYPE_CHECKING
+
+from evalmill.errors import Halted, Trouble
+from evalmill.hooks import describe
+from evalmill.judge.base import Check, NoAnswer, Rule
+from evalmill.records import Failure, Score, Task, Trace, Verdict
+
+if TYPE_CHECKING:
+    from evalmill.context import Context
+
+
+class Step:
+    waits = True
+    """It is run through `wait_for`, not `decide`."""
+    check: Check | None = None
+    turn: int | None = None
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+
+    def decide(self, answer: str, task: Task, trace: Trace) -> Verdict:
+        raise NotImplementedError
+
+    async def wait_for(self, answer: str, task: Task, trace: Trace, ctx: "Context") -> Verdict:
+        raise NotImplementedError
+
+
+class RuleStep(Step):
+    waits = False
+    check: Rule
+
+    def __init__(self, name: str, check: Rule) -> None:
+        super().__init__(name)
+        self.check = check
+
+    def decide(self, answer: str, task: Task, trace: Trace) -> Verdict:
+        score, reason = self.check.find(answer, task, trace)
+        if self.check.negate:
+            score, reason = (0.0, "It holds, and must not.") if score == 1 else (1.0, None)
+        return verdict_of(Score(score, score == 1, reason, self.name))
+
+
+def verdict_of(score: Score) -> Verdict:
+    return Verdict("passed" if score.passed else "failed", score.score, [score])
+
+
+def stopped_by(error: Exception, name: str) -> Verdict:
+    """The verdict of a check that raised."""
+    if isinstance(error, Halted):
+        raise error
+    if isinstance(error, NoAnswer):
+        failure = Failure("judge", "no_answer", str(error), by_agent=True)
+        return Verdict("failed", 0.0, [Score(0.0, False, failure.message, name)], failure)
+    if isinstance(error, Trouble):
+        failure = Failure("judge", error.kind, error.message, attempts=error.attempts)
+    else:
+        failure = Failure("judge", "check_error", f"The check {name!r} raised {describe(error)}")
+    return Verdict("error", None, [Score(None, None, failure.message, name)], failure)
+
+
+def combined(verdicts: list[Verdict]) -> Verdict:
+    """All must pass, and the score is their mean. If one broke, there is no verdict."""
+    scores = [score for verdict in verdicts for score in verdict.scores]
+    for verdict in verdicts:
+        if verdict.status == "error":
+            return Verdict("error", None, scores, verdict.failure)
+    passed = all(verdict.status == "passed" for verdict in verdicts)
+    failure = next((verdict.failure for verdict in verdicts if verdict.failure), None)
+    mean = sum(verdict.score or 0.0 for verdict in verdicts) / len(verdicts)
+    return Verdict("passed" if passed else "failed", mean, scores, failure)

@@ -1,0 +1,71 @@
+"""The JSON and JSON Schema check."""
+
+from collections.abc import Iterator
+from contextlib import suppress
+from functools import cached_property
+from typing import Any, Self
+
+from evalmill.errors import UsageError
+from evalmill.judge.base import MET, Finding, Rule, listed
+from evalmill.judge.jsontext import embedded_json, same_json, whole_json
+from evalmill.judge.patterns import occurs
+from evalmill.records import Task, Trace
+from evalmill.settings.judging import JudgeSettings
+
+
+class Json(Rule, frozen=True):
+    """The answer is JSON that fits the schema or, without one, equals an expected object or list."""
+
+    kind = "json"
+    schema: dict[str, Any] | None = None
+    embedded: bool = False
+    """The first object within prose will do."""
+
+    @cached_property
+    def _validator(self) -> Any:
+        return None if self.schema is None else _validator_for(self.schema)
+
+    def prepare(self, settings: JudgeSettings) -> Self:
+        _ = self._validator
+        return self
+
+    def find(self, answer: str, task: Task, trace: Trace) -> Finding:
+        try:
+            value = whole_json(answer)
+        except ValueError as error:
+            first = next(embedded_json(answer), None) if self.embedded else None
+            if first is None:
+                return 0.0, f"Not JSON: {error}."
+            value = first[0]
+        if self._validator is not None:
+            problem = next(self._validator.iter_errors(value), None)
+            return (0.0, f"At {problem.json_path}: {problem.message[:300]}") if problem else MET
+        accepted = list(_structures(listed(task.expected)))
+        if accepted and not any(same_json(value, wanted) for wanted in accepted):
+            return 0.0, "It is JSON, but not the expected value."
+        return MET
+
+
+def _structures(texts: list[str]) -> Iterator[Any]:
+    for text in texts:
+        with suppress(ValueError):
+            if isinstance(value := whole_json(text), dict | list):
+                yield value
+
+
+def _validator_for(schema: dict[str, Any]) -> Any:
+    from jsonschema import Draft202012Validator, SchemaError, ValidationError, validators
+    from referencing import Registry
+
+    def pattern(validator: Any, wanted: str, instance: Any, schema: Any) -> Iterator[ValidationError]:
+        if isinstance(instance, str) and not occurs(wanted, instance):
+            yield ValidationError(f"{instance!r} does not match {wanted!r}")
+
+    draft = validators.validator_for(schema, default=Draft202012Validator)
+    try:
+        draft.check_schema(schema)
+    except SchemaError as error:
+        raise UsageError(f"The JSON Schema is not valid at {error.json_path}: {error.message}.") from error
+    timed = validators.extend(draft, {"pattern": pattern})  # type: ignore[no-untyped-call]
+    # With `$schema`, a reference to the root would go back to the untimed class. An empty registry fetches nothing.
+    return timed({key: value for key, value in schema.items() if key != "$schema"}, registry=Registry())

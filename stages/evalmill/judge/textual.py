@@ -1,0 +1,193 @@
+"""Checks that compare the answer's text."""
+
+import re
+from typing import Annotated, Self
+from unicodedata import normalize
+
+from msgspec import Meta
+
+from evalmill.errors import UsageError
+from evalmill.judge.base import MET, Finding, NoAnswer, Rule, Texts, expected_of, listed, quoted, share_met
+from evalmill.judge.letters import chosen_letters
+from evalmill.judge.numerals import agree, last_number
+from evalmill.judge.patterns import compiled, occurs
+from evalmill.records import Task, Trace
+from evalmill.settings.judging import JudgeSettings
+
+Margin = Annotated[float, Meta(ge=0, le=1e300)]
+
+_BARE_NUMBER = re.compile(r"-?\d[\d,.]*")
+
+
+def _comparable(text: str, ignore_case: bool) -> str:
+    if not text.isascii():
+        text = normalize("NFC", text)
+    if "\r" in text:
+        text = text.replace("\r\n", "\n")
+    return text.casefold() if ignore_case else text
+
+
+def matches_exactly(answer: str, accepted: list[str], ignore_case: bool = False) -> bool:
+    if answer in accepted:
+        return True
+    answer = _comparable(answer.strip(), ignore_case)
+    return answer in [_comparable(text.strip(), ignore_case) for text in accepted]
+
+
+def _differs(found: str, accepted: list[str]) -> Finding:
+    return 0.0, f"Got {found}; expected {' or '.join(accepted[:5])}."
+
+
+class Exact(Rule, frozen=True):
+    """The answer is the expected text, apart from white space around it."""
+
+    kind = "exact"
+    value: Texts | None = None
+    ignore_case: bool = False
+
+    def admit(self, task: Task) -> None:
+        if self.value is None:
+            expected_of(task, self)
+
+    def find(self, answer: str, task: Task, trace: Trace) -> Finding:
+        accepted = listed(task.expected if self.value is None else self.value)
+        if matches_exactly(answer, accepted, self.ignore_case):
+            return MET
+        if not answer.strip():
+            raise NoAnswer("The answer is empty.")
+        return _differs(quoted(answer), [quoted(text) for text in accepted])
+
+
+class _Search(Rule, frozen=True):
+    """Looks for each of its own values, or else for any one of the case's expected values."""
+
+    value: Texts | None = None
+
+    def prepare(self, settings: JudgeSettings) -> Self:
+        if self.value is not None:
+            self._vet(listed(self.value) or [""])
+        return self
+
+    def admit(self, task: Task) -> None:
+        if self.value is None:
+            self._vet(expected_of(task, self))
+
+    def _vet(self, values: list[str]) -> None:
+        if "" in values:
+            raise UsageError(f"The check {self.kind!r} would look for empty text, which every answer holds.")
+
+    def _found(self, values: list[str], answer: str) -> list[str]:
+        raise NotImplementedError
+
+    def find(self, answer: str, task: Task, trace: Trace) -> Finding:
+        values = listed(self.value or task.expected)
+        found = self._found(values, answer)
+        if found and self.value is None:
+            return MET
+        return share_met([value for value in values if value not in found], len(values), "Not found")
+
+
+class Contains(_Search, frozen=True):
+    kind = "contains"
+    ignore_case: bool = True
+
+    def _found(self, values: list[str], answer: str) -> list[str]:
+        answer = _comparable(answer, self.ignore_case)
+        return [value for value in values if self._holds(answer, _comparable(value, self.ignore_case))]
+
+    def _holds(self, answer: str, value: str) -> bool:
+        if self.value is None and _BARE_NUMBER.fullmatch(value):
+            return _holds_number(answer, value)
+        return value in answer
+
+
+_NUMBER_STARTS = re.compile(r"(?<!\d)(?<!\d\.)(?<![\s(=:]\.)(?<!^\.)(?<!(?<![\w)])[-−])(?!(?<=\d,)\d{3})")
+_NUMBER_ENDS = re.compile(r"(?!\d|\.0*+[1-9]|,\d{3})")
+
+
+def _holds_number(answer: str, number: str) -> bool:
+    """An expected 5 is not in 25, -5 or 5.5."""
+    start = answer.find(number)
+    while start >= 0:
+        end = start + len(number)
+        if _NUMBER_STARTS.match(answer, start) and _NUMBER_ENDS.match(answer, end):
+            return True
+        start = answer.find(number, end)
+    return False
+
+
+class NotContains(Contains, frozen=True):
+    kind = "not_contains"
+
+    def find(self, answer: str, task: Task, trace: Trace) -> Finding:
+        values = listed(self.value or task.expected)
+        return share_met(self._found(values, answer), len(values), "Found")
+
+
+class Regex(_Search, frozen=True):
+    kind = "regex"
+
+    def _vet(self, values: list[str]) -> None:
+        super()._vet(values)
+        for pattern in values:
+            compiled(pattern)
+
+    def _found(self, values: list[str], answer: str) -> list[str]:
+        return [pattern for pattern in values if occurs(pattern, answer)]
+
+
+class Number(Rule, frozen=True, kw_only=True):
+    """The answer's last number is the expected text's last number."""
+
+    kind = "number"
+    tolerance: Margin = 0.0
+    relative: Margin = 0.0
+
+    def admit(self, task: Task) -> None:
+        for text in expected_of(task, self):
+            if not text.isdecimal() and last_number(text) is None:
+                raise UsageError(
+                    f"The check 'number' finds no number in the expected value {quoted(text)}. "
+                    "Correct it, or choose another check."
+                )
+
+    def find(self, answer: str, task: Task, trace: Trace) -> Finding:
+        found = last_number(answer)
+        if found is None:
+            raise NoAnswer("The answer holds no number.")
+        missed = []
+        for text in listed(task.expected):
+            wanted = last_number(text)
+            if wanted and agree(found, wanted, self.tolerance, self.relative):
+                return MET
+            missed.append(str(wanted))
+        return _differs(str(found), missed)
+
+
+class Choice(Rule, frozen=True, kw_only=True):
+    """The answer picks the expected letter."""
+
+    kind = "choice"
+    first: int | None = None
+    """The number that stands for A, where expected values are numbers."""
+
+    def _wanted(self, text: str) -> str:
+        if self.first is not None and text.isdecimal() and len(text) < 3 and 0 <= int(text) - self.first < 26:
+            return chr(ord("A") + int(text) - self.first)
+        if letters := chosen_letters(text):
+            return letters
+        raise UsageError(
+            f"The check 'choice' needs a letter as the expected value, not {quoted(text)}. "
+            "If options are numbered, say which number is A: choice:first=0 or choice:first=1."
+        )
+
+    def admit(self, task: Task) -> None:
+        for text in expected_of(task, self):
+            self._wanted(text)
+
+    def find(self, answer: str, task: Task, trace: Trace) -> Finding:
+        found = chosen_letters(answer)
+        if found is None:
+            raise NoAnswer("The answer picks no option.")
+        accepted = [self._wanted(text) for text in listed(task.expected)]
+        return MET if found in accepted else _differs(found, accepted)

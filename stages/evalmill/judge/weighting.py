@@ -1,0 +1,69 @@
+"""A case's own rule for its score: EvalView's weights and `min_score`, over only what the case asserts."""
+
+from collections.abc import Mapping, Sequence
+from statistics import fmean
+from typing import Annotated, Any
+
+import msgspec
+
+from evalmill.errors import UsageError, did_you_mean
+from evalmill.judge.steps import Step, combined
+from evalmill.records import Score, Verdict
+
+OUTPUT = "output_quality"
+_WEIGHTS = {"tool_accuracy": 0.3, OUTPUT: 0.5, "sequence_correctness": 0.2}
+_DIMENSIONS = {
+    "tools": "tool_accuracy",
+    "tool_sequence": "sequence_correctness",
+    **dict.fromkeys(("contains", "not_contains", "regex", "json", "quality"), OUTPUT),
+}
+
+
+class Scoring(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+    min_score: Annotated[float, msgspec.Meta(ge=0, le=100)] | None = None
+    weights: dict[str, float] = {}
+
+
+def dimension_of(step: Step) -> str | None:
+    return _DIMENSIONS.get(step.check.kind) if step.check and step.turn is None else None
+
+
+def merged_weights(*layers: Mapping[str, float]) -> dict[str, float]:
+    weights = _WEIGHTS | {name: weight for layer in layers for name, weight in layer.items()}
+    for name, weight in weights.items():
+        if name not in _WEIGHTS:
+            raise UsageError(f"There is no weight {name!r}. {did_you_mean(name, _WEIGHTS)}")
+        if not 0 <= weight <= 100:
+            raise UsageError(f"The weight {name} is {weight}. Give a number from 0 to 1.")
+    return weights
+
+
+class Weighting:
+    def __init__(self, scoring: dict[str, Any], weights: Mapping[str, float]) -> None:
+        try:
+            rule = msgspec.convert(scoring, Scoring)
+        except msgspec.ValidationError as error:
+            raise UsageError(f"The case's scoring is not valid: {error}.") from error
+        self.min_score = rule.min_score
+        self._weights = merged_weights(weights, rule.weights)
+
+    def combine(self, steps: Sequence[Step], verdicts: list[Verdict]) -> Verdict:
+        together = combined(verdicts)
+        if together.score is None:
+            return together
+        found: dict[str, list[float]] = {}
+        for step, verdict in zip(steps, verdicts, strict=True):
+            if (dimension := dimension_of(step)) and self._weights[dimension]:
+                found.setdefault(dimension, []).append(verdict.score or 0.0)
+        parts = {name: _dimension_score(name, scores) for name, scores in found.items()}
+        score = fmean(parts.values(), [self._weights[name] for name in parts]) if parts else together.score
+        points, needed = round(100 * score, 2), self.min_score or 0
+        reason = f"{points:g} of 100; {needed:g} needed."
+        total = Score(score, points >= needed, reason, "min_score", parts)
+        status = together.status if total.passed else "failed"
+        return Verdict(status, score, [*together.scores, total], together.failure)
+
+
+def _dimension_score(dimension: str, scores: list[float]) -> float:
+    # The weakest, so that text checks which all pass cannot lift the judge's mark.
+    return min(scores) if dimension == OUTPUT else fmean(scores)
