@@ -1,7 +1,8 @@
 """A test of a mean that stays valid however often it is looked at.
 
-Several gamblers each stake a fixed share of their wealth on every value being above a level. If the mean is
-not above it, the chance that their average wealth ever grows 1/alpha-fold is at most alpha (Ville's inequality).
+Several gamblers each stake a fixed share of their wealth on every value being above a level. If the mean
+is not above it, the chance that their average wealth ever grows 1/alpha-fold is at most alpha, by Ville's
+inequality.
 """
 
 from collections.abc import Mapping

@@ -103,11 +103,15 @@ def _costs(tally: Tally) -> dict[str, Any]:
     roles = {row["role"]: {"calls": row["rows"], **_usage([row])} for row in tally.roles}
     usage = {"agent": {"calls": roles.pop("agent", {}).get("calls", 0), **_usage(answered)}}
     usage |= dict(sorted(roles.items(), key=str))
+    # Traces are written just before their results, so the results say what the visible rows cost.
+    judged = _usage(tally.outcomes, ["judge_cost_usd"])
+    if "judge" in usage:
+        usage["judge"] |= {"cost_usd": judged["judge_cost_usd"], "known_cost_usd": judged["known_cost_usd"]}
     costs = [role["cost_usd"] for role in usage.values()]
     return {
         "usage": usage,
         "cost_usd": usage["agent"]["cost_usd"],
-        "judge_cost_usd": usage["judge"]["cost_usd"] if "judge" in usage else 0.0,
+        "judge_cost_usd": judged["judge_cost_usd"],
         "total_cost_usd": None if None in costs else sum(costs),
         "known_cost_usd": sum(role["known_cost_usd"] for role in usage.values()),
     }
@@ -119,13 +123,13 @@ def _without_unanswered(row: Row) -> Row:
     return row | {"rows": max(row[f"{column}_known"] for column in USAGE)}
 
 
-def _usage(rows: Sequence[Row]) -> Row:
-    """Sums, each of which is None unless every row knows its part."""
+def _usage(rows: Sequence[Row], columns: Sequence[str] = USAGE) -> Row:
+    """Sums, each of which is None unless every row knows its part. The last column is the cost."""
     count = sum(row["rows"] for row in rows)
-    sums = {column: sum(row[column] or 0 for row in rows) for column in USAGE}
-    whole = {column for column in USAGE if 0 < count == sum(row[f"{column}_known"] for row in rows)}
+    sums = {column: sum(row[column] or 0 for row in rows) for column in columns}
+    whole = {column for column in columns if 0 < count == sum(row[f"{column}_known"] for row in rows)}
     known = {column: total if column in whole else None for column, total in sums.items()}
-    return {**known, "known_cost_usd": float(sums["cost_usd"])}
+    return {**known, "known_cost_usd": float(sums[columns[-1]])}
 
 
 def _grouped(rows: Sequence[Row], *keys: str) -> dict[tuple[Any, ...], list[Row]]:

@@ -7,11 +7,13 @@ from typing import Any
 
 import msgspec
 
+from evalmill.aggregate.layout import counted, p_value, points
+from evalmill.errors import UsageError
 from evalmill.settings.gates import GateSettings
 from evalmill.store.manifest import Manifest
 
 Gate = dict[str, Any]
-"""Its `gate`, the `variant`, and `met`: None while it cannot be told."""
+"""Its `gate`, the `variant`, a `message`, and `met`: None while it cannot be told."""
 
 
 def stored_gates(manifest: Manifest) -> GateSettings:
@@ -31,15 +33,79 @@ def check_gates(
     decision: dict[str, Any] | None,
 ) -> list[Gate]:
     minimum = gates.required_pass_rate
-    return [
-        {
-            "gate": "min_pass_rate",
-            "variant": each["variant"],
-            "minimum": minimum,
-            "met": each["pass_rate"] >= minimum if complete else None,
-        }
-        for each in variants
-    ]
+    checked = [_rate_gate(each, minimum, complete) for each in variants] if minimum else []
+    if gates.baseline:
+        checked += _baseline_gates(folder, variants, gates.baseline, complete)
+    if decision:
+        for gate in checked:
+            _apply(decision, gate)
+    return checked
+
+
+def _rate_gate(variant: dict[str, Any], minimum: float, complete: bool) -> Gate:
+    # Division rounds as the literal does, so 80 / 100 is exactly 0.8. Multiplying would not be.
+    met = variant["pass_rate"] >= minimum if complete else None
+    name, wanted = variant["variant"], f"--min-pass-rate {minimum:.10g}"
+    if met is None:
+        message = f"{name}: {wanted} is not settled while rows are missing."
+    else:
+        message = f"{name}: {variant['pass_rate']:.6g} {'meets' if met else 'is below'} {wanted}."
+    return {
+        "gate": "min_pass_rate",
+        "variant": name,
+        "min_pass_rate": minimum,
+        "met": met,
+        "message": message,
+    }
+
+
+def _baseline_gates(
+    folder: Path, variants: Sequence[dict[str, Any]], baseline: str, complete: bool
+) -> list[Gate]:
+    from evalmill.aggregate.compare import brief_comparison
+    from evalmill.aggregate.side import Side, baseline_for
+
+    checked = []
+    for name in (each["variant"] for each in variants):
+        gate: Gate = {"gate": "baseline", "variant": name, "baseline": baseline, "comparison": None}
+        try:
+            gate["comparison"] = brief_comparison(baseline_for(baseline, name), Side(folder, name))
+            met, finding = _regression(gate["comparison"], complete)
+        except UsageError as error:  # The baseline may be gone by now, and the summary is still wanted.
+            met, finding = None, f"the baseline cannot be compared. {error}"
+        checked.append(gate | {"met": met, "message": f"{name}: {finding}"})
+    return checked
+
+
+def _regression(comparison: dict[str, Any], complete: bool) -> tuple[bool | None, str]:
+    if not complete:
+        return None, "--baseline is not settled while rows are missing."
+    if not comparison["paired"]:
+        return None, "no scored task has the same id and input in the baseline, so nothing was compared."
+    tasks = counted(comparison["paired"], "task")
+    change = f"{points(comparison['difference'])} points on {tasks}, p {p_value(comparison['p_value'])}"
+    if comparison["verdict"] == "worse":
+        return False, f"a regression from the baseline ({change})."
+    if comparison["undecided_by_missing"] and comparison["difference"] < 0:
+        return None, f"behind the baseline ({change}), whose missing rows could reverse that. Resume it."
+    return True, f"no significant regression from the baseline ({change})."
+
+
+def _apply(decision: dict[str, Any], gate: Gate) -> None:
+    """Settle a gate as `--until-decided` did, provided that it was asked the same question."""
+    kind, name = gate["gate"], gate["variant"]
+    met = next(
+        (each["met"] for each in decision["gates"] if (each["gate"], each["variant"]) == (kind, name)), None
+    )
+    if met is None or decision[kind] != gate[kind]:
+        return
+    if kind == "min_pass_rate":
+        finding = f"{'meets' if met else 'is below'} --min-pass-rate {gate[kind]:.10g}"
+    elif gate["comparison"] and not gate["comparison"]["input_differs"]:
+        finding = f"is {'better' if met else 'worse'} than the baseline"
+    else:  # The decision paired tasks by id alone.
+        return
+    gate |= {"met": met, "message": f"{name} {finding}, by the sequential test."}
 
 
 def exit_code(checked: Sequence[Gate], *, settled: bool) -> int:

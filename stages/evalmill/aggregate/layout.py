@@ -2,7 +2,10 @@
 
 import re
 from collections.abc import Iterator, Mapping, Sequence
+from datetime import date
 from typing import Any, Literal, NamedTuple
+
+from evalmill.jsonio import encode
 
 Data = Mapping[str, Any]
 Tone = Literal["good", "bad", "warning", "plain"]
@@ -18,6 +21,9 @@ _UNPRINTABLE = re.compile(
 class Line(NamedTuple):
     text: str
     tone: Tone = "plain"
+
+
+STAND_IN_NOTE = Line("A stand-in took part. Its scripted replies say nothing of any real model.", "warning")
 
 
 class Rate(str):
@@ -56,6 +62,13 @@ def one_line(text: str, length: int | None = None) -> str:
     return " ".join(printable(text, length).split())
 
 
+def cell_text(value: Any) -> str:
+    """Any value of a table's cell. Lists and records become JSON."""
+    if isinstance(value, list | dict):
+        return encode(value).decode()
+    return value.isoformat() if isinstance(value, date) else str(value)
+
+
 def percent(share: float | None) -> str:
     """To a tenth of a point, but never 0% or 100% for what is not."""
     if share is None:
@@ -68,6 +81,14 @@ def percent(share: float | None) -> str:
 
 def points(difference: float | None) -> str:
     return UNKNOWN if difference is None else f"{100 * difference + 0.0:+.1f}"
+
+
+def points_span(ends: Sequence[float] | None) -> str:
+    return " to ".join(map(points, ends)) if ends else UNKNOWN
+
+
+def seconds(value: float | None) -> str:
+    return UNKNOWN if value is None else f"{value:,.3f} s"
 
 
 def span(ends: Sequence[float] | None) -> str:

@@ -74,6 +74,14 @@ class Run:
                 f"{error}\nThe tables are `results` and `traces`; DESCRIBE lists their columns."
             ) from error
 
+    def compare(self, other: "Run | str | os.PathLike[str]") -> dict[str, Any]:
+        """What `evalmill compare` says of the other run, as B, against this one."""
+        from evalmill.aggregate.compare import compare
+        from evalmill.aggregate.side import choose_sides
+
+        names = [self._folder, other._folder if isinstance(other, Run) else other]
+        return compare(*choose_sides([os.fspath(name) for name in names]))
+
     def __repr__(self) -> str:
         return f"Run({str(self.path)!r})"
 

@@ -84,7 +84,7 @@ class Decider:
             )
         alpha = stats.ALPHA / max(1, 2 * gate_tests + len(variants) * (len(variants) > 1))
         self._gates: dict[tuple[str, str], _RateGate | _BaselineGate] = {}
-        for variant in variants:
+        for variant in variants if minimum else ():
             self._gates["min_pass_rate", variant] = _RateGate(minimum, tasks, repeats, alpha)
         if gates.baseline:
             from evalmill.aggregate.pairing import baseline_rates
@@ -143,11 +143,11 @@ class Decider:
 
 def _headline(seen: Counter[_Outcome]) -> dict[str, Any]:
     tries: Counter[tuple[int, int]] = Counter()
-    rates: Counter[float] = Counter()
+    rates: dict[float, int] = Counter()
     for outcome, count in seen.items():
         if verdicts := outcome.tries - outcome.errors:
             tries[verdicts, outcome.passes] += count
-            rates[outcome.passes / verdicts] += count  # type: ignore[index]
+            rates[outcome.passes / verdicts] += count
     rate = stats.pass_rate(tries)
     interval = anytime_interval(rates) if rates else None
     return {"pass_rate": rate.value, "interval": interval, "stderr": rate.stderr}

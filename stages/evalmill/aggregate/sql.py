@@ -15,7 +15,7 @@ Connection = duckdb.DuckDBPyConnection
 
 
 def literal(text: str) -> str:
-    """Text as a SQL string. Bound parameters would do, but views take none, and binding one imports pandas."""
+    """Text as a SQL string. A view takes no bound parameter, and binding one imports pandas."""
     return "'" + text.replace("'", "''").replace("\0", "' || chr(0) || '") + "'"
 
 

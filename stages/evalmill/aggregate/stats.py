@@ -1,4 +1,4 @@
-"""The statistics behind every reported figure, in plain Python: SciPy takes longer to import than a run takes."""
+"""The statistics behind every figure, in plain Python: importing SciPy takes longer than a small run."""
 
 from collections.abc import Callable, Mapping
 from math import comb, copysign, exp, lgamma, log, log1p, sqrt

@@ -1,12 +1,14 @@
 """A run's summary: what `--json` prints and summary.json holds."""
 
 from collections.abc import Sequence
+from math import comb
 from pathlib import Path
 from typing import Any
 
 from evalmill.aggregate.figures import variant_figures
 from evalmill.aggregate.gates import check_gates, exit_code, stored_gates
 from evalmill.aggregate.parts import steadily
+from evalmill.aggregate.stats import ALPHA
 from evalmill.aggregate.tally import tally_run
 from evalmill.settings.gates import GateSettings
 from evalmill.store.manifest import Manifest, Spend, read_manifest
@@ -26,7 +28,7 @@ def _summarize(folder: Path, gates: GateSettings | None, by: Sequence[str]) -> d
     complete = bool(variants) and all(
         0 < each["total"] == each["passed"] + each["failed"] for each in variants
     )
-    decision = getattr(manifest, "decision", None) if any(each["pending"] for each in variants) else None
+    decision = manifest.decision if any(each["pending"] for each in variants) else None
     if decision:
         for variant in variants:
             variant |= decision["headlines"].get(variant["variant"], {})
@@ -34,7 +36,9 @@ def _summarize(folder: Path, gates: GateSettings | None, by: Sequence[str]) -> d
         from evalmill.aggregate.breakdown import add_breakdowns
 
         add_breakdowns(folder, variants, keys)
-    _rank(folder, variants)
+    _rank(variants)
+    if not decision:
+        _test_against_best(folder, variants)
     checked = check_gates(folder, variants, gates, complete=complete, decision=decision)
     return {
         "run": str(folder),
@@ -62,12 +66,25 @@ def _variants(folder: Path, manifest: Manifest) -> list[dict[str, Any]]:
     ]
 
 
-def _rank(folder: Path, variants: list[dict[str, Any]]) -> None:
-    """Order the variants from the best, and test whether each of the others is really behind it."""
+def _rank(variants: list[dict[str, Any]]) -> None:
     variants.sort(key=lambda each: (each["pass_rate"] is None, -(each["pass_rate"] or 0)))
     rates = [each["pass_rate"] for each in variants]
     for variant in variants:
         variant["rank"] = None if variant["pass_rate"] is None else rates.index(variant["pass_rate"]) + 1
+
+
+def _test_against_best(folder: Path, variants: list[dict[str, Any]]) -> None:
+    scored = [each for each in variants if each["rank"]]
+    if len(scored) < 2:
+        return
+    from evalmill.aggregate.compare import brief_comparison
+    from evalmill.aggregate.side import Side
+
+    # The best was picked after the fact, so the verdicts allow for every pair that could have been tested.
+    alpha = ALPHA / comb(len(scored), 2)
+    best = Side(folder, scored[0]["variant"])
+    for each in scored[1:]:
+        each["versus_best"] = brief_comparison(best, Side(folder, each["variant"]), alpha)
 
 
 def _models(manifest: Manifest) -> list[str]:

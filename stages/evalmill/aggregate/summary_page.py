@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 
 from evalmill.aggregate.layout import (
+    STAND_IN_NOTE,
     Data,
     Line,
     Page,
@@ -14,7 +15,9 @@ from evalmill.aggregate.layout import (
     p_value,
     percent,
     points,
+    points_span,
     rate,
+    seconds,
     span,
 )
 
@@ -83,7 +86,7 @@ def _ranking(summary: Data) -> Table:
         [
             each["variant"],
             points(versus["difference"]),
-            " to ".join(map(points, versus["interval"] or [None])),
+            points_span(versus["interval"]),
             p_value(versus["p_value"]),
             versus["verdict"],
         ]
@@ -174,7 +177,7 @@ def _usage(summary: Data) -> Table:
 def _latency(summary: Data) -> Table:
     names = ("p50", "p90", "p99", "max")
     rows = (
-        [each["variant"], *(f"{each['latency_s'][name]:,.3f} s" for name in names)]
+        [each["variant"], *(seconds(each["latency_s"][name]) for name in names)]
         for each in summary["variants"]
         if each["latency_s"]["max"]
     )
@@ -183,20 +186,22 @@ def _latency(summary: Data) -> Table:
 
 def _gate_lines(summary: Data) -> Iterator[Line]:
     if decision := summary["decision"]:
-        yield Line(decision["message"])
+        used = f"the first {decision['tasks_used']:,} of {decision['tasks']:,} tasks in a random order"
+        yield Line(f"Stopped early. Pass rates are over {used}; `evalmill resume` runs the rest.")
+        if decision["best"]:
+            yield Line(f"{decision['best']} is the best.", "good")
     for gate in summary["gates"]:
-        if gate.get("message"):
-            tone = "warning" if gate["met"] is None else "good" if gate["met"] else "bad"
-            yield Line(gate["message"], tone)  # type: ignore[arg-type]
+        if gate["met"] is not None:
+            yield Line(gate["message"], "good" if gate["met"] else "bad")
+        elif summary["complete"] or summary["stopped_early"]:
+            yield Line(gate["message"], "warning")
 
 
 def _cautions(summary: Data) -> Iterator[Line]:
     if (stopped := summary["stopped"]) and not (summary["complete"] or summary["stopped_early"]):
         yield Line(f"Stopped ({stopped.get('kind')}): {stopped.get('message')}", "warning")
     if summary["stand_in"]:
-        yield Line(
-            "A stand-in took part. Its replies are scripted, and say nothing of any real model.", "warning"
-        )
+        yield STAND_IN_NOTE
     if summary["judge"]["self_judged"] and any("judge" in each["usage"] for each in summary["variants"]):
         yield Line(
             "The judge is the model under test, which may favour itself. --judge-model names another.",

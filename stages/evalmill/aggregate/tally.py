@@ -16,7 +16,7 @@ USAGE = ("input_tokens", "output_tokens", "cached_tokens", "reasoning_tokens", "
 
 _OUTCOME = ("variant", "status", "error_stage", "error_kind", "finish_reason")
 _CHECKS = tuple(f"scores.list.element.{name}" for name in ("name", "score", "passed"))
-_RESULTS = (*_OUTCOME, *USAGE, *_CHECKS, "score", "category", "error_message", "latency_s")
+_RESULTS = (*_OUTCOME, *USAGE, *_CHECKS, "score", "category", "error_message", "latency_s", "judge_cost_usd")
 
 
 @dataclass
@@ -90,7 +90,9 @@ def tally_run(folder: Path) -> dict[str, Tally]:
 def _tally_results(parts: Sequence[Path], tallies: dict[str, Tally]) -> None:
     tries = most_tries(parts)
     overall, categories = Counting(["variant"], tries), Counting(["variant", "category"], tries)
-    outcomes = Fold(_OUTCOME, rows=("count", None), example=("min", "error_message"), **_summed(*USAGE))
+    outcomes = Fold(
+        _OUTCOME, rows=("count", None), example=("min", "error_message"), **_summed(*USAGE, "judge_cost_usd")
+    )
     checks = Fold(["variant", "name", "passed"], rows=("count", None), **_summed("score"))
     latencies = Fold(["variant", "latency_s"], rows=("count", None))
     for table in read_batches(parts, (*_RESULTS, "task_id") if tries > 1 else _RESULTS):
@@ -114,7 +116,7 @@ def _tally_results(parts: Sequence[Path], tallies: dict[str, Tally]) -> None:
 
 def _check_rows(table: pa.Table) -> pa.Table:
     lists = pa.concat_arrays(table["scores"].chunks)
-    scores = lists.flatten()
+    scores = compute("list_flatten", lists)
     variants = compute("take", table["variant"], compute("list_parent_indices", lists))
     return pa.Table.from_struct_array(scores).append_column("variant", variants)
 

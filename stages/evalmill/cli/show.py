@@ -1,16 +1,19 @@
 """Summaries, comparisons and tables on standard output."""
 
 import os
+import re
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from typing import Any
 
 import click
-import orjson
+import msgspec
 
 from evalmill.aggregate.layout import Line, Page, Table, one_line
+from evalmill.jsonio import encode
 
 _COLOURS = {"good": "green", "bad": "red", "warning": "yellow", "plain": None}
+_C1 = re.compile("[\x7f-\x9f]")
 _MOST_GROUPS = 20
 _CELL_LENGTH = 100
 
@@ -24,16 +27,10 @@ def show_summary(summary: dict[str, Any], *, as_json: bool) -> None:
         show_page(summary_page(summary, _MOST_GROUPS))
 
 
-def show_json(value: Mapping[str, Any]) -> None:
-    click.echo(for_terminal(orjson.dumps(value, option=orjson.OPT_INDENT_2)))
-
-
-def for_terminal(json: bytes) -> bytes:
-    """JSON with the C1 controls escaped too, since some terminals obey them."""
-    if not json.isascii():
-        for code in range(0x80, 0xA0):
-            json = json.replace(chr(code).encode(), b"\\u%04x" % code)
-    return json
+def show_json(value: Any) -> None:
+    text = msgspec.json.format(encode(value)).decode()
+    # JSON leaves the C1 controls raw, and some terminals obey them.
+    click.echo(_C1.sub(lambda found: f"\\u{ord(found[0]):04x}", text).encode())
 
 
 def show_page(page: Page) -> None:

@@ -1,0 +1,194 @@
+"""Whether B is better than A, on the tasks that both scored."""
+
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from math import ceil
+from typing import Any, NamedTuple
+
+from evalmill.aggregate import stats
+from evalmill.aggregate.pairing import Cell, Pairs, Tries, count_cells, pairs_query
+from evalmill.aggregate.parts import steadily
+from evalmill.aggregate.side import Side
+from evalmill.aggregate.sql import connect
+from evalmill.aggregate.summary import STAND_IN
+from evalmill.store.manifest import read_manifest
+
+# A summary is made inside the run's own process, whose memory has to stay flat. DuckDB spills the rest.
+_BRIEF_MEMORY_MB = 128
+
+_Rates = Counter[tuple[float, float]]
+"""How many tasks there are with each (A's pass rate, B's)."""
+
+
+class _Coverage(NamedTuple):
+    pending: int
+    repeats: int
+
+    def tries(self, rows: Tries) -> int:
+        """How many rows the task will have."""
+        return max(rows.rows, self.repeats) if self.pending else rows.rows
+
+
+def compare(a: Side, b: Side) -> dict[str, Any]:
+    """The verdict on B, with the tasks that flipped and the changes in tools, cost and latency."""
+
+    def read() -> dict[str, Any]:
+        with connect() as db:
+            pairs = Pairs(db, a, b)
+            cells = pairs.cells()
+            agreement = _rates(cells) if _single_tries(cells) else pairs.agreement()
+            return {
+                **_judge(a, b, cells, stats.ALPHA),
+                **_agreement(agreement),
+                "cost_usd": pairs.usage("cost_usd", "sum"),
+                "latency_s": pairs.usage("latency_s", "median"),
+                "tools": pairs.tool_changes(),
+                "flipped": pairs.flipped(),
+            }
+
+    return steadily([a.folder, b.folder], read) | _early_decision(a, b)
+
+
+def brief_comparison(a: Side, b: Side, alpha: float = stats.ALPHA) -> dict[str, Any]:
+    """The verdict on B, and the figures that it rests on."""
+
+    def read() -> list[Cell]:
+        with connect(memory_mb=_BRIEF_MEMORY_MB) as db:
+            return count_cells(db, f"({pairs_query(a, b)})")
+
+    return _judge(a, b, steadily([a.folder, b.folder], read), alpha)
+
+
+def _judge(a: Side, b: Side, cells: Sequence[Cell], alpha: float) -> dict[str, Any]:
+    rates = _rates(cells)
+    found = _difference(rates, _single_tries(cells))
+    coverage = (
+        _coverage(a, [(cell.a, cell.tasks) for cell in cells]),
+        _coverage(b, [(cell.b, cell.tasks) for cell in cells]),
+    )
+    significant = _is_ahead(found, alpha) or _is_ahead(found._replace(value=-(found.value or 0)), alpha)
+    better = (found.value or 0) > 0
+    holds = significant and _holds_whatever_is_missing(cells, coverage, alpha, b_leads=better)
+    paired = rates.total()
+    return {
+        "a": _describe(a, coverage[0], sum(rate * count for (rate, _), count in rates.items()), paired),
+        "b": _describe(b, coverage[1], sum(rate * count for (_, rate), count in rates.items()), paired),
+        "paired": paired,
+        "difference": found.value,
+        "interval": found.interval,
+        "p_value": found.p_value,
+        "test": "exact McNemar" if _single_tries(cells) else "paired t",
+        "only_a": sum(count for (in_a, in_b), count in rates.items() if in_a > in_b),
+        "only_b": sum(count for (in_a, in_b), count in rates.items() if in_a < in_b),
+        "verdict": ("better" if better else "worse") if holds else "inconclusive",
+        "undecided_by_missing": significant and not holds,
+        "input_differs": sum(cell.tasks for cell in cells if cell.input_differs),
+        "unscored": sum(
+            cell.tasks
+            for cell in cells
+            if cell.a.rows and cell.b.rows and not (cell.paired or cell.input_differs)
+        ),
+        "absent_from_a": sum(cell.tasks for cell in cells if not cell.a.rows),
+        "absent_from_b": sum(cell.tasks for cell in cells if not cell.b.rows),
+    }
+
+
+def _describe(side: Side, coverage: _Coverage, passes: float, paired: int) -> dict[str, Any]:
+    return {
+        "run": str(side.folder),
+        "variant": side.variant,
+        "pass_rate": passes / paired if paired else None,
+        "pending": coverage.pending,
+        "stand_in": STAND_IN in side.variant,
+    }
+
+
+def _coverage(side: Side, tasks: Sequence[tuple[Tries, int]]) -> _Coverage:
+    manifest = read_manifest(side.folder)
+    total = sum(each.total for each in manifest.variants if each.name == side.variant)
+    rows = sum(tries.rows * count for tries, count in tasks)
+    return _Coverage(max(0, total - rows), manifest.settings.get("repeats", 1))
+
+
+def _single_tries(cells: Sequence[Cell]) -> bool:
+    return all(cell.a.rows <= 1 and cell.b.rows <= 1 for cell in cells)
+
+
+def _rates(cells: Sequence[Cell]) -> _Rates:
+    rates: _Rates = Counter()
+    for cell in cells:
+        if cell.paired:
+            rates[cell.a.passes / cell.a.verdicts, cell.b.passes / cell.b.verdicts] += cell.tasks
+    return rates
+
+
+def _difference(rates: _Rates, single_tries: bool) -> stats.Difference:
+    if single_tries:
+        return stats.mcnemar(rates[1, 0], rates[0, 1], rates.total())
+    changes: dict[float, int] = Counter()
+    for (in_a, in_b), count in rates.items():
+        changes[in_b - in_a] += count
+    return stats.paired_t(changes)
+
+
+def _is_ahead(found: stats.Difference, alpha: float) -> bool:
+    return found.p_value is not None and found.p_value < alpha and (found.value or 0) > 0
+
+
+def _holds_whatever_is_missing(
+    cells: Sequence[Cell], coverage: tuple[_Coverage, _Coverage], alpha: float, *, b_leads: bool
+) -> bool:
+    if not b_leads:
+        cells, coverage = [cell._replace(a=cell.b, b=cell.a) for cell in cells], (coverage[1], coverage[0])
+    rates: _Rates = Counter()
+    for in_a, in_b, count in _worst_for_b(cells, *coverage):
+        rates[in_a, in_b] += count
+    single = _single_tries(cells) and all(side.repeats == 1 for side in coverage)
+    return _is_ahead(_difference(+rates, single), alpha)
+
+
+def _worst_for_b(cells: Sequence[Cell], a: _Coverage, b: _Coverage) -> Iterator[tuple[float, float, int]]:
+    """Each task's two rates, were all of A's errors and pending rows to pass, and all of B's to fail."""
+
+    def best(rows: Tries) -> float:
+        return 1 - (rows.verdicts - rows.passes) / a.tries(rows) if rows.rows else 1.0
+
+    def worst(rows: Tries) -> float:
+        return rows.passes / b.tries(rows) if rows.rows else 0.0
+
+    # A pending task has no row, so it is not known which it is: take those that would harm B most.
+    left_a = _unstarted(a, [(cell.a, cell.tasks) for cell in cells])
+    left_b = _unstarted(b, [(cell.b, cell.tasks) for cell in cells])
+    for cell in sorted(cells, key=lambda cell: worst(cell.b) - best(cell.a)):
+        count = 0 if cell.input_differs else cell.tasks
+        if not cell.a.rows:
+            count = min(count, left_a)
+            left_a -= count
+        if not cell.b.rows:
+            count = min(count, left_b)
+            left_b -= count
+        yield best(cell.a), worst(cell.b), count
+    yield 1.0, 0.0, min(left_a, left_b)
+
+
+def _unstarted(side: _Coverage, tasks: Sequence[tuple[Tries, int]]) -> int:
+    of_started = sum((side.tries(rows) - rows.rows) * count for rows, count in tasks if rows.rows)
+    return max(0, ceil((side.pending - of_started) / side.repeats))
+
+
+def _agreement(tries: Mapping[Any, int]) -> dict[str, float | None]:
+    both, only_a, only_b, neither = (tries.get(key, 0) for key in ((1, 1), (1, 0), (0, 1), (0, 0)))
+    total = both + only_a + only_b + neither
+    return {
+        "agreement": (both + neither) / total if total else None,
+        "kappa": stats.kappa(both, only_a, only_b, neither),
+    }
+
+
+def _early_decision(a: Side, b: Side) -> dict[str, Any]:
+    """Where `--until-decided` ranked these two, the rows that it left pending do not unsettle that."""
+    decision = read_manifest(a.folder).decision if a.folder.samefile(b.folder) else None
+    if not decision or a.variant == b.variant or decision["best"] not in (a.variant, b.variant):
+        return {"stopped_early": False}
+    verdict = "better" if decision["best"] == b.variant else "worse"
+    return {"stopped_early": True, "verdict": verdict, "undecided_by_missing": False}

@@ -1,0 +1,42 @@
+import click
+
+_ROWS_SHOWN = 1000
+
+
+@click.command("query")
+@click.argument("folder", metavar="RUN")
+@click.argument("sql")
+@click.option("--json", "as_json", is_flag=True, help="Print every row in full, as a JSON list.")
+@click.option("--csv", "as_csv", is_flag=True, help="Print every row in full, as CSV.")
+def command(folder: str, sql: str, as_json: bool, as_csv: bool) -> None:
+    """Run DuckDB SQL over a run's `results` and `traces`.
+
+    \b
+    evalmill query RUN "SELECT category, avg(score) FROM results GROUP BY ALL"
+    """
+    import sys
+
+    from evalmill.aggregate.layout import Table, cell_text
+    from evalmill.aggregate.reports.csv import write_rows
+    from evalmill.aggregate.run import load
+    from evalmill.cli.show import show_json, show_table
+
+    if as_json and as_csv:
+        raise click.UsageError("Give either --json or --csv.")
+    answer = load(folder).query(sql)
+    if as_json:
+        show_json(answer.to_pylist())
+    elif as_csv:
+        write_rows(answer.column_names, answer.to_batches(1024), sys.stdout.buffer)
+    else:
+        columns = [column.to_pylist() for column in answer.slice(0, _ROWS_SHOWN).columns]
+        rows = [
+            ["NULL" if cell is None else cell_text(cell) for cell in row]
+            for row in zip(*columns, strict=True)
+        ]
+        headings = [
+            name.rstrip(":") + ":" * any(isinstance(cell, int | float) for cell in column)
+            for name, column in zip(answer.column_names, columns, strict=True)
+        ]
+        more = f"The first {_ROWS_SHOWN:,} of {len(answer):,} rows; --csv and --json print all."
+        show_table(Table("", headings, rows, more * (len(answer) > _ROWS_SHOWN)))

@@ -1,0 +1,41 @@
+from dataclasses import replace
+from typing import Any
+
+import click
+
+from evalmill.cli.options import json_option, settings_options
+from evalmill.settings.gates import GateSettings
+
+
+@click.command("report")
+@click.argument("folder", metavar="RUN")
+@settings_options(GateSettings)
+@json_option
+def command(folder: str, as_json: bool, **flags: Any) -> int:
+    """Summarize a run, finished or not, and exit as it would."""
+    from evalmill.aggregate.gates import stored_gates
+    from evalmill.aggregate.reports import check_outputs, write_outputs
+    from evalmill.aggregate.run import Run, load
+    from evalmill.aggregate.summary import summarize
+    from evalmill.cli.show import show_summary
+    from evalmill.settings.build import build
+    from evalmill.store.manifest import read_manifest
+
+    path = load(folder).path
+    values = {name: value for name, value in flags.items() if value is not None}
+    given = build(GateSettings, values)
+    manifest = read_manifest(path)
+    check_outputs(given, [variant.name for variant in manifest.variants], manifest.cases)
+    if given.by:
+        from evalmill.aggregate.breakdown import check_keys
+
+        check_keys(path, given.by)
+    gates = replace(stored_gates(manifest), **{name: getattr(given, name) for name in values})
+    run = Run(path, summarize(path, gates))
+    write_outputs(run, gates)
+    show_summary(run.summary, as_json=as_json)
+    return run.exit_code
+
+
+# A report runs nothing, so it has nothing to stop.
+command.params = [flag for flag in command.params if flag.name != "until_decided"]
