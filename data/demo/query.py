@@ -14,4 +14,4 @@ if __name__ == "__main__":
     [run] = sys.argv[1:]
     query = QUERY.format(results=f"{run}/results/*.parquet".replace("'", "''"))
     print(f"\nThe results are plain Parquet. In DuckDB:\n\n{query}\n")
-    duckdb.sql(query).show(max_width=120)
+    print(duckdb.sql(query))

@@ -112,6 +112,6 @@ def _fill(schema: Json, root: Json) -> Any:
     if "properties" in schema:
         return {name: _fill(part, root) for name, part in schema["properties"].items()}
     top = schema.get("maximum", max(1, schema.get("minimum", 1)))
-    plain = {"number": top, "integer": top, "boolean": True, "array": [], "object": {}, "null": None}
+    plain: Json = {"number": top, "integer": top, "boolean": True, "array": [], "object": {}, "null": None}
     kind = schema.get("type", "string")
     return plain.get(kind[0] if isinstance(kind, list) else kind, NO_MODEL)

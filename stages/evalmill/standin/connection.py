@@ -20,7 +20,7 @@ class Connection(asyncio.Protocol):
     def __init__(self, handle: Handler, transports: set[asyncio.Transport]) -> None:
         self._handle = handle
         self._transports = transports
-        self._parser = httptools.HttpRequestParser(self)  # type: ignore[arg-type]
+        self._parser = httptools.HttpRequestParser(self)
         self._forget()
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:

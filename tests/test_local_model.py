@@ -1,0 +1,90 @@
+"""A real model answers real questions: SmolLM2-135M under llama.cpp. Run with `pytest -m local_model`.
+
+It needs `llama-server` on PATH or in .envs/llama/bin. The weights are fetched and converted on first use.
+"""
+
+import json
+import os
+import shutil
+import socket
+import subprocess
+import sys
+import urllib.request
+from pathlib import Path
+
+import pandas as pd
+import pytest
+from tenacity import retry, stop_after_delay, wait_fixed
+
+pytestmark = [pytest.mark.local_model, pytest.mark.timeout(900)]
+
+TESTS = Path(__file__).parent
+ENVS = TESTS.parent / ".envs"
+QUESTIONS, MAX_TOKENS = 4, 128
+
+
+@pytest.fixture(scope="module")
+def llama():
+    program = shutil.which("llama-server", path=f"{ENVS / 'llama' / 'bin'}{os.pathsep}{os.environ['PATH']}")
+    assert program, "Install llama.cpp: micromamba create -p .envs/llama -c conda-forge llama.cpp"
+    weights = ENVS / "smol.gguf"
+    if not weights.exists():
+        convert = [sys.executable, "-m", "uv", "run", "--script", TESTS / "support" / "to_gguf.py", weights]
+        subprocess.run(convert, check=True)
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    options = f"-a smol --host 127.0.0.1 --port {port} --offline --no-ui -t 1 -np 1 -c 1024 --no-cache-prompt"
+    with subprocess.Popen([program, "-m", weights, *options.split()]) as server:
+        try:
+            url = f"http://127.0.0.1:{port}"
+            patiently = retry(stop=stop_after_delay(120), wait=wait_fixed(0.2), reraise=True)
+            patiently(urllib.request.urlopen)(f"{url}/health").close()
+            yield url
+        finally:
+            server.terminate()
+
+
+def environment(url):
+    keys = {"OPENAI_API_KEY": "local", "ANTHROPIC_API_KEY": "local"}
+    return {"OPENAI_BASE_URL": f"{url}/v1", "ANTHROPIC_BASE_URL": url, **keys}
+
+
+def ask_directly(url, question):
+    """What the server says with nothing of ours in between."""
+    body = {"messages": [{"role": "user", "content": question}], "temperature": 0, "max_tokens": MAX_TOKENS}
+    with urllib.request.urlopen(f"{url}/v1/chat/completions", json.dumps(body).encode()) as reply:
+        return json.load(reply)
+
+
+@pytest.mark.parametrize("model", ["openai/smol", "anthropic/smol"])
+def test_it_answers_gsm8k_questions(evalmill, llama, shared_data, model):
+    options = ["--limit", QUESTIONS, "--temperature", 0, "--max-tokens", MAX_TOKENS, "--check", "number"]
+    options += ["--min-pass-rate", 0, "--out", "run", "--json"]
+    done = evalmill(
+        "run", shared_data / "gsm8k" / "test.jsonl", "--model", model, *options, env=environment(llama)
+    )
+    assert done.returncode == 0, done.stderr
+    [summary] = json.loads(done.stdout)["variants"]
+    assert summary["passed"] + summary["failed"] == QUESTIONS
+    assert summary["cost_usd"] is None
+    results = pd.read_parquet("run/results")
+    print(results[["status", "finish_reason", "input_tokens", "output_tokens", "output"]].to_string())
+    assert len(results) == QUESTIONS
+    for row in results.itertuples():
+        reply = ask_directly(llama, row.input)
+        [choice] = reply["choices"]
+        assert (row.output, row.finish_reason) == (choice["message"]["content"], choice["finish_reason"])
+        usage = reply["usage"]
+        assert (row.input_tokens, row.output_tokens) == (usage["prompt_tokens"], usage["completion_tokens"])
+
+
+@pytest.mark.parametrize("model", ["openai/smol", "anthropic/smol"])
+def test_a_prompt_past_its_context_costs_only_that_task(evalmill, llama, model):
+    cases = [{"id": "long", "input": "word " * 2000}, {"id": "short", "input": "What is 2 + 2?"}]
+    Path("cases.jsonl").write_text("\n".join(json.dumps({**case, "expected": "4"}) for case in cases))
+    options = ["--model", model, "--check", "number", "--max-tokens", 32, "--out", "run"]
+    done = evalmill("run", "cases.jsonl", *options, env=environment(llama))
+    results = pd.read_parquet("run/results").set_index("task_id")
+    assert results.output["short"], done.stderr
+    assert results.attempts["long"] == 1
+    assert "context" in results.error_message["long"]
