@@ -41,7 +41,7 @@ def check_keys(folder: Path, keys: Sequence[str]) -> None:
 def _count(db: Connection, key: str, tries: int) -> dict[str, dict[str | None, Counts]]:
     counting = Counting(["variant", "value"], tries)
     query = f"SELECT variant, task_id, status, score, {_value_of(key)} AS value FROM results"
-    for batch in db.execute(query).arrow(16_384):
+    for batch in db.sql(query).to_arrow_reader(16_384):
         counting.add(pa.Table.from_batches([batch]))
     groups: dict[str, dict[str | None, Counts]] = defaultdict(dict)
     for (variant, value), counts in counting.counts().items():

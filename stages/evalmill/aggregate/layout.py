@@ -80,7 +80,9 @@ def percent(share: float | None) -> str:
 
 
 def points(difference: float | None) -> str:
-    return UNKNOWN if difference is None else f"{100 * difference + 0.0:+.1f}"
+    if difference is None:
+        return UNKNOWN
+    return f"{100 * difference + 0.0:+.{2 if 0 < abs(difference) < 0.01 else 1}f}"
 
 
 def points_span(ends: Sequence[float] | None) -> str:

@@ -9,6 +9,18 @@ from evalmill.aggregate.sql import Connection, connect, literal, source
 
 _TOOL_CHANGES_LISTED = 1000
 
+# Lists are costly, so sequences of tool calls are compared by a digest and listed only where they are shown.
+# A try's tool calls have consecutive steps.
+_DIGESTS = """
+    SELECT task_id, repeat, bit_xor(hash(name || ' ' || (step - start))) AS digest FROM calls_{0}
+    JOIN (SELECT task_id, repeat, min(step) AS start FROM calls_{0} GROUP BY ALL) USING (task_id, repeat)
+    GROUP BY ALL
+"""
+_SEQUENCES = """
+    SELECT task_id, list(name ORDER BY step) AS names FROM calls_{0}
+    SEMI JOIN shown USING (task_id, repeat) GROUP BY ALL
+"""
+
 
 class Tries(NamedTuple):
     """One side's rows for one task."""
@@ -91,7 +103,7 @@ class Pairs:
         """The ids of the tasks on which each side did better, the largest changes first."""
         query = "SELECT task_id FROM paired WHERE change {} 0 ORDER BY abs(change) DESC, task_id"
         return {
-            name: self._db.execute(query.format(sign)).arrow().read_all()[0].to_pylist()
+            name: self._db.sql(query.format(sign)).to_arrow_table()[0].to_pylist()
             for name, sign in (("only_a", "<"), ("only_b", ">"))
         }
 
@@ -116,17 +128,18 @@ class Pairs:
 
     def tool_changes(self) -> dict[str, Any]:
         """The paired tasks in which a try called other tools, or the same in another order."""
-        a, b = (f"(FROM {rows_of(side, 'traces')} WHERE kind = 'tool_call')" for side in (self._a, self._b))
-        # Lists are costly, so sequences are compared by a digest, and listed only for the tries that are shown.
-        digest = """
-            SELECT task_id, repeat, bit_xor(hash(name || ' ' || (step - first))) AS digest
-            FROM {0} JOIN (SELECT task_id, repeat, min(step) AS first FROM {0} GROUP BY ALL) USING (task_id, repeat)
-            GROUP BY ALL
-        """
+        for name, side in (("a", self._a), ("b", self._b)):
+            self._db.execute(f"""
+                CREATE TEMP TABLE calls_{name} AS
+                SELECT task_id, repeat, step, name FROM {rows_of(side, "traces")} WHERE kind = 'tool_call'
+            """)
+        if not self._db.execute("FROM calls_a UNION ALL FROM calls_b LIMIT 1").fetchall():
+            return {"changed": 0, "tasks": []}
         self._db.execute(f"""
             CREATE TEMP TABLE changed AS
             SELECT task_id, min(repeat) AS repeat FROM (
-                SELECT task_id, repeat FROM ({digest.format(a)}) a FULL JOIN ({digest.format(b)}) b USING (task_id, repeat)
+                SELECT task_id, repeat
+                FROM ({_DIGESTS.format("a")}) a FULL JOIN ({_DIGESTS.format("b")}) b USING (task_id, repeat)
                 WHERE a.digest IS DISTINCT FROM b.digest
             )
             SEMI JOIN paired USING (task_id)
@@ -135,19 +148,14 @@ class Pairs:
             GROUP BY ALL
         """)
         [(count,)] = self._db.execute("SELECT count(*) FROM changed").fetchall()
-        names = """
-            SELECT task_id, list(name ORDER BY step) AS names FROM {} SEMI JOIN shown USING (task_id, repeat) GROUP BY ALL
-        """
-        listed = f"""
+        listed = self._db.sql(f"""
             WITH shown AS (FROM changed ORDER BY task_id LIMIT {_TOOL_CHANGES_LISTED})
-            SELECT task_id, repeat, coalesce(a.names, []) AS a, coalesce(b.names, []) AS b
-            FROM shown LEFT JOIN ({names.format(a)}) a USING (task_id) LEFT JOIN ({names.format(b)}) b USING (task_id)
+            SELECT task_id, repeat, coalesce(a.names, []) AS a, coalesce(b.names, []) AS b FROM shown
+            LEFT JOIN ({_SEQUENCES.format("a")}) a USING (task_id)
+            LEFT JOIN ({_SEQUENCES.format("b")}) b USING (task_id)
             ORDER BY task_id
-        """
-        return {
-            "changed": count,
-            "tasks": self._db.execute(listed).arrow().read_all().to_pylist() if count else [],
-        }
+        """)
+        return {"changed": count, "tasks": listed.to_arrow_table().to_pylist()}
 
 
 def baseline_rates(baseline: str, variants: Sequence[str]) -> dict[str, dict[str, float]]:

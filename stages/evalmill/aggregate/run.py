@@ -63,7 +63,8 @@ class Run:
 
         def answer() -> pa.Table:
             with connect(self._folder) as connection:
-                return connection.execute(sql).arrow().read_all()
+                rows = connection.sql(sql)  # None for a statement that selects nothing, such as COPY
+                return pa.Table.from_arrays([], names=[]) if rows is None else rows.to_arrow_table()
 
         if not sql.strip():
             raise UsageError("The query is empty. Try: SELECT status, count(*) FROM results GROUP BY ALL")

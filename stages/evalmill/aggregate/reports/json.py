@@ -1,4 +1,4 @@
-"""The summary, together with the report that fdionisi/evals writes, so that scripts made for it keep working."""
+"""The summary, with the report that fdionisi/evals writes, so that scripts made for that keep working."""
 
 import shutil
 import tempfile

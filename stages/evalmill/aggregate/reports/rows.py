@@ -18,7 +18,7 @@ _COLUMNS = f"{_LISTED}, error_stage, error_kind, error_message, latency_s"
 def stream_rows(side: Side, ending: str = "") -> Iterator[Row]:
     """A variant's results, a few at a time. `ending` is SQL such as ORDER BY."""
     with connect() as db:
-        for batch in db.execute(f"SELECT {_COLUMNS} FROM {rows_of(side)} {ending}").arrow(2048):
+        for batch in db.sql(f"SELECT {_COLUMNS} FROM {rows_of(side)} {ending}").to_arrow_reader(2048):
             yield from batch.to_pylist()
 
 

@@ -28,7 +28,7 @@ def command(folder: str, sql: str, as_json: bool, as_csv: bool) -> None:
         show_json(answer.to_pylist())
     elif as_csv:
         write_rows(answer.column_names, answer.to_batches(1024), sys.stdout.buffer)
-    else:
+    elif answer.columns:
         columns = [column.to_pylist() for column in answer.slice(0, _ROWS_SHOWN).columns]
         rows = [
             ["NULL" if cell is None else cell_text(cell) for cell in row]
