@@ -7,14 +7,14 @@ from evalmill.settings.option import Count, option
 class CaseSettings:
     """Cases"""
 
-    fields: dict[str, str] = option(
+    fields: dict[str, str | int] = option(
         {},
         "Where id, input, expected, output, category, repeat, tags or image is found, or rows for a nested "
         "list. PATH is a name, a dotted path, or a column's position from 1.",
         "ROLE=PATH",
         flag="field",
     )
-    columns: str | None = option(None, "Names for the columns of a table that has no header.", "A,B,...")
+    columns: tuple[str, ...] = option((), "Names for the columns of a table that has no header.", "A,B,...")
     template: str | None = option(
         None, "Builds the input from a row's {fields}, as text or @file.", "TEXT", text_or_file=True
     )

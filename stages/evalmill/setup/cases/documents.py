@@ -1,5 +1,6 @@
 """Finding the cases in a parsed JSON, YAML or TOML document."""
 
+import sys
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +17,10 @@ _CASE_NAMES = ROLE_NAMES - {"output", "id", "tags", "tag", "category", "image", 
 
 class NoCases(UsageError):
     """The file is something else, such as a config. In a folder, that is no mistake."""
+
+
+def note_skipped(place: str) -> None:
+    print(f"Skipped {place}: it holds no cases.", file=sys.stderr)
 
 
 def cases_in(document: Any, path: Path, roles: Roles) -> list[Any] | None:

@@ -50,6 +50,21 @@ def open_bytes(path: Path) -> Iterator[IO[bytes]]:
 
 
 @contextmanager
+def open_seekable(path: Path) -> Iterator[IO[bytes]]:
+    with open_bytes(path) as file:
+        if file.seekable():
+            yield file
+            return
+        from shutil import copyfileobj
+        from tempfile import TemporaryFile
+
+        with TemporaryFile() as copy:
+            copyfileobj(file, copy)
+            copy.seek(0)
+            yield copy
+
+
+@contextmanager
 def open_text(path: Path, encoding: str) -> Iterator[IO[str]]:
     try:
         codec = codecs.lookup(encoding).name

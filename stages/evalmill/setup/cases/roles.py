@@ -97,7 +97,7 @@ class Roles:
         self.rows = self.paths.pop("rows", None)
         self.template = Template(settings.template) if settings.template is not None else None
         self.extract = _extractor(settings.extract_expected) if settings.extract_expected else None
-        self.structured = any(check not in _TEXT_CHECKS for check in getattr(settings, "checks", ()))
+        self.structured = any(map(_may_take_data, getattr(settings, "checks", ())))
         """Some check may want data, so an object as expected value or output is kept, as JSON text."""
         self.unseen = {role for role in self.paths if recorded or role not in ("output", "repeat")}
         self.has_tries = False
@@ -143,7 +143,10 @@ class Roles:
             raise UsageError(self.missing(min(self.unseen), self.first_keys))
 
 
-_TEXT_CHECKS = ("exact", "contains", "not-contains", "regex", "number", "choice", "judge")
+def _may_take_data(check: Any) -> bool:
+    """True of the `json` check and of the user's own, in any of the ways that they are written."""
+    name = next(iter(check), "") if isinstance(check, dict) else getattr(check, "kind", check)
+    return not isinstance(name, str) or bool(re.fullmatch(r"(?s)json([=:].*)?|[^=]+:[\w.]+", name))
 
 
 def _quoted(name: str) -> str:

@@ -44,3 +44,10 @@ class Spelt(str):
 def read_float(text: str) -> float | Spelt:
     value = float(text)
     return value if repr(value) == text else Spelt.of(text, value)
+
+
+def stored_float(value: float) -> float | Spelt | None:
+    """A float that has no spelling. Tables hold 4 as 4.0, as pandas does in any column with a gap."""
+    if value != value:
+        return None
+    return Spelt.of(str(int(value)), value) if value.is_integer() and abs(value) < 1e16 else value

@@ -13,7 +13,7 @@ import msgspec
 from evalmill.errors import UsageError, did_you_mean
 from evalmill.jsonio import plain
 from evalmill.records import Task
-from evalmill.setup.cases.documents import NoCases
+from evalmill.setup.cases.documents import NoCases, note_skipped
 from evalmill.setup.cases.roles import Roles
 from evalmill.setup.cases.rows import Rows
 from evalmill.setup.cases.values import tidy
@@ -86,20 +86,14 @@ def _open_path(name: str, roles: Roles) -> Iterator[Rows]:
             for rows in _read(file, roles):
                 yield replace(rows, numbered=_unless_no_cases(rows.numbered, file))
         except NoCases:
-            _note_skipped(file)
+            note_skipped(str(file))
 
 
 def _unless_no_cases(numbered: Iterable[tuple[int, Any]], file: Path) -> Iterator[tuple[int, Any]]:
     try:
         yield from numbered
     except NoCases:
-        _note_skipped(file)
-
-
-def _note_skipped(file: Path) -> None:
-    import structlog
-
-    structlog.get_logger().warning("Skipped a file that holds no cases", file=str(file))
+        note_skipped(str(file))
 
 
 def _format(path: Path) -> str:

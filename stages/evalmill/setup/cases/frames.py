@@ -1,0 +1,95 @@
+"""Typed tables: Parquet files, Arrow tables and DataFrames."""
+
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+import pyarrow as pa
+
+from evalmill.errors import UsageError
+from evalmill.setup.cases.files import open_seekable
+from evalmill.setup.cases.roles import Roles
+from evalmill.setup.cases.rows import MB, Rows, stored_float
+from evalmill.setup.cases.values import tidy
+
+_BATCH = 1024
+Columns = list[list[Any]]
+
+
+def read_parquet(path: Path, roles: Roles) -> Iterator[Rows]:
+    yield Rows(str(path), "row", enumerate(_parquet_rows(path), 1), path)
+
+
+def _parquet_rows(path: Path) -> Iterator[dict[str, Any]]:
+    from pyarrow.parquet import ParquetFile
+
+    with open_seekable(path) as file:
+        try:
+            parquet = ParquetFile(file, buffer_size=MB, pre_buffer=False)
+            for index in range(parquet.num_row_groups):
+                group = parquet.metadata.row_group(index)
+                size = min(_BATCH, 1 + 4 * MB * group.num_rows // max(group.total_byte_size, 1))
+                batches = parquet.iter_batches(size, [index], use_threads=False)
+                yield from _rows(parquet.schema_arrow.names, _arrow_columns(batches), str(path))
+        except (pa.ArrowException, OSError, ValueError, OverflowError) as error:
+            raise UsageError(
+                f"{path} is not a readable Parquet file ({error}). Write or download it again."
+            ) from None
+
+
+def read_frame(frame: Any) -> Rows | None:
+    """None for what only resembles a table, such as a single column."""
+    if hasattr(frame, "itertuples"):
+        # Not through Arrow, which refuses a column that mixes text and numbers.
+        if any(name is not None and name not in frame.columns for name in frame.index.names):
+            frame = frame.reset_index()
+        names, columns = [tidy(str(name)) for name in frame.columns], _pandas_columns(frame)
+    else:
+        try:
+            reader = pa.RecordBatchReader.from_stream(frame)
+        except pa.ArrowInvalid:
+            return None
+        names, columns = reader.schema.names, _arrow_columns(reader)
+    return Rows("the table", "row", enumerate(_rows(names, columns, "the table"), 1))
+
+
+def _rows(names: list[str], batches: Iterable[Columns], place: str) -> Iterator[dict[str, Any]]:
+    if len(set(names)) < len(names):
+        raise UsageError(f"{place}: two columns are named {max(names, key=names.count)!r}. Rename one.")
+    for columns in batches:
+        for values in zip(*columns, strict=True):
+            if values[0] is not None or any(value is not None for value in values):
+                yield dict(zip(names, values))  # noqa: B905, since the keyword doubles its cost
+
+
+def _arrow_columns(batches: Iterable[Any]) -> Iterator[Columns]:
+    for batch in batches:
+        for start in range(0, batch.num_rows, _BATCH):
+            yield [_arrow_values(column) for column in batch.slice(start, _BATCH).columns]
+
+
+def _arrow_values(column: Any) -> list[Any]:
+    kind, types = column.type, pa.types
+    if (
+        types.is_string(kind)
+        or types.is_large_string(kind)
+        or types.is_integer(kind)
+        or types.is_boolean(kind)
+    ):
+        return list(column.to_pylist())
+    if types.is_floating(kind):  # through text, or 0.1 in 32 bits would gain digits
+        return [text and stored_float(float(text)) for text in column.cast(pa.string()).to_pylist()]
+    if types.is_timestamp(kind):  # Python's own type holds no nanoseconds
+        column = column.cast(pa.timestamp("us", kind.tz), safe=False)
+    return [tidy(value) for value in column.to_pylist(maps_as_pydicts="lossy")]
+
+
+def _pandas_columns(frame: Any) -> Iterator[Columns]:
+    for start in range(0, len(frame), _BATCH):
+        columns = (column for _, column in frame.iloc[start : start + _BATCH].items())
+        yield [[_pandas_value(value) for value in column.array] for column in columns]
+
+
+def _pandas_value(value: Any) -> Any:
+    value = tidy(value)
+    return stored_float(value) if type(value) is float else value

@@ -1,0 +1,168 @@
+"""YAML and TOML."""
+
+import re
+import tomllib
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from evalmill.errors import UsageError
+from evalmill.jsonio import well_formed
+from evalmill.setup.cases.documents import cases_in
+from evalmill.setup.cases.files import open_text
+from evalmill.setup.cases.roles import Roles
+from evalmill.setup.cases.rows import MAX_CASE_SIZE, MAX_DEPTH, MB, TOO_DEEP, Rows, Spelt, read_float
+from evalmill.setup.cases.values import tidy
+
+MAX_DOCUMENT_SIZE = MAX_CASE_SIZE
+MAX_ALIASED = 10 * MB
+"""Aliases may stand for this much, and beyond it for MAX_ALIAS_FACTOR times what has been read."""
+MAX_ALIAS_FACTOR = 200
+
+_TOO_LARGE = f"is larger than {MAX_DOCUMENT_SIZE // MB} MB, and cannot be read in parts. Use JSON Lines."
+_VALUE_SIZE = 32  # what a value counts for, besides its text
+_INTEGER = re.compile(r"[-+]?(0|[1-9][0-9]{0,99})")
+_FLOAT = re.compile(r"[-+]?((0|[1-9][0-9]*)(\.[0-9]*)?|\.[0-9]+)([eE][-+]?[0-9]{1,3})?")
+_WORDS = {"true": True, "false": False, "null": None, "Null": None, "NULL": None, "~": None, "": None}
+_WORDS |= {".nan": None, ".NaN": None}
+_SPELT_WORDS = {"True": True, "TRUE": True, "False": False, "FALSE": False}
+_TAGS = {f"tag:yaml.org,2002:{name}" for name in ("int", "float", "bool", "null", "map", "seq", "timestamp")}
+_TEXT_TAGS = ("!", "tag:yaml.org,2002:str")
+
+
+def read_toml(path: Path, roles: Roles) -> Iterator[Rows]:
+    with open_text(path, roles.settings.encoding) as file:
+        text = file.read(MAX_DOCUMENT_SIZE + 1)
+    if len(text) > MAX_DOCUMENT_SIZE:
+        raise UsageError(f"{path} {_TOO_LARGE}")
+    if re.search(rf"(?m)^[ \t\[]*(?:[\w-]+\.){{{MAX_DEPTH}}}", text):  # tomllib is quadratic in a key's parts
+        raise UsageError(f"{path}: {TOO_DEEP}")
+    try:
+        document = tidy(tomllib.loads(text, parse_float=read_float))
+    except (RecursionError, UsageError):
+        raise UsageError(f"{path}: {TOO_DEEP}") from None
+    except ValueError as error:
+        raise UsageError(f"{path}: invalid TOML: {error}. Text such as 007 needs quotes.") from None
+    cases = cases_in(document, path, roles)
+    yield Rows(str(path), "case", [(0, document)] if cases is None else enumerate(cases, 1), path)
+
+
+def read_yaml(path: Path, roles: Roles) -> Iterator[Rows]:
+    yield Rows(str(path), "line", _yaml_cases(path, roles), path)
+
+
+def _yaml_cases(path: Path, roles: Roles) -> Iterator[tuple[int, Any]]:
+    with open_text(path, roles.settings.encoding) as file:
+        try:
+            events = yaml.parse(file, getattr(yaml, "CSafeLoader", yaml.SafeLoader))
+            yield from _Composer(events, path).cases(roles)
+        except yaml.MarkedYAMLError as error:
+            mark = error.problem_mark
+            place = f", line {mark.line + 1}, column {mark.column + 1}" if mark else ""
+            raise UsageError(
+                f"{path}{place}: invalid YAML ({error.problem}). Indent with spaces, and put quotes around "
+                "text that holds ': ' or starts with a symbol."
+            ) from None
+        except yaml.YAMLError as error:
+            raise UsageError(f"{path}: invalid YAML ({' '.join(str(error).split())}). Remove that.") from None
+
+
+class _Composer:
+    """Builds values from the parser's events. PyYAML's own would retype text, hold the whole file, take the
+    last of two equal keys, and crash the process on deep nesting."""
+
+    def __init__(self, events: Iterator[Any], path: Path) -> None:
+        self._events, self._path = events, path
+        self._anchors: dict[str, tuple[Any, int]] = {}
+        self._lines: dict[int, int] = {}
+        self._read = self._aliased = self._start = 0
+
+    def cases(self, roles: Roles) -> Iterator[tuple[int, Any]]:
+        for event in self._events:
+            if isinstance(event, yaml.SequenceStartEvent) and not roles.rows:
+                for item in self._until(yaml.SequenceEndEvent):
+                    if (case := self._whole(item)) is not None:
+                        yield item.start_mark.line + 1, case
+            elif isinstance(event, yaml.NodeEvent) and (document := self._whole(event)) is not None:
+                cases = cases_in(document, self._path, roles)
+                for case in [document] if cases is None else cases:
+                    yield self._lines.get(id(case), event.start_mark.line + 1), case
+
+    def _whole(self, event: Any) -> Any:
+        self._lines.clear()
+        self._start = event.start_mark.index
+        return self._value(event, 0)
+
+    def _until(self, end: type) -> Iterator[Any]:
+        while not isinstance(event := next(self._events), end):
+            yield event
+
+    def _value(self, event: Any, depth: int) -> Any:
+        if isinstance(event, yaml.AliasEvent):
+            return self._alias(event)
+        self._check(event, depth)
+        before = self._read + self._aliased
+        self._read += _VALUE_SIZE
+        if isinstance(event, yaml.ScalarEvent):
+            self._read += len(event.value)
+            is_text = event.tag in _TEXT_TAGS or (event.style and not event.tag)
+            value = well_formed(event.value) if is_text else _scalar(event.value)
+        elif isinstance(event, yaml.SequenceStartEvent):
+            value = [self._value(item, depth + 1) for item in self._until(yaml.SequenceEndEvent)]
+        else:
+            value = self._mapping(depth + 1)
+            self._lines[id(value)] = event.start_mark.line + 1
+        if event.anchor:
+            self._anchors[event.anchor] = value, self._read + self._aliased - before
+        return value
+
+    def _check(self, event: Any, depth: int) -> None:
+        if depth > MAX_DEPTH:
+            raise self._error(event, TOO_DEEP)
+        if event.end_mark.index - self._start > MAX_DOCUMENT_SIZE:
+            raise self._error(event, f"this document {_TOO_LARGE}")
+        if event.tag and event.tag not in _TAGS and event.tag not in _TEXT_TAGS:
+            raise self._error(event, f"{event.tag} is not a tag that cases can use. If it is text, quote it.")
+
+    def _mapping(self, depth: int) -> dict[str, Any]:
+        own: dict[str, Any] = {}
+        merged: dict[str, Any] = {}
+        for event in self._until(yaml.MappingEndEvent):
+            key, value = self._value(event, depth), self._value(next(self._events), depth)
+            if isinstance(key, dict | list):
+                raise self._error(event, "a key is not text. Put quotes around text that starts with {.")
+            key = event.value if isinstance(event, yaml.ScalarEvent) else str(key)
+            if key in own:
+                raise self._error(event, f"the key {key!r} appears twice. Start each case with '- '.")
+            bases = value if isinstance(value, list) else [value]
+            if key == "<<" and all(isinstance(base, dict) for base in bases):
+                for base in bases:
+                    merged = base | merged
+            else:
+                own[key] = value
+        return merged | own
+
+    def _alias(self, event: Any) -> Any:
+        if event.anchor not in self._anchors:
+            raise self._error(event, f"*{event.anchor} names no finished anchor. If it is text, quote it.")
+        value, size = self._anchors[event.anchor]
+        self._aliased += size
+        if self._aliased > MAX_ALIASED + MAX_ALIAS_FACTOR * self._read:
+            raise self._error(event, f"aliases expand the file over {MAX_ALIAS_FACTOR} times. Use fewer.")
+        return value
+
+    def _error(self, event: Any, message: str) -> UsageError:
+        return UsageError(f"{self._path}, line {event.start_mark.line + 1}: {message}")
+
+
+def _scalar(text: str) -> Any:
+    """An unquoted value. Only what JSON would type is typed, so 007, no, 12:30 and dates are text."""
+    if text in _WORDS:
+        return _WORDS[text]
+    if text in _SPELT_WORDS:
+        return Spelt.of(text, _SPELT_WORDS[text])
+    if _INTEGER.fullmatch(text):
+        return int(text) if str(int(text)) == text else Spelt.of(text, int(text))
+    return read_float(text) if _FLOAT.fullmatch(text) and not text.isdigit() else text

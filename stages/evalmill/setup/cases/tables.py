@@ -1,0 +1,140 @@
+"""A grid of cells, from a CSV file or a sheet: its header, and the rows below it."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+
+from evalmill.errors import UsageError
+from evalmill.setup.cases.roles import FILE_NAME, INPUT_NAMES, ROLE_NAMES, Roles, listed, normal
+
+Cells = list[str]
+Line = tuple[int, Cells]
+
+HEAD = 50
+"""How many rows are searched for the header."""
+
+
+class NoHeader(UsageError):
+    pass
+
+
+@dataclass(frozen=True)
+class Header:
+    names: list[str]
+    """Empty for a column that has none."""
+    number: int
+    """The last row that is not a case."""
+    cells: Cells | None
+    """The header as the file has it, if it does."""
+
+
+def find_header(head: Sequence[Line], roles: Roles, name: str) -> Header:
+    filled = [(number, cells) for number, cells in head if any(map(str.strip, cells))]
+    if not filled:
+        return Header([], 0, None)
+    if roles.settings.columns:
+        return _given(filled[0], ",".join(roles.settings.columns).split(","), name)
+    if is_positional(roles):
+        return _positional(filled[0], roles, name)
+    candidates = [line for line in filled if roles.has_input([cell.strip() for cell in line[1]])]
+    # A title may read "Prompt" too.
+    for number, cells in sorted(candidates, key=lambda line: _width(line[1]) == 1)[:1]:
+        above = [line for line in filled if line[0] < number and not line[1][0].startswith("#")]
+        set_apart = not above or above[-1][0] < number - 1 or _known(cells) > 1
+        if all(_width(other) < _width(cells) for _, other in above) or (set_apart and len(above) < 4):
+            return Header(_names(cells, f"{name}, header"), number, cells)
+    wanted = f"--field input={roles.paths['input']}" if "input" in roles.paths else "an input"
+    raise NoHeader(
+        f"{name}: found no header with {wanted}; the first row is {listed(filled[0][1])}. If that is the "
+        "header, name the column with --field input=NAME. If the file has none, give positions, as in "
+        "--field input=1 --field expected=2, or names, as in --columns input,expected."
+    )
+
+
+def is_positional(roles: Roles) -> bool:
+    return bool(roles.input_paths) and all(path.isdecimal() for path in roles.input_paths)
+
+
+def _width(cells: Cells) -> int:
+    return sum(bool(cell.strip()) for cell in cells)
+
+
+def _known(cells: Cells) -> int:
+    return len({normal(cell) for cell in cells if len(cell) < 40} & ROLE_NAMES)
+
+
+def _is_header(cells: Cells) -> bool:
+    return _known(cells) > 1 and any(normal(cell) in INPUT_NAMES for cell in cells)
+
+
+def _given(first: Line, names: list[str], name: str) -> Header:
+    number, cells = first
+    if list(map(normal, cells)) == list(map(normal, names)):
+        return Header(_names(names, "--columns"), number, cells)
+    if _is_header(cells):
+        raise UsageError(f"{name} has a header of its own ({listed(cells)}). Remove it, or --columns.")
+    if len(cells) < len(names):
+        raise NoHeader(f"{name} has {len(cells)} columns, but --columns names {len(names)}. Correct either.")
+    return Header(_names(names, "--columns"), number - 1, None)
+
+
+def _positional(first: Line, roles: Roles, name: str) -> Header:
+    number, cells = first
+    names = [str(position) for position in range(1, len(cells) + 1)]
+    for path in {*roles.input_paths, *roles.paths.values()} - {FILE_NAME}:
+        if path.isdecimal() and path not in names:
+            raise NoHeader(f"{name} has no column {path}: its columns count from 1 to {len(names)}.")
+    if _is_header(cells):
+        return Header(names, number, cells)
+    pandas_header = len(cells) > 1 and cells == [str(index) for index in range(len(cells))]
+    if pandas_header or any(normal(cells[int(path) - 1]) in INPUT_NAMES for path in roles.input_paths):
+        raise UsageError(
+            f"{name}: the first row ({listed(cells)}) may be a header, but positions are for files without "
+            "one. If it is, remove it or use its names. If it is a case, name the columns with --columns."
+        )
+    return Header(names, number - 1, None)
+
+
+def _names(cells: Cells, place: str) -> list[str]:
+    names = [cell.strip("\ufeff \t\n\xa0") for cell in cells]
+    seen = set()
+    for name in filter(None, names):
+        if name in seen:
+            raise UsageError(f"{place}: two columns are named {name!r}. Rename one.")
+        seen.add(name)
+    return names
+
+
+def records(lines: Iterable[Line], header: Header, place: str) -> Iterator[tuple[int, dict[str, str]]]:
+    """The rows below the header, less blank ones and copies of the header, as where files were joined."""
+    keys = [name or f"column {position}" for position, name in enumerate(header.names, 1)]
+    unnamed = [key for key, name in zip(keys, header.names, strict=True) if not name]
+    width, start, copy = len(keys), header.number, header.cells or [None]
+    for number, cells in lines:
+        if number <= start or not cells:
+            continue
+        first = cells[0]
+        if not first.strip() and not any(map(str.strip, cells)):
+            continue
+        if (first == copy[0] or first[:1] == "\ufeff") and [first.lstrip("\ufeff"), *cells[1:]] == copy:
+            continue
+        if len(cells) != width:
+            cells = _fitted(cells, width, f"{place} {number}")
+        row = dict(zip(keys, cells))  # noqa: B905, since the keyword doubles its cost
+        for key in unnamed:
+            if not row[key]:
+                del row[key]
+        yield number, row
+
+
+def _fitted(cells: Cells, width: int, place: str) -> Cells:
+    if any(map(str.strip, cells[width:])):
+        raise UsageError(
+            f"{place}: {len(cells)} cells, where the table has {width} columns. Put double quotes around "
+            "text that holds the separator."
+        )
+    if len(cells) == 1:
+        raise UsageError(
+            f"{place}: only one cell ({listed(cells)}), where the table has {width} columns. Remove it if it "
+            "is a note, or put double quotes around text that spans lines."
+        )
+    return cells[:width] + [""] * (width - len(cells))
