@@ -1,4 +1,4 @@
-"""What a judge is shown. Users pay for every word, and a change of wording makes them pay for every verdict."""
+"""What a judge is shown. Users pay for every word, and pay again for every verdict if the wording changes."""
 
 from typing import Any
 
@@ -48,7 +48,7 @@ RESPONSE_FORMAT = {
 
 
 def fenced(sections: Sections) -> str:
-    """Each section in tags that its text cannot close: they end in a digest of that text, where it has tags."""
+    """Each section in tags that no text can close: where any holds a `<`, they end in a digest of it all."""
     mark = f"-{fingerprint(sections):016x}" if "<" in "".join(sections.values()) else ""
     return "".join([f"<{tag}{mark}>\n{text}\n</{tag}{mark}>\n" for tag, text in sections.items()])
 

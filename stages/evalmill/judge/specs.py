@@ -61,9 +61,8 @@ def build(name: str, arguments: Mapping[str, Any]) -> Check:
     kind = _class_of(name)
     for key in arguments:
         if key not in kind.__struct_fields__:
-            raise UsageError(
-                f"The check {name!r} has no argument {key!r}. {did_you_mean(str(key), kind.__struct_fields__)}"
-            )
+            hint = did_you_mean(str(key), kind.__struct_fields__)
+            raise UsageError(f"The check {name!r} has no argument {key!r}. {hint}")
     if "value" in arguments:
         arguments = {**arguments, "value": _as_text(arguments["value"])}
     try:
@@ -150,6 +149,7 @@ def _loaded(arguments: Mapping[str, Any]) -> dict[str, Any]:
         except (OSError, ValueError) as error:
             wanted = "JSON" if key in _JSON_DATA else "text"
             raise UsageError(
-                f"Cannot read the check's {key} {arguments[key]!r}: {error}. Give {wanted}, or @ and a UTF-8 file."
+                f"Cannot read the check's {key} {arguments[key]!r}: {error}. "
+                f"Give {wanted}, or @ and a UTF-8 file."
             ) from error
     return loaded

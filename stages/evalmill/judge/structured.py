@@ -67,5 +67,6 @@ def _validator_for(schema: dict[str, Any]) -> Any:
     except SchemaError as error:
         raise UsageError(f"The JSON Schema is not valid at {error.json_path}: {error.message}.") from error
     timed = validators.extend(draft, {"pattern": pattern})  # type: ignore[no-untyped-call]
-    # With `$schema`, a reference to the root would go back to the untimed class. An empty registry fetches nothing.
+    # With `$schema`, a reference to the root would go back to the untimed class.
+    # An empty registry fetches nothing.
     return timed({key: value for key, value in schema.items() if key != "$schema"}, registry=Registry())

@@ -35,9 +35,7 @@ class JudgeSettings:
         None, "The judge's temperature; sent only when given.", "X"
     )
     judge_max_tokens: Count | None = option(None, "The longest reply that the judge may give.", "N")
-    weights: dict[str, float] = option(  # noqa: RUF009
-        {}, "What each dimension of an EvalView case counts for.", cli=False
-    )
-    tool_categories: dict[str, list[str]] = option(  # noqa: RUF009
+    weights: dict[str, float] = option({}, "What each dimension of an EvalView case counts for.", cli=False)
+    tool_categories: dict[str, list[str]] = option(
         {}, "Your own categories of tools, for the `tools` check.", cli=False
     )

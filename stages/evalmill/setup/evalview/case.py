@@ -1,0 +1,105 @@
+"""An EvalView case as a task."""
+
+from difflib import get_close_matches
+from typing import Any
+
+from evalmill.errors import UsageError
+from evalmill.records import Task, Turn
+from evalmill.setup.evalview.block import Block, typed
+from evalmill.setup.evalview.config import agent_options
+from evalmill.setup.evalview.expected import EXPECTED, expectations_of, limits_of
+
+_READ = (
+    *("name", "tags", "input", "turns", "expected", "thresholds", "checks"),
+    *("adapter", "endpoint", "headers", "adapter_config", "tools", "meta"),
+)
+_DESCRIPTIVE = ("description", "suite_type", "difficulty", "gate", "generated", "model", "mocks", "category")
+_THRESHOLDS = ("min_score", "max_cost", "max_latency", "weights", "variance")
+# Put one level too high, these would state an expectation that nothing reads.
+_BELONG_UNDER = (
+    dict.fromkeys(set(EXPECTED) - {"tools", "output"}, "expected")
+    | dict.fromkeys(_THRESHOLDS, "thresholds")
+    | dict.fromkeys(("contains", "not_contains", "regex_patterns", "json_schema"), "expected.output")
+)
+_NO_CHECKS = Block(None, "checks", ())
+
+
+def is_case(row: dict[str, Any]) -> bool:
+    given, turns = row.get("input"), row.get("turns")
+    first = turns[0] if isinstance(turns, list) and turns else given
+    has_query = isinstance(first, dict) and "query" in first
+    expected = row.get("expected")
+    if isinstance(row.get("thresholds"), dict) and (has_query or isinstance(expected, dict)):
+        return True
+    return has_query and "name" in row and (expected is None or isinstance(expected, dict))
+
+
+def to_task(row: dict[str, Any]) -> Task:
+    case = Block(row, "", None)
+    metadata = _metadata(case)
+    thresholds = case.block("thresholds", _THRESHOLDS)
+    thresholds.refuse("variance", "Remove it, and use --repeats and --min-pass-rate.")
+    mode = case.block("adapter_config", None).choice(
+        "sequence_mode", ("subsequence", "exact", "unordered"), "subsequence"
+    )
+    checks = case.block("checks", ("hallucination", "safety", "pii"))
+    expectations = expectations_of(case.block("expected", EXPECTED), checks, mode)
+    blocks = _turn_blocks(case)
+    for turn, block in enumerate(blocks):
+        expectations += expectations_of(block.block("expected", EXPECTED), _NO_CHECKS, mode, turn)
+    turns = [_turn(block, case) for block in blocks or [case.block("input", ("query", "context"))]]
+    return Task(
+        turns[0].input,
+        id=(case.text("name") or "").strip(),
+        category=case.text("category") or case.text("suite_type"),
+        metadata=metadata,
+        tags=tuple(tag.strip().lower() for tag in case.texts("tags")),
+        context=turns[0].context,
+        turns=tuple(turns) if len(turns) > 1 else (),
+        route=_route(case),
+        expectations=(*expectations, *limits_of(thresholds)),
+        scoring={"min_score": thresholds.number("min_score", 100), "weights": thresholds.weights()},
+    )
+
+
+def _turn_blocks(case: Block) -> list[Block]:
+    turns = case.values.get("turns", [])
+    if not isinstance(turns, list):
+        raise case.wrong("turns", "a list, each item with a `query`")
+    known = ("query", "context", "expected")
+    return [Block(turn, f"turns[{number}]", known) for number, turn in enumerate(turns, 1)]
+
+
+def _turn(block: Block, case: Block) -> Turn:
+    query = block.text("query")
+    if not query or query.isspace():
+        raise block.wrong("query", "what the user says")
+    tools = case.values.get("tools", [])
+    if not isinstance(tools, list) or not all(isinstance(tool, dict) for tool in tools):
+        raise case.wrong(
+            "tools", "a list of tool definitions; the tools to be called go under expected.tools"
+        )
+    return Turn(query, typed({"tools": tools} if tools else {}) | block.data("context"))
+
+
+def _metadata(case: Block) -> dict[str, Any]:
+    """Keys of the user's own are kept, but not one that looks like a slip."""
+    others = {key: value for key, value in case.values.items() if key not in _READ}
+    for key in others.keys() - {*_DESCRIPTIVE, "metadata", "output"}:
+        if key in _BELONG_UNDER:
+            raise UsageError(f"`{key}` belongs under `{_BELONG_UNDER[key]}`. Indent it.")
+        if meant := get_close_matches(str(key).lower(), _READ, n=1, cutoff=0.72):
+            raise UsageError(
+                f"there is no `{key}`. Did you mean {meant[0]!r}? Put data of your own under `meta`."
+            )
+    if isinstance(others.get("output"), dict):
+        raise UsageError("`output` belongs under `expected`. Indent it.")
+    others.pop("output", None)  # A recorded answer.
+    return typed(others) | case.data("meta")
+
+
+def _route(case: Block) -> dict[str, Any]:
+    keys = case.data("adapter_config")
+    keys.pop("sequence_mode", None)
+    keys |= {key: case.values[key] for key in ("adapter", "endpoint", "headers") if key in case}
+    return agent_options(Block(keys, "", None), endpoint_key="endpoint")
