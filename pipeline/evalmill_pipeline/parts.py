@@ -71,6 +71,7 @@ class Parts:
                 if on_dropped:
                     on_dropped(rows.filter(pc.invert(mask)))
                 self._write(path, [rows.filter(mask)] if mask.true_count else [])
+        self.open_for_append()
 
     def open_for_append(self) -> None:
         """Take up the last part. There is always one, since DuckDB refuses an empty folder."""

@@ -122,4 +122,8 @@ def definition_of(code: Any) -> Any:
 
 def name_of(code: Any) -> str:
     definition = definition_of(code)
-    return f"{definition.__module__}:{definition.__qualname__}"
+    return f"{module_name_of(definition)}:{definition.__qualname__}"
+
+
+def module_name_of(definition: Any) -> str:
+    return getattr(definition, "__module__", None) or "builtins"

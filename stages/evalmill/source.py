@@ -16,7 +16,7 @@ from pathlib import Path
 from types import CodeType, ModuleType
 from typing import Any
 
-from evalmill.hooks import definition_of
+from evalmill.hooks import definition_of, module_name_of
 from evalmill.jsonio import fingerprint
 
 
@@ -35,7 +35,7 @@ class _Reach:
         if not self._is_new(id(code)):
             return
         definition = definition_of(code)
-        module = sys.modules.get(definition.__module__)
+        module = sys.modules.get(module_name_of(definition))
         self.found.append(definition.__qualname__)
         if module and _file_of(module):
             self._add_definition(module, definition)

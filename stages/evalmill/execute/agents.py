@@ -7,7 +7,7 @@ from typing import Any
 from evalmill.context import Context
 from evalmill.errors import AgentFault, Halted, UsageError
 from evalmill.execute.agent import Agent
-from evalmill.hooks import Hook, definition_of, resolve
+from evalmill.hooks import Hook, definition_of, module_name_of, resolve
 from evalmill.jsonio import encode, well_formed
 from evalmill.models import Models
 from evalmill.records import Reply, Task, Trace
@@ -144,7 +144,7 @@ def _takes_task_first(function: Any) -> bool:
 def _short_name(function: Any) -> str:
     """The same whether the function is named on the command line or passed from the script that defines it."""
     definition = definition_of(function)
-    module = definition.__module__
+    module = module_name_of(definition)
     if module == "__main__":
         module = Path(getattr(inspect.getmodule(definition), "__file__", None) or module).stem
     return f"{module}:{definition.__name__.strip('<>')}"

@@ -1,0 +1,250 @@
+import asyncio
+import functools
+import json
+import threading
+import time
+from pathlib import Path
+
+import pytest
+
+from evalmill import Eval, Task, UsageError
+from evalmill.source import source_fingerprint
+from evalmill.standin import Response
+from support.runs import calls_made, rows, sum_cases, write_cases
+
+ECHO = [{"id": "a", "input": "hi", "expected": "hi"}]
+
+
+def only_row(agent, cases=ECHO, **options):
+    [row] = rows(Eval(cases, agent=agent, **{"check": "exact"} | options).run().path)
+    return row
+
+
+def by_annotation(case: Task):
+    return case.input
+
+
+async def by_name(ctx, messages):
+    return messages[0]["content"] * (ctx.repeat + 1)
+
+
+class Callable:
+    async def __call__(self, input):
+        return input
+
+
+@pytest.mark.parametrize(
+    "agent",
+    [lambda question: question, lambda task: task.input, by_annotation, by_name, Callable(), str.lower],
+)
+def test_an_agent_gets_the_arguments_it_names(agent):
+    row = only_row(agent)
+    assert (row["status"], row["cost_usd"], row["input_tokens"]) == ("passed", None, None)
+
+
+def test_an_unknown_parameter_is_refused():
+    with pytest.raises(UsageError, match="'ctx'"):
+        only_row(lambda task, cxt: "")
+
+
+@pytest.mark.parametrize(
+    ("agent", "kind"),
+    [(lambda text: 1 / 0, "crash"), (lambda text: None, "no_output"), (lambda text: exit(3), "crash")],
+)
+def test_an_agents_own_fault_is_a_verdict(agent, kind):
+    row = only_row(agent)
+    assert (row["status"], row["score"], row["error_stage"], row["error_kind"]) == (
+        "failed",
+        0,
+        "execute",
+        kind,
+    )
+
+
+def test_data_is_graded_as_json():
+    assert json.loads(only_row(lambda text: {"said": [text]})["output"]) == {"said": ["hi"]}
+
+
+def test_an_outage_that_the_agent_swallows_is_still_an_error(provider):
+    provider(script=lambda request: Response(status=503))
+
+    async def apologetic(ctx):
+        try:
+            return await ctx.chat("openai/agent", "hi")
+        except Exception:
+            return "Sorry."
+
+    assert only_row(apologetic, retries=0)["status"] == "error"
+
+
+def test_a_conversation_is_traced_once_and_its_usage_summed(provider):
+    provider()
+
+    def chatty(ctx):
+        history = []
+        for question in ("What is 1 + 1?", "What is 2 + 2?"):
+            history.append({"role": "user", "content": question})
+            history.append({"role": "assistant", "content": ctx.chat_sync("openai/agent", history).text})
+        return history[-1]["content"]
+
+    run = Eval(ECHO, agent=chatty, check="exact").run()
+    steps = rows(run.path, "traces")
+    assert [step["role"] for step in steps if step["kind"] == "message"] == ["user", "assistant"] * 2
+    assert rows(run.path)[0]["input_tokens"] == sum(step["input_tokens"] or 0 for step in steps) > 0
+
+
+def test_each_model_makes_a_variant_of_an_agent_that_takes_one(provider):
+    server = provider()
+
+    async def agent(input, ctx, model):
+        return await ctx.chat(model, input)
+
+    run = Eval(sum_cases(2), agent=agent, models=["openai/a", "openai/b"], check="number").run()
+    assert len({row["variant"] for row in rows(run.path)}) == 2
+    assert sorted(request["model"] for request in server.requests) == ["a", "a", "b", "b"]
+
+
+def test_sync_agents_run_at_the_asked_concurrency():
+    together = threading.Barrier(100, timeout=60)
+    run = Eval(sum_cases(100), agent=lambda task: together.wait() * 0 or task.expected, check="exact").run(
+        concurrency=100
+    )
+    assert run.summary["variants"][0]["passed"] == 100
+
+
+def test_waiting_for_quota_is_neither_latency_nor_timeout(provider):
+    provider()
+    run = Eval(sum_cases(6), agent=lambda input, ctx: ctx.chat_sync("openai/agent", input), check="number")
+    found = rows(run.run(rpm=120, timeout=1.5).path)
+    assert [row["error_kind"] for row in found] == [None] * 6
+    assert max(row["latency_s"] for row in found) < 1.5
+
+
+STUCK = """
+import asyncio, time
+def in_thread(task):
+    time.sleep(1000 if task.id == "sum-1" else 0)
+    return task.expected
+async def in_the_loops_pool(task):
+    return await asyncio.to_thread(in_thread, task)
+"""
+
+
+@pytest.mark.parametrize("agent", ["stuck:in_thread", "stuck:in_the_loops_pool"])
+def test_a_stuck_agent_hangs_neither_the_run_nor_its_exit(evalmill, sums, agent):
+    Path("stuck.py").write_text(STUCK)
+    done = evalmill("run", sums(4), "--agent", agent, "--check", "exact", "--timeout", "1", "--out", "run")
+    assert done.returncode == 1
+    faults = [(row["error_stage"], row["error_kind"]) for row in rows("run")]
+    assert faults == [(None, None), ("execute", "timeout"), (None, None), (None, None)]
+
+
+def test_only_a_higher_timeout_gives_a_timed_out_task_another_try():
+    tries = []
+
+    async def slow(input):
+        tries.append(time.monotonic())
+        await asyncio.sleep(2)
+        return input
+
+    slow_eval = Eval(ECHO, agent=slow, version="1", check="exact")
+    assert [slow_eval.run("run", timeout=limit).exit_code for limit in (0.1, 0.1, 30, 0.1)] == [1, 1, 0, 0]
+    assert len(tries) == 2
+
+
+PROJECT = """
+from prompts import SYSTEM
+def tidy(text):
+    return text.strip()
+async def agent(input, ctx):
+    open("ran", "a").write("x")
+    return tidy((await ctx.chat("openai/agent", input, system=SYSTEM)).text)
+def check(output):
+    return "answer" in output
+"""
+
+
+@pytest.fixture
+def project(evalmill, provider, sums, monkeypatch):
+    """Runs the project's agent after an edit, and gives the exit code and how often the agent ran."""
+    monkeypatch.setenv("PYTHONDONTWRITEBYTECODE", "1")
+    Path("project.py").write_text(PROJECT)
+    Path("prompts.py").write_text("SYSTEM = 'Add.'\nUNUSED = 1\n")
+    server, cases = provider(), sums(3)
+
+    def run(*args, edit=None):
+        if edit:
+            Path(edit[0]).write_text(Path(edit[0]).read_text().replace(*edit[1:]))
+        Path("ran").write_text("")
+        with calls_made(server) as calls:
+            done = evalmill(
+                "run", cases, "--agent", "project:agent", "--check", "project:check", "--out", "run", *args
+            )
+        return done, len(Path("ran").read_text()), calls["agent"]
+
+    return run
+
+
+def test_a_finished_run_is_reused_only_when_asked(project, evalmill):
+    assert project()[1:] == (3, 3)
+    refused, ran, _ = project()
+    assert (refused.returncode, ran) == (2, 0)
+    assert "--reuse" in refused.stderr
+    assert "--fresh" in refused.stderr
+    assert project("--reuse")[1:] == (0, 0)
+    assert evalmill("resume", "run").returncode == evalmill("rejudge", "run").returncode == 0
+    assert project()[0].returncode == 2
+    assert project("--fresh")[1:] == (3, 3)
+
+
+def test_an_agent_runs_again_when_its_version_or_reachable_source_changes(project):
+    assert project("--version", "1")[1:] == (3, 3)
+    assert project("--version", "1", edit=("prompts.py", "UNUSED = 1", "UNUSED = 2"))[1:] == (0, 0)
+    regraded, ran, _ = project("--version", "1", edit=("project.py", '"answer" in', '"banana" in'))
+    assert (regraded.returncode, ran) == (1, 0)
+    assert project("--version", "1", edit=("project.py", "strip()", "rstrip()"))[1:] == (3, 0)
+    assert project("--version", "1", edit=("prompts.py", "Add.", "Add up."))[1:] == (3, 3)
+    assert project("--version", "2")[1] == 3
+
+
+def test_a_users_check_runs_again_on_a_finished_run():
+    Path("wanted.txt").write_text("hi")
+    file_eval = Eval(
+        ECHO, agent=str.lower, version="1", check=lambda output: output == Path("wanted.txt").read_text()
+    )
+    assert file_eval.run("run").exit_code == 0
+    Path("wanted.txt").write_text("other")
+    assert file_eval.run("run").exit_code == 1
+
+
+def test_bound_settings_count_as_source_and_working_state_does_not():
+    def make(prompt):
+        count = 0
+
+        def agent(input):
+            nonlocal count
+            count += 1
+            return prompt
+
+        return agent
+
+    class Counting:
+        def __init__(self, prompt):
+            self.prompt, self.count = prompt, 0
+
+        def __call__(self, input):
+            self.count += 1
+
+    for build in (make, Counting, lambda prompt: functools.partial(max, prompt)):
+        used = build("a")
+        used("x")
+        assert source_fingerprint(used) == source_fingerprint(build("a")) != source_fingerprint(build("b"))
+
+
+def test_resume_says_what_to_run_when_the_agent_lives_in_a_script(evalmill, provider):
+    provider(script=lambda request: Response(status=500))
+    cases = write_cases("c.jsonl", ECHO)
+    Eval(cases, agent=lambda ctx: ctx.chat_sync("openai/agent", "hi"), check="exact", retries=0).run("run")
+    done = evalmill("resume", "run")
+    assert done.returncode == 2
+    assert "Run that again" in done.stderr
