@@ -1,7 +1,7 @@
 """What an agent or a check is handed: its task, and model calls that are paced, traced and remembered."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -13,7 +13,7 @@ from evalmill.errors import Fault, Halted, Rejected, Trouble
 from evalmill.jsonio import fingerprint
 from evalmill.models import Model, Models
 from evalmill.records import Call, Job, Message, Reply, Role, Task, ToolCall, Usage
-from evalmill.store.checkpoint import Checkpoint, PaidReply
+from evalmill.store.checkpoint import Checkpoint, PaidReply, Step
 
 
 @dataclass
@@ -31,7 +31,7 @@ class Session:
 class Activity:
     """What one stage has done for one job so far."""
 
-    __slots__ = ("asked", "calls", "clock", "messages", "outage", "threads", "tool_calls")
+    __slots__ = ("asked", "calls", "clock", "is_over", "messages", "outage", "threads", "tool_calls")
 
     def __init__(self) -> None:
         self.clock = Clock()
@@ -42,6 +42,8 @@ class Activity:
         """How often each request has been made."""
         self.threads: dict[str | None, list[Message]] = {}
         """Each agent's latest conversation."""
+        self.is_over = False
+        """A sync agent that timed out runs on in its thread, and must not go on spending."""
         self.outage: Trouble | None = None
         """It stands even if the agent catches it, since an answer made in an outage is no fair answer."""
 
@@ -133,27 +135,57 @@ class Context:
         chat = functools.partial(self.chat, model, messages, system=system, **params)
         return anyio.from_thread.run(chat, token=self.session.loop)
 
+    async def remember(self, what: Any, produce: Callable[[], Awaitable[tuple[Any, float]]]) -> Any:
+        """Take a costly step once. `what` identifies it; `produce` gives its JSON data and its seconds of work.
+
+        As in a model call, the task's clock stands still meanwhile, so `produce` needs its own timeout.
+        """
+        key, checkpoint = self._key("step", what), self.session.checkpoint
+        if step := checkpoint.step(self.job, key):
+            self.activity.clock.add(step.work_s)
+            return step.value
+        self._pause_for_call()
+        try:
+            value, latency_s = await produce()
+        except BaseException as error:
+            self._call_failed(error)
+            raise
+        checkpoint.keep_step(self.job, key, Step(value, self.activity.clock.call_ended(latency_s)))
+        return value
+
     async def _reply(self, model: Model, request: dict[str, Any]) -> Reply:
-        activity, checkpoint = self.activity, self.session.checkpoint
-        content = fingerprint(self.role, model.name, model.endpoint, request)
-        times = activity.asked[content] = activity.asked.get(content, 0) + 1
-        key = fingerprint(self.job.row_key, content, times)
+        key, checkpoint = self._key(self.role, model.name, model.endpoint, request), self.session.checkpoint
         if paid := checkpoint.reply(self.job, key):
-            activity.clock.add(paid.work_s)
+            self.activity.clock.add(paid.work_s)
             self.last_remembered = True
             return paid.reply
         if self.session.planned is not None:
             self.session.planned(self.role, model.estimate(request))
-            raise Halted("planning", "A plan makes no call.")
-        activity.clock.call_started()
+        self._pause_for_call()
         try:
             reply = await model.call(request, self.role)
         except BaseException as error:
-            activity.clock.call_ended(0)
-            if isinstance(error, Fault | Halted) and not isinstance(error, Rejected):
-                activity.outage = activity.outage or error
+            self._call_failed(error)
             raise
-        work_s = activity.clock.call_ended(reply.latency_s)
+        work_s = self.activity.clock.call_ended(reply.latency_s)
         checkpoint.keep_reply(self.job, key, PaidReply(self.role, model.name, reply, work_s))
         self.last_remembered = False
         return reply
+
+    def _key(self, *content: Any) -> int:
+        """The same request made twice for one job is two calls, each with its own reply."""
+        asked, request = self.activity.asked, fingerprint(*content)
+        asked[request] = asked.get(request, 0) + 1
+        return fingerprint(self.job.row_key, request, asked[request])
+
+    def _pause_for_call(self) -> None:
+        if self.session.planned is not None:
+            raise Halted("planning", "A plan makes no call.")
+        if self.activity.is_over:
+            raise Halted("abandoned", "This task has ended.")
+        self.activity.clock.call_started()
+
+    def _call_failed(self, error: BaseException) -> None:
+        self.activity.clock.call_ended(0)
+        if isinstance(error, Fault | Halted) and not isinstance(error, Rejected):
+            self.activity.outage = self.activity.outage or error

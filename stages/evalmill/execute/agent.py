@@ -33,6 +33,10 @@ class Agent(ABC):
     def verify(self, models: Models) -> None:  # noqa: B027
         """Raise UsageError if it could not work, say for want of a key. Called only if it has work."""
 
+    def components(self) -> dict[str, Any]:
+        """The configuration of its parts, for the manifest."""
+        return {}
+
     def opened(self, models: Models) -> AbstractAsyncContextManager[Any]:
         """Held for as long as it has work."""
         return nullcontext()

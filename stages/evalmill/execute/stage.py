@@ -88,6 +88,7 @@ class Executor:
                 outcome = self._sort(error)
             finally:
                 del self._running[scope]
+                ctx.activity.is_over = True
         if outcome is None:
             outcome = AgentFault(
                 "timeout", f"The agent had not answered after {self._timeout_s:g} s of work."

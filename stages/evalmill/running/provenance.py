@@ -43,6 +43,7 @@ def next_manifest(work: Work, reuse: Reuse, previous: Manifest | None) -> Manife
         work.variants,
         judge={"models": grader.models, "self_judged": grader.self_judged, "identity": plain(work.judging)},
         endpoints=(order.continues.endpoints if order.continues else {}) | work.endpoints,
+        components=plain(work.components) or (order.continues.components if order.continues else {}),
         import_paths=[str(folder) for folder in project_folders],
         script=_script() if unnamed else order.continues.script if order.continues else None,
     )

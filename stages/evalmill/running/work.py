@@ -43,11 +43,16 @@ class Work:
         self.agents = self._agents()
         self.grader = Grader(settings, next(iter(settings.models), None))
 
+    @property
+    def components(self) -> dict[str, Any]:
+        """For the manifest."""
+        return {name: config for agent in self.agents for name, config in agent.components().items()}
+
     def _agents(self) -> list[Agent]:
         order, settings = self.order, self.settings
         if order.continues and order.stored_answers_only and settings.agent != RECORDED:
             return [StoredAgent(variant) for variant in order.continues.variants]
-        return build_agents(settings, self._endpoints(settings.models), settings.seed)
+        return build_agents(settings, self._endpoints(settings.models))
 
     def _endpoints(self, names: Iterable[str]) -> dict[str, str]:
         return {name: self.order.endpoints.get(name) or self.models.get(name).endpoint for name in names}

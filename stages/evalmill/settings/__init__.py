@@ -8,11 +8,23 @@ from evalmill.settings.folder import DisplaySettings, FolderSettings
 from evalmill.settings.gates import GateSettings
 from evalmill.settings.judging import JudgeSettings
 from evalmill.settings.limits import LimitSettings
+from evalmill.settings.remote import RemoteSettings
+from evalmill.settings.scale import ScaleSettings
+from evalmill.settings.tools import ToolSettings
 
 
 @dataclass(frozen=True, kw_only=True)
 class Settings(
-    CaseSettings, AgentSettings, JudgeSettings, LimitSettings, GateSettings, FolderSettings, DisplaySettings
+    CaseSettings,
+    AgentSettings,
+    RemoteSettings,
+    ToolSettings,
+    JudgeSettings,
+    LimitSettings,
+    ScaleSettings,
+    GateSettings,
+    FolderSettings,
+    DisplaySettings,
 ):
     pass
 
@@ -20,7 +32,7 @@ class Settings(
 GROUPS = Settings.__bases__
 
 CHANGEABLE = {
-    "resume": (LimitSettings, GateSettings, DisplaySettings),
-    "rejudge": (JudgeSettings, LimitSettings, GateSettings, DisplaySettings),
+    "resume": (LimitSettings, ScaleSettings, GateSettings, DisplaySettings),
+    "rejudge": (JudgeSettings, LimitSettings, ScaleSettings, GateSettings, DisplaySettings),
 }
 """What each command that continues a run may change about it."""

@@ -1,5 +1,7 @@
 """The replies and answers that have been paid for."""
 
+from typing import Any
+
 import msgspec
 
 from evalmill.jsonio import encode
@@ -17,11 +19,19 @@ class PaidReply(Record, frozen=True):
     """What it added to its task's clock: less than its latency where it overlapped another call."""
 
 
+class Step(Record, frozen=True):
+    """The outcome of any other costly step, such as a tool call or a request to an agent's server."""
+
+    value: Any
+    work_s: float
+
+
 class Entry(Record, frozen=True):
     """One value in the checkpoint. Exactly one field is set."""
 
     reply: PaidReply | None = None
     answer: Trace | None = None
+    step: Step | None = None
 
 
 _decode = msgspec.json.Decoder(Entry).decode
@@ -44,6 +54,13 @@ class Checkpoint:
     def answer(self, job: Job) -> Trace | None:
         value = self.memory.get(job.row_key, job.answer_key)
         return _decode(value).answer if value else None
+
+    def step(self, job: Job, key: int) -> Step | None:
+        value = self.memory.get(job.row_key, key)
+        return _decode(value).step if value else None
+
+    def keep_step(self, job: Job, key: int, step: Step) -> None:
+        self._keep(job, key, Entry(step=step))
 
     def keep_reply(self, job: Job, key: int, paid: PaidReply) -> None:
         self._keep(job, key, Entry(reply=paid))

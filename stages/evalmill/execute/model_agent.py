@@ -1,0 +1,35 @@
+"""A model as the agent."""
+
+from typing import Any
+
+from evalmill.context import Context
+from evalmill.errors import UsageError
+from evalmill.execute.agent import Agent
+from evalmill.models import Models
+from evalmill.records import Task
+from evalmill.settings import Settings
+
+
+def sampling_params(settings: Settings) -> dict[str, Any]:
+    named = {name: getattr(settings, name) for name in ("max_tokens", "temperature", "top_p", "top_k")}
+    return {name: value for name, value in named.items() if value is not None} | settings.params
+
+
+class ModelAgent(Agent):
+    concurrency = 1
+
+    def __init__(self, model: str, endpoint: str, settings: Settings) -> None:
+        self.name = model
+        self.models = (model,)
+        self._system = settings.system
+        self._params = sampling_params(settings)
+        if reserved := {"model", "messages", "system", "stream", "n"} & settings.params.keys():
+            raise UsageError(f"--param cannot set {min(reserved)!r}, which evalmill sets itself. Remove it.")
+        shaping = {"model": model, "endpoint": endpoint, "system": self._system, "version": settings.version}
+        self.identity = {name: value for name, value in shaping.items() if value is not None} | self._params
+
+    def verify(self, models: Models) -> None:
+        models.get(self.name).verify(self._params)
+
+    async def answer(self, task: Task, ctx: Context) -> str:
+        return (await ctx.chat(self.name, task.input, system=self._system, **self._params)).text
