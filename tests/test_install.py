@@ -60,7 +60,7 @@ def installed(request, tmp_path_factory, monkeypatch):
 def passed_in(folder):
     results = pd.read_parquet(f"{folder}/results")
     query = f"SELECT count(*), count(*) FILTER (status = 'passed') FROM '{folder}/results/*.parquet'"
-    counts = duckdb.sql(query).fetchone()
+    [counts] = duckdb.sql(query).fetchall()
     assert counts == (len(results), (results.status == "passed").sum())
     return counts
 

@@ -86,5 +86,5 @@ def test_a_prompt_past_its_context_costs_only_that_task(evalmill, llama, model):
     done = evalmill("run", "cases.jsonl", *options, env=environment(llama))
     results = pd.read_parquet("run/results").set_index("task_id")
     assert results.output["short"], done.stderr
-    assert results.attempts["long"] == 1
+    assert (results.status["long"], results.attempts["long"]) == ("error", 1)
     assert "context" in results.error_message["long"]
