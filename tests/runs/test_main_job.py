@@ -12,7 +12,7 @@ import pytest
 
 from evalmill import Context, Eval, Task, UsageError, judge
 from evalmill.standin import Response
-from support.runs import JUDGED, rows, sum_cases, write_cases
+from support.driving import JUDGED, rows, sum_cases, write_cases
 
 CONTRACT_COLUMNS = """variant task_id repeat status score input expected output category metadata scores error_stage
 error_kind error_message finish_reason latency_s attempts input_tokens output_tokens cached_tokens reasoning_tokens

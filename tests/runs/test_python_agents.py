@@ -10,7 +10,7 @@ import pytest
 from evalmill import Eval, Task, UsageError
 from evalmill.source import source_fingerprint
 from evalmill.standin import Response
-from support.runs import calls_made, rows, sum_cases, write_cases
+from support.driving import calls_made, rows, sum_cases, write_cases
 
 ECHO = [{"id": "a", "input": "hi", "expected": "hi"}]
 

@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 
 from evalmill import Eval, UsageError, rejudge, resume
 from evalmill.standin import Response
-from support.runs import JUDGED, calls_made, rows, stable_rows, sum_cases, write_cases
+from support.driving import JUDGED, calls_made, rows, stable_rows, sum_cases, write_cases
 
 OPTIONS = {"model": "openai/agent", "judge_model": "openai/judge", "checks": ["number", "judge"]}
 PRICES = {"openai/agent": "1,2", "openai/judge": "1,2"}
