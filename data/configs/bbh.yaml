@@ -8,6 +8,6 @@ template: |-
 
   Think step by step. End your reply with "So the answer is X.", with no formatting. If the options have
   letters, X is the letter in brackets, such as (A).
-# The rest of the line after the last "the answer is", less one final full stop.
-extract: '(?i)the answer is:?\s*((?:(?!the answer is).)*?)\.?[ \t\r]*(?:\n|\Z)'
+# The text after the last "the answer is", less one final full stop.
+extract: '(?s)\A.*the answer is\s*(.*?)\.?\s*\Z'
 check: exact

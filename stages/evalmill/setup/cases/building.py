@@ -1,28 +1,20 @@
-"""A row becomes a task. Roles are worked out once for each shape of row, not for each row."""
+"""A row of any kind becomes a task: a dict, an EvalView case, a Task, a list or bare text."""
 
-from collections.abc import Callable
-from operator import itemgetter
-from pathlib import Path
 from typing import Any
 
-from msgspec.structs import force_setattr, replace
+from msgspec.structs import replace
 
 from evalmill.errors import UsageError
-from evalmill.records import Expectation, Task, text_of
-from evalmill.setup.cases.images import looks_like_image
-from evalmill.setup.cases.messages import input_of, is_messages, turns_of, with_images
-from evalmill.setup.cases.roles import ABSENT, FILE_NAME, Roles, follow, key_for, listed, normal, split_path
+from evalmill.records import Task
+from evalmill.setup import evalview
+from evalmill.setup.cases.layout import TURNS_DIFFER, Built, Layout, Row
+from evalmill.setup.cases.messages import is_messages
+from evalmill.setup.cases.roles import Roles
 from evalmill.setup.cases.rows import Rows
-from evalmill.setup.cases.values import as_text, data, not_text, repeat_of, scalar_text, tags_of, unpacked
-
-Row = dict[str, Any]
-Getter = Callable[[Row], Any]
-Built = tuple[Task, Any]
-"""A task of our own making, which may still be changed, and the content that names it if it has no id."""
 
 _MAX_SHAPES = 512
-_CONTEXT = ("environment_data", "user_data", "protocol")
-_EVALVIEW_KEYS = frozenset({"name", "thresholds", "turns"})
+_EVALVIEW_KEYS = frozenset({"name", "thresholds"})
+_TASK_ROLES = ("id", "expected", "category", "metadata", "tags")
 
 
 class Builder:
@@ -35,8 +27,8 @@ class Builder:
         if type(row) is not dict:
             return self._from_other(row)
         keys = tuple(row)
-        if not _EVALVIEW_KEYS.isdisjoint(keys) and not self._rows.cells and (task := _evalview_task(row)):
-            return self._adopt(task, row)
+        if not _EVALVIEW_KEYS.isdisjoint(keys) and evalview.is_case(row):
+            return self._from_evalview(row)
         layout = self._layouts.get(keys)
         if layout is None:
             if len(self._layouts) == _MAX_SHAPES:
@@ -46,236 +38,25 @@ class Builder:
 
     def _from_other(self, row: Any) -> Built:
         if isinstance(row, Task):
-            return self._from_task(row)
+            return self._from_task(row, {})
         if isinstance(row, list) and not is_messages(row):
             return self.build({str(position): value for position, value in enumerate(row, 1)})
         if row is None:
             raise UsageError("the case is null. Remove it.")
         return self.build({"input": row})
 
-    def _from_task(self, task: Task) -> Built:
+    def _from_task(self, task: Task, named: Row) -> Built:
         """A Task's main fields pass through the same checks, template and extraction as a row's."""
-        names = ("id", "input", "expected", "category", "metadata", "tags", "output", "repeat")
-        row = {name: getattr(task, name) for name in names[: None if self._roles.recorded else -2]}
-        built, content = self.build(row)
+        names = _TASK_ROLES + (("output", "repeat") if self._roles.recorded else ())
+        row = {name: value for name in names if (value := getattr(task, name)) not in (None, (), {})}
+        built, content = self.build({"input": task.input} | row | named)
+        if task.turns and built.input != task.turns[0].input:
+            raise UsageError(TURNS_DIFFER)
         own = {name: getattr(task, name) for name in ("context", "turns", "route", "scoring")}
-        return replace(built, expectations=built.expectations + task.expectations, **own), content
+        built = replace(built, expectations=built.expectations + task.expectations, **own)
+        return built, [turn.input for turn in task.turns] or content
 
-    def _adopt(self, task: Task, row: Row) -> Built:
-        if not self._roles.recorded:
-            return task, task.input
-        key, below = self._roles.locate("output", row)
-        if key is None or (output := follow(row[key], below)) is ABSENT:
-            raise UsageError(self._roles.missing("output", row))
-        self._roles.unseen.discard("output")
-        return replace(task, output=scalar_text(output, "output"), repeat=0), task.input
-
-
-def _evalview_task(row: Row) -> Task | None:
-    return None
-
-
-class Layout:
-    """How to read the rows that have one set of keys."""
-
-    def __init__(self, keys: tuple[str, ...], rows: Rows, roles: Roles) -> None:
-        self._keys, self._roles, self._cells = keys, roles, rows.cells
-        self._folder = rows.path.parent if rows.path else Path()
-        self._file = rows.path.name.removesuffix(".gz").rpartition(".")[0] if rows.path else None
-        self._taken: set[str] = set()
-        roles.first_keys = roles.first_keys or keys
-        self._turns = key_for("turns", keys)
-        self._fields = {path: self._field(path) for path in roles.template.paths} if roles.template else None
-        self._input = None if self._fields else self._role("input", needed=self._turns is None)
-        self._id = self._role("id", needed="id" in roles.paths)
-        self._expected = self._role("expected")
-        self._category = self._role("category")
-        self._tags = self._role("tags")
-        self._output = self._role("output", needed=True) if roles.recorded else None
-        self._repeat = self._role("repeat") if roles.recorded else None
-        self._image_key = roles.locate("image", keys)[0]
-        self._image = self._role("image", take=False)
-        self._nested = [key for key in keys if normal(key) in ("metadata", "evaluation_data", *_CONTEXT)]
-        self._others = [key for key in keys if key not in self._taken]
-        self._edits_expected = bool(roles.extract or roles.settings.split_expected)
-        self._has_extras = bool(self._nested or self._tags or self._image or self._turns)
-
-    def build(self, row: Row) -> Built:
-        given = content = self._input(row) if self._input else None
-        if type(given) is not str or not given or given.isspace() or given[0] == "[":
-            given, content = self._read_input(given, row)
-        name = self._id(row) if self._id else ""
-        category = self._category(row) if self._category else None
-        metadata = {}
-        for key in self._others:
-            value = row[key]
-            metadata[key] = value if type(value) is str else data(value)
-        task = Task(
-            given,
-            None,
-            name.strip() if type(name) is str else _label(name, "id") or "",
-            (category.strip() or None) if type(category) is str else _label(category, "category"),
-            metadata,
-        )
-        if self._expected:
-            expected = self._expected(row)
-            if type(expected) is not str or not expected or expected.isspace() or self._edits_expected:
-                expected = self._read_expected(expected, task)
-            force_setattr(task, "expected", expected)
-        if self._output:
-            output = self._output(row)
-            force_setattr(task, "output", output if type(output) is str else self._read_output(output))
-            force_setattr(task, "repeat", self._read_repeat(self._repeat(row)) if self._repeat else 0)
-        return self._add_extras(task, content, row) if self._has_extras else (task, content)
-
-    def _role(self, role: str, *, needed: bool = False, take: bool = True) -> Getter | None:
-        roles = self._roles
-        if roles.paths.get(role) == FILE_NAME:
-            roles.unseen.discard(role)
-            return lambda row: self._file
-        key, below = roles.locate(role, self._keys)
-        if key is None:
-            if needed:
-                raise UsageError(roles.missing(role, self._keys))
-            return None
-        if not below:
-            roles.unseen.discard(role)
-            self._taken.update([key] if take else [])
-            return itemgetter(key)
-
-        def nested(row: Row) -> Any:
-            parent = unpacked(row[key])
-            if (value := follow(parent, below)) is not ABSENT:
-                roles.unseen.discard(role)
-                return value
-            if needed:
-                inner = [f"{key}.{name}" for name in parent] if isinstance(parent, dict) else self._keys
-                raise UsageError(roles.missing(role, inner))
-            return None
-
-        return nested
-
-    def _field(self, path: str) -> Getter:
-        key, below = split_path(path, self._keys)
-        if path == "input" and (key is None or "input" in self._roles.paths):
-            return self._role("input", needed=True) or itemgetter(path)
-        if path == FILE_NAME:
-            return lambda row: self._file
-        if key is None:
-            raise UsageError(
-                f"--template uses {{{path}}}, but the fields are {listed(self._keys)}. "
-                "If those braces are only text, put a backslash before them."
-            )
-        if self._roles.paths.get("input") == path:
-            self._roles.unseen.discard("input")
-        return (lambda row: follow(unpacked(row[key]), below)) if below else itemgetter(key)
-
-    def _read_input(self, given: Any, row: Row) -> tuple[Any, Any]:
-        if self._fields:
-            return self._fill(self._fields, row)
-        if self._turns and not given and (turns := turns_of(row[self._turns])):
-            given = turns[0].input
-        elif self._cells and is_messages(messages := unpacked(given)):
-            given = messages
-        given = input_of(given, self._folder)
-        return given, given
-
-    def _fill(self, fields: dict[str, Getter], row: Row) -> tuple[Any, Any]:
-        assert self._roles.template
-        texts = {}
-        for path, get in fields.items():
-            value = get(row)
-            if value is ABSENT or is_messages(value):
-                found = "is missing here" if value is ABSENT else "is a message list, not text"
-                raise UsageError(f"{{{path}}} in --template {found}.")
-            texts[path] = "" if value is None else as_text(value)
-        values = list(texts.values())
-        input_of("".join(values), self._folder)
-        # The id follows the row's values, not the template, so that runs of two prompts can be paired.
-        return self._roles.template.fill(texts), values[0] if len(values) == 1 else values
-
-    def _read_expected(self, value: Any, task: Task) -> str | list[str] | None:
-        if isinstance(value, dict) and value.get("type") in ("comparison", "behavior"):
-            description = value.get("description")
-            if not isinstance(description, str) or not description.strip():
-                raise UsageError(f"an expected output of type {value['type']!r} needs a `description`.")
-            if value["type"] == "behavior":
-                behavior = Expectation("behavior", {"description": str(description)})
-                force_setattr(task, "expectations", (behavior,))
-                return None
-            value = description
-        if value is None or (self._cells and not value.strip()):
-            return None
-        answers = self._edited(self._answers(value))
-        return answers[0] if len(answers) == 1 and not isinstance(value, list) else answers or None
-
-    def _answers(self, value: Any) -> list[str]:
-        items = value if isinstance(value, list) else [value]
-        if self._roles.structured and not (items and all(type(item) is str for item in items)):
-            return [as_text(value)]
-        for item in items:
-            if isinstance(item, dict | list):
-                raise UsageError(f"{not_text(item, 'expected')} To compare it as data, use --check json.")
-        return [as_text(item) for item in items if item is not None]
-
-    def _edited(self, answers: list[str]) -> list[str]:
-        if extract := self._roles.extract:
-            answers = [extract(answer) for answer in answers]
-        if separator := self._roles.settings.split_expected:
-            answers = [part.strip() for answer in answers for part in answer.split(separator) if part.strip()]
-        return answers
-
-    def _read_output(self, value: Any) -> str | None:
-        last = value[-1] if is_messages(value) else value
-        if isinstance(last, dict) and last.get("role") == "assistant":
-            return text_of(input_of([last], self._folder)[0])  # type: ignore[arg-type]
-        return (
-            as_text(value) if self._roles.structured and value is not None else scalar_text(value, "output")
-        )
-
-    def _read_repeat(self, value: Any) -> int:
-        self._roles.has_tries |= value is not None
-        return value if type(value) is int and 0 <= value < 10**9 else repeat_of(value)
-
-    def _add_extras(self, task: Task, content: Any, row: Row) -> Built:
-        if self._nested:
-            self._add_nested(task, row)
-        if self._tags:
-            force_setattr(task, "tags", tags_of(self._tags(row)))
-        if self._turns and (turns := turns_of(row[self._turns])):
-            if turns[0].input != task.input:
-                raise UsageError("the input differs from the first of the `turns`. Give only the turns.")
-            del task.metadata[self._turns]
-            force_setattr(task, "turns", turns)
-            content = [turn.input for turn in turns]
-        images = unpacked(self._image(row)) if self._image else None
-        if images and ("image" in self._roles.paths or looks_like_image(images)):
-            task.metadata.pop(self._image_key or "", None)
-            force_setattr(task, "input", with_images(task.input, images, self._folder))
-            content = task.input
-        return task, content
-
-    def _add_nested(self, task: Task, row: Row) -> None:
-        """Spread a `metadata` field, and take MASEval's fields to where its benchmarks look for them."""
-        metadata = task.metadata
-        for key in self._nested:
-            if key not in metadata:
-                continue
-            name, value = normal(key), unpacked(metadata.pop(key))
-            if value is None or value == "":
-                continue
-            if name in _CONTEXT:
-                task.context[name] = value
-            elif name == "metadata" and isinstance(value, dict):
-                metadata |= value | metadata
-                spelt = row[key] if isinstance(row[key], dict) else value
-                if task.category is None and not isinstance(spelt.get("category"), dict | list):
-                    force_setattr(task, "category", _label(spelt.get("category"), "category"))
-                if value.get("tags"):
-                    force_setattr(task, "tags", tags_of(spelt["tags"]))
-            else:
-                metadata[name] = value
-
-
-def _label(value: Any, role: str) -> str | None:
-    return (scalar_text(value, role) or "").strip() or None
+    def _from_evalview(self, row: Row) -> Built:
+        roles = [*self._roles.paths, *(("output", "repeat") if self._roles.recorded else ())]
+        keys = {self._roles.locate(role, row)[0] for role in roles} - {"input", "expected"}
+        return self._from_task(evalview.to_task(row), {key: row[key] for key in row if key in keys})

@@ -7,6 +7,7 @@ import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
+from itertools import islice
 from pathlib import Path
 from typing import IO, Any
 
@@ -84,6 +85,12 @@ def open_text(path: Path, encoding: str) -> Iterator[IO[str]]:
         raise UsageError(
             f"--encoding {encoding} is not a text encoding. Try utf-8, utf-16 or cp1252."
         ) from None
+
+
+def quote_line(path: Path, encoding: str, number: int) -> str:
+    """A line for a message, with tabs and no-break spaces made visible."""
+    with open_text(path, encoding) as file:
+        return repr(next(islice(lines_of(file, path), number - 1, None), "").rstrip("\n")[:100])
 
 
 def lines_of(file: IO[str], path: Path) -> Iterator[str]:

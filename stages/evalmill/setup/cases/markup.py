@@ -11,7 +11,7 @@ import yaml
 from evalmill.errors import UsageError
 from evalmill.jsonio import well_formed
 from evalmill.setup.cases.documents import cases_in
-from evalmill.setup.cases.files import open_text
+from evalmill.setup.cases.files import open_text, quote_line
 from evalmill.setup.cases.roles import Roles
 from evalmill.setup.cases.rows import MAX_CASE_SIZE, MAX_DEPTH, MB, TOO_DEEP, Rows, Spelt, read_float
 from evalmill.setup.cases.values import tidy
@@ -44,7 +44,9 @@ def read_toml(path: Path, roles: Roles) -> Iterator[Rows]:
     except (RecursionError, UsageError):
         raise UsageError(f"{path}: {TOO_DEEP}") from None
     except ValueError as error:
-        raise UsageError(f"{path}: invalid TOML: {error}. Text such as 007 needs quotes.") from None
+        line = re.search(r"at line (\d+)", str(error))
+        near = f" in {quote_line(path, roles.settings.encoding, int(line[1]))}" if line else ""
+        raise UsageError(f"{path}: invalid TOML: {error}{near}. Correct it; text needs quotes.") from None
     cases = cases_in(document, path, roles)
     yield Rows(str(path), "case", [(0, document)] if cases is None else enumerate(cases, 1), path)
 
@@ -59,11 +61,11 @@ def _yaml_cases(path: Path, roles: Roles) -> Iterator[tuple[int, Any]]:
             events = yaml.parse(file, getattr(yaml, "CSafeLoader", yaml.SafeLoader))
             yield from _Composer(events, path).cases(roles)
         except yaml.MarkedYAMLError as error:
-            mark = error.problem_mark
-            place = f", line {mark.line + 1}, column {mark.column + 1}" if mark else ""
+            line = error.problem_mark.line + 1 if error.problem_mark else 1
             raise UsageError(
-                f"{path}{place}: invalid YAML ({error.problem}). Indent with spaces, and put quotes around "
-                "text that holds ': ' or starts with a symbol."
+                f"{path}, line {line}: invalid YAML ({error.problem}) in "
+                f"{quote_line(path, roles.settings.encoding, line)}. Indent with plain spaces, and put "
+                "quotes around text that holds ': ' or starts with a symbol."
             ) from None
         except yaml.YAMLError as error:
             raise UsageError(f"{path}: invalid YAML ({' '.join(str(error).split())}). Remove that.") from None

@@ -1,6 +1,7 @@
 """Which of a row's fields is its input, its expected value and so on."""
 
 import re
+import shlex
 from collections.abc import Callable, Collection, Iterable
 from functools import lru_cache
 from typing import Any
@@ -126,7 +127,7 @@ class Roles:
                 joining = ", or join them with --template" if role == "input" else ""
                 raise UsageError(
                     f"{' and '.join(map(repr, found))} could each be the {role}. "
-                    f"Choose one, as in --field {role}={_quoted(found[0])}{joining}."
+                    f"Choose one, as in --field {role}={shlex.quote(found[0])}{joining}."
                 )
             if found:
                 return found[0], ""
@@ -147,12 +148,6 @@ def _may_take_data(check: Any) -> bool:
     """True of the `json` check and of the user's own, in any of the ways that they are written."""
     name = next(iter(check), "") if isinstance(check, dict) else getattr(check, "kind", check)
     return not isinstance(name, str) or bool(re.fullmatch(r"(?s)json([=:].*)?|[^=]+:[\w.]+", name))
-
-
-def _quoted(name: str) -> str:
-    import shlex
-
-    return shlex.quote(name)
 
 
 def _extractor(pattern: str) -> Callable[[str], str]:

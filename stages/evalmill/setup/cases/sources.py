@@ -139,6 +139,8 @@ def _walk(folder: Path, seen: set[Path]) -> Iterator[Path]:
 
 def _entry(path: Path, seen: set[Path]) -> Iterator[Path]:
     """The case files at or under a path that a folder or a glob turned up, each once."""
+    if path.name == ".evalview" and (path / "test-cases").is_dir():
+        path /= "test-cases"
     real = Path(os.path.realpath(path))
     if real in seen or path.name.startswith((".", "~$")):
         return

@@ -37,11 +37,9 @@ def find_header(head: Sequence[Line], roles: Roles, name: str) -> Header:
         return _positional(filled[0], roles, name)
     candidates = [line for line in filled if roles.has_input([cell.strip() for cell in line[1]])]
     # A title may read "Prompt" too.
-    for number, cells in sorted(candidates, key=lambda line: _width(line[1]) == 1)[:1]:
-        above = [line for line in filled if line[0] < number and not line[1][0].startswith("#")]
-        set_apart = not above or above[-1][0] < number - 1 or _known(cells) > 1
-        if all(_width(other) < _width(cells) for _, other in above) or (set_apart and len(above) < 4):
-            return Header(_names(cells, f"{name}, header"), number, cells)
+    best = min(candidates, key=lambda line: _width(line[1]) == 1, default=None)
+    if best and _only_titles_above(best, head) and ("input" in roles.paths or not _is_sentence(best[1][0])):
+        return Header(_names(best[1], f"{name}, header"), *best)
     wanted = f"--field input={roles.paths['input']}" if "input" in roles.paths else "an input"
     raise NoHeader(
         f"{name}: found no header with {wanted}; the first row is {listed(filled[0][1])}. If that is the "
@@ -54,21 +52,31 @@ def is_positional(roles: Roles) -> bool:
     return bool(roles.input_paths) and all(path.isdecimal() for path in roles.input_paths)
 
 
+def _only_titles_above(header: Line, head: Sequence[Line]) -> bool:
+    above = [cells for number, cells in head if number < header[0] and not "".join(cells).startswith("#")]
+    widest = _width(header[1]) - 1
+    if above and not _width(above[-1]):  # set apart by a blank row
+        widest = max(widest, 2)
+    return all(_width(cells) <= widest for cells in above) or (len(above) < 4 and _is_header(header[1]))
+
+
+def _is_sentence(cell: str) -> bool:
+    """A case in the first row may hold the word "input" too, but it rarely starts with a name."""
+    return len(cell.split()) > 6 or (len(cell.split()) > 2 and cell.rstrip().endswith(("?", ".")))
+
+
 def _width(cells: Cells) -> int:
     return sum(bool(cell.strip()) for cell in cells)
 
 
-def _known(cells: Cells) -> int:
-    return len({normal(cell) for cell in cells if len(cell) < 40} & ROLE_NAMES)
-
-
 def _is_header(cells: Cells) -> bool:
-    return _known(cells) > 1 and any(normal(cell) in INPUT_NAMES for cell in cells)
+    known = {normal(cell) for cell in cells if len(cell) < 40} & ROLE_NAMES
+    return len(known) > 1 and not known.isdisjoint(INPUT_NAMES) and not _is_sentence(cells[0])
 
 
 def _given(first: Line, names: list[str], name: str) -> Header:
     number, cells = first
-    if list(map(normal, cells)) == list(map(normal, names)):
+    if [normal(cell) for cell in cells if cell] == list(map(normal, names)):
         return Header(_names(names, "--columns"), number, cells)
     if _is_header(cells):
         raise UsageError(f"{name} has a header of its own ({listed(cells)}). Remove it, or --columns.")

@@ -1,5 +1,6 @@
 """A field's value as the text or data that its role needs."""
 
+import enum
 import re
 from collections.abc import Mapping
 from typing import Any
@@ -44,12 +45,10 @@ def _decoded(value: bytes) -> Any:
 
 
 def _builtin(value: Any) -> Any:
-    import enum
-
     if isinstance(value, enum.Enum):
         return value.value
     if isinstance(value, str):
-        return str.__str__(value) + ""
+        return "".join(value)
     if isinstance(value, int):
         return int(value)
     if type(value).__name__ in ("float32", "float16"):  # as doubles, they would gain digits

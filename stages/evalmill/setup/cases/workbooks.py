@@ -2,14 +2,17 @@
 
 import datetime
 import re
+import warnings
 import zipfile
-import zlib
 from collections.abc import Iterator
+from contextlib import contextmanager
 from itertools import chain, islice
 from pathlib import Path
 from typing import IO, Any
 
-from python_calamine import CalamineError, CalamineWorkbook, SheetTypeEnum, SheetVisibleEnum
+from openpyxl import load_workbook
+from openpyxl.utils import range_boundaries
+from openpyxl.utils.escape import unescape
 
 from evalmill.errors import UsageError, did_you_mean
 from evalmill.setup.cases.documents import note_skipped
@@ -19,98 +22,139 @@ from evalmill.setup.cases.rows import MB, Rows
 from evalmill.setup.cases.tables import HEAD, Line, NoHeader, find_header, records
 
 MAX_UNPACKED = 1024 * MB
-MAX_CELLS = 25_000_000
-"""In the rectangle that a sheet's values span, all of which calamine allocates."""
+MAX_COLUMNS = 1024
+_MAX_ROWS = 2**20  # Excel's own
 
-_FILLED_CELL = re.compile(rb"""<(?:\w+:)?c\s(?:[^<>]*?\s)?r=["']([A-Za-z]+)(\d+)["'][^<>]*(?<!/)>""")
+_MERGED = re.compile(rb'<(?:\w+:)?mergeCell ref="([A-Z]{1,3}\d{1,7}:[A-Z]{1,3}\d{1,7})"')
+_NEVER_COMPUTED = re.compile(
+    rb'<c r="(\w+)"(?![^<>]*t="str")[^<>]*><f[^<>]*>[^<>]*</f>(?:<v ?/>|<v></v>)?</c>'
+)
+_DIGITS_FORMAT = re.compile(r"(0+)(?:\.(0+))?(%?)")
 
 
 def read_workbook(path: Path, roles: Roles) -> Iterator[Rows]:
-    with open_seekable(path) as file:
-        try:
-            _check_size(file, path)
-            file.seek(0)
-            yield from _sheets(CalamineWorkbook.from_filelike(file), path, roles)
-        except (CalamineError, zipfile.BadZipFile, zlib.error, NotImplementedError, RuntimeError) as error:
-            raise UsageError(
-                f"{path} is not a readable xlsx workbook ({error}). Save it again, without a password."
-            ) from None
-
-
-def _sheets(book: CalamineWorkbook, path: Path, roles: Roles) -> Iterator[Rows]:
     """Every visible sheet that has cases, or the one that `rows` names."""
-    sheets = [sheet for sheet in book.sheets_metadata if sheet.typ == SheetTypeEnum.WorkSheet]
-    names = [sheet.name for sheet in sheets if sheet.visible == SheetVisibleEnum.Visible]
-    if roles.rows:
-        if (chosen := key_for(roles.rows, book.sheet_names)) is None:
-            raise UsageError(f"{path} has no sheet {roles.rows!r}. {did_you_mean(roles.rows, names)}")
-        names = [chosen]
-    skipped, found = {}, False
-    for name in names:
-        place = f"{path}, sheet {name!r}" if len(sheets) > 1 else str(path)
-        lines = _lines(book.get_sheet_by_name(name))
-        head = list(islice(lines, HEAD))
-        try:
-            header = find_header(head, roles, place)
-        except NoHeader as error:
-            if head and any(normal(cell) in ROLE_NAMES - {"id", "category"} for cell in head[0][1]):
-                raise
-            skipped[place] = error
-            continue
-        found = found or bool(head)
-        yield Rows(place, "row", records(chain(head, lines), header, f"{place}, row"), path, cells=True)
+    with open_seekable(path) as file:
+        book = _load(file, path)
+        skipped, found = {}, False
+        for sheet in _chosen(book.worksheets, path, roles):
+            place = f"{path}, sheet {sheet.title!r}" if len(book.worksheets) > 1 else str(path)
+            lines = _lines(sheet, place)
+            head = list(islice(lines, HEAD))
+            try:
+                header = find_header(head, roles, place)
+            except NoHeader as error:
+                if any(normal(cell) in ROLE_NAMES - {"id", "category"} for cell in head[0][1]):
+                    raise
+                skipped[place] = error
+                continue
+            if header.names:
+                found = True
+                yield Rows(
+                    place, "row", records(chain(head, lines), header, f"{place}, row"), path, cells=True
+                )
     for place, reason in skipped.items():
         if not found:
             raise reason
         note_skipped(place)
 
 
-def _lines(sheet: Any) -> Iterator[Line]:
-    if sheet.start is None:
-        return
-    margin = [""] * sheet.start[1]
-    for number, values in enumerate(sheet.iter_rows(), 1):
-        cells = [value if type(value) is str else _shown(value) for value in values]
-        if any(cells):
-            yield number, margin + cells
+@contextmanager
+def _reading(place: str) -> Iterator[None]:
+    try:
+        with warnings.catch_warnings(action="ignore"):  # of styles and extensions, which we do not need
+            yield
+    except UsageError:
+        raise
+    except Exception as error:  # openpyxl lets through whatever a damaged part makes its parsers raise
+        raise UsageError(
+            f"{place} is not a readable xlsx workbook ({error}). Save it again, without a password."
+        ) from None
 
 
-def _shown(value: Any) -> str:
-    """A typed cell much as Excel shows it by default."""
-    if isinstance(value, bool):
-        return str(value).upper()
-    if isinstance(value, float):
-        return str(int(value)) if value.is_integer() and abs(value) < 1e16 else f"{value:.15g}"
-    if isinstance(value, datetime.time) and not value.second:
-        return value.isoformat("minutes")
-    return str(value)
-
-
-def _check_size(file: IO[bytes], path: Path) -> None:
-    with zipfile.ZipFile(file) as archive:
-        parts = archive.infolist()
-        unpacked = sum(part.file_size for part in parts)
-        check_expansion(path, unpacked, sum(part.compress_size for part in parts))
+def _load(file: IO[bytes], path: Path) -> Any:
+    with _reading(str(path)), zipfile.ZipFile(file) as archive:
+        unpacked = sum(part.file_size for part in archive.infolist())
+        check_expansion(path, unpacked, sum(part.compress_size for part in archive.infolist()))
         if unpacked > MAX_UNPACKED:
             raise UsageError(f"{path} unpacks to more than {MAX_UNPACKED // MB} MB. Save it as CSV.")
-        for part in parts:
-            with archive.open(part) as content:
-                columns, rows = _extent(content)
-            if columns * rows > MAX_CELLS:
+        return load_workbook(file, read_only=True, data_only=True, keep_links=False)
+
+
+def _chosen(sheets: list[Any], path: Path, roles: Roles) -> list[Any]:
+    if not roles.rows:
+        return [sheet for sheet in sheets if sheet.sheet_state == "visible"]
+    named = {sheet.title: sheet for sheet in sheets}
+    if (title := key_for(roles.rows, named)) is None:
+        raise UsageError(f"{path} has no sheet {roles.rows!r}. {did_you_mean(roles.rows, named)}")
+    return [named[title]]
+
+
+def _lines(sheet: Any, place: str) -> Iterator[Line]:
+    sheet.reset_dimensions()  # Some programs state them wrongly, and rows beyond would be lost.
+    with _reading(place):
+        merged = _merged_downwards(sheet, place)
+    rows = enumerate(sheet.iter_rows(max_row=_MAX_ROWS), 1)
+    spanning: dict[int, tuple[int, str]] = {}
+    width = 2
+    while True:
+        with _reading(place):
+            batch = [(number, list(map(_shown, row[:MAX_COLUMNS]))) for number, row in islice(rows, 256)]
+        if not batch:
+            return
+        for number, cells in batch:
+            if cells:
+                width = max(width, len(cells))
+                cells += [""] * (width - len(cells))
+                for column, last in merged.get(number, ()):
+                    spanning[column] = last, cells[column] if column < width else ""
+                for column, (last, text) in spanning.items():
+                    if text and number <= last:
+                        cells[column] = text
+            yield number, cells
+
+
+def _merged_downwards(sheet: Any, place: str) -> dict[int, list[tuple[int, int]]]:
+    """By first row, each such range's column and last row. A streamed sheet tells neither this nor which
+    empty cells are formulas, so both are read from its XML."""
+    merged: dict[int, list[tuple[int, int]]] = {}
+    with sheet._get_source() as xml:
+        rest = b""
+        while chunk := xml.read(MB):
+            text, rest = rest + chunk, chunk[-1024:]
+            if b"</f>" in text and (formula := _NEVER_COMPUTED.search(text)):
                 raise UsageError(
-                    f"{path}: a sheet spans {rows:,} rows by {columns:,} columns, more than {MAX_CELLS:,} "
-                    "cells. Delete stray cells far from the table, or save it as CSV."
+                    f"{place}, cell {formula[1].decode()}: the formula has never been computed. "
+                    "Open the workbook in a spreadsheet program and save it."
                 )
+            for span in _MERGED.findall(text) if b"mergeCell " in text else ():
+                column, first, _, last = range_boundaries(span.decode())
+                merged.setdefault(first, []).append((column - 1, last))
+    return merged
 
 
-def _extent(xml: IO[bytes]) -> tuple[int, int]:
-    letters, rows, rest = {b""}, 0, b""
-    while chunk := xml.read(MB):
-        cells = _FILLED_CELL.findall(rest + chunk)
-        letters.update(column.upper() for column, _ in cells)
-        rows = max([rows, *(int(row[:12]) for _, row in cells)])
-        rest = chunk[-512:]
-    columns = 0
-    for letter in max(letters, key=lambda name: (len(name), name))[:8]:
-        columns = columns * 26 + letter - ord("A") + 1
-    return columns, rows
+def _shown(cell: Any) -> str:
+    """A cell as text. A format may add zeros or a percent sign, but never round."""
+    value = cell.value
+    if value is None or isinstance(value, str):
+        return unescape(value).encode(errors="replace").decode() if value else ""
+    if isinstance(value, bool):
+        return str(value).upper()
+    if isinstance(value, int | float):
+        return _number(value, cell.number_format or "")
+    if isinstance(value, datetime.datetime):
+        return str(value).removesuffix(" 00:00:00")
+    return str(value).removesuffix(":00") if isinstance(value, datetime.time) else str(value)
+
+
+def _number(value: float, number_format: str) -> str:
+    digits, decimals, percent = "0", "", ""
+    if match := _DIGITS_FORMAT.fullmatch(number_format):
+        digits, decimals, percent = match.groups("")
+    value = value * 100 if percent else value
+    text = str(value) if isinstance(value, int) else f"{value:.15g}"
+    if "e" in text:
+        return text + percent
+    whole, _, fraction = text.partition(".")
+    fraction = fraction.ljust(len(decimals), "0")
+    return whole.zfill(len(digits) + (value < 0)) + (f".{fraction}" if fraction else "") + percent
