@@ -6,6 +6,7 @@ Import little beside it: on Linux a child's peak memory never reads below its pa
 import contextlib
 import json
 import os
+import resource
 import shutil
 import signal
 import subprocess
@@ -43,12 +44,21 @@ class Provider:
 @contextlib.contextmanager
 def provider(**options: object) -> Iterator[Provider]:
     """The stand-in in a process of its own, with `StandIn`'s options, such as `rpm=600, no_headers=True`."""
+    _allow_many_connections()
     command = [sys.executable, "-c", SERVE, json.dumps(options, default=str)]
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as server:
         url = server.stdout.readline().strip() if server.stdout else ""
         if not url:
             sys.exit("The stand-in provider did not start.")
         yield Provider(url)
+
+
+def _allow_many_connections() -> None:
+    """The usual limit of 1,024 open files is too low for the provider and its clients, which inherit this."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    wanted = 10_000 if hard == resource.RLIM_INFINITY else min(10_000, hard)
+    if 0 <= soft < wanted:
+        resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
 
 
 # It serves until its input closes, so it cannot outlive a benchmark that is killed.
