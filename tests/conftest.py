@@ -54,7 +54,9 @@ def evalmill():
 
     def run(*args, env=None):
         command = ["evalmill", *map(str, args)]
-        return subprocess.run(command, capture_output=True, text=True, env=os.environ | (env or {}), check=False)
+        return subprocess.run(
+            command, capture_output=True, text=True, env=os.environ | (env or {}), check=False
+        )
 
     return run
 
@@ -65,7 +67,12 @@ def sums(tmp_path):
 
     def write(count, name="sums.jsonl"):
         rows = (
-            {"id": f"sum-{a}", "input": f"What is {a} + 7?", "expected": str(a + 7), "category": f"group-{a % 4}"}
+            {
+                "id": f"sum-{a}",
+                "input": f"What is {a} + 7?",
+                "expected": str(a + 7),
+                "category": f"group-{a % 4}",
+            }
             for a in range(count)
         )
         (tmp_path / name).write_text("".join(json.dumps(row) + "\n" for row in rows))

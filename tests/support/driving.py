@@ -1,56 +1,60 @@
-"""Run folders written directly, for tests of what reads them."""
+"""Reading run folders as users do, and driving the real process."""
 
-from collections import defaultdict
+import json
+import subprocess
+import time
+from contextlib import contextmanager
 from pathlib import Path
 
-import pyarrow as pa
 import pyarrow.parquet as pq
 
-from evalmill.store.manifest import FORMAT_VERSION, Manifest, Variant, write_manifest
-from evalmill.store.schemas import RESULTS, TRACES
-
-STATUSES = {"P": "passed", "F": "failed", "E": "error"}
+UNSTABLE = {"latency_s", "attempts", "started_at"}
+JUDGED = ["--model", "openai/agent", "--judge-model", "openai/judge", "--check", "number", "--check", "judge"]
 
 
-def row(task, outcome="P", **columns):
-    """A result, whose outcome is P, F or E."""
-    trouble = {"error_stage": "execute", "error_kind": "server", "error_message": "HTTP 500"}
-    return {
-        "variant": "m",
-        "task_id": f"t{task}",
-        "repeat": 0,
-        "status": STATUSES[outcome],
-        "score": {"P": 1.0, "F": 0.0}.get(outcome),
-        "input": f"question {task}",
-        "metadata": "{}",
-        "scores": [],
-        "judge_cost_usd": 0.0,
-        **(trouble if outcome == "E" else {}),
-        **columns,
-    }
+def rows(folder, table="results"):
+    found = pq.read_table(f"{folder}/{table}").to_pylist()
+    return sorted(found, key=lambda row: (row["variant"], row["task_id"], row["repeat"], row.get("step", 0)))
 
 
-def rows(outcomes, **columns):
-    """A task for each letter of a text, or for each text of a list. A dot is a try with no row."""
+def stable_rows(folder, table="results"):
+    return [{name: row[name] for name in row.keys() - UNSTABLE} for row in rows(folder, table)]
+
+
+def write_cases(path, cases):
+    Path(path).write_text("".join(json.dumps(case) + "\n" for case in cases))
+    return path
+
+
+def sum_cases(count, start=0):
     return [
-        row(task, outcome, repeat=repeat, **columns)
-        for task, tries in enumerate(outcomes)
-        for repeat, outcome in enumerate(tries)
-        if outcome != "."
+        {"id": f"sum-{a}", "input": f"What is {a} + 7?", "expected": str(a + 7)} for a in range(start, count)
     ]
 
 
-def write_run(folder, results, *, total=None, traces=(), part_rows=1000, settings=None, **manifest):
-    folder = Path(folder)
-    for name, schema, table in (("results", RESULTS, results), ("traces", TRACES, list(traces))):
-        (folder / name).mkdir(parents=True, exist_ok=True)
-        for number, start in enumerate(range(0, len(table) or 1, part_rows)):
-            part = pa.Table.from_pylist(table[start : start + part_rows], schema)
-            with (folder / name / f"part-{number:06}.parquet").open("wb") as file:
-                pq.write_table(part, file)
-    counts = defaultdict(int)
-    for result in results:
-        counts[result["variant"]] += 1
-    variants = [Variant(name, total or count, {}) for name, count in (counts or {"m": 0}).items()]
-    write_manifest(folder, Manifest(FORMAT_VERSION, settings or {}, [], variants, **manifest))
-    return folder
+@contextmanager
+def calls_made(server):
+    """Counts the agent's and the judge's calls that the provider answered during the block."""
+    before, made = server.stats(), {}
+    yield made
+    after = server.stats()
+    made.update(
+        {role: after.get(f"{role}_ok", 0) - before.get(f"{role}_ok", 0) for role in ("agent", "judge")}
+    )
+
+
+@contextmanager
+def started(*args):
+    command = ["evalmill", *map(str, args)]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True) as process:
+        try:
+            yield process
+        finally:
+            process.kill()
+
+
+def wait_until(condition, seconds=60):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline, "waited in vain"
+        time.sleep(0.005)

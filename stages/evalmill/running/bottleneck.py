@@ -7,8 +7,8 @@ _CPU_BOUND = 0.7
 
 _ADVICE = {
     "setup": "Opening environments set the pace. Make that quicker, or allow more of them at once.",
-    "execute": "The agent's reply time set the pace, at {width} tasks at once. Raise --concurrency if it can.",
-    "judge": "Judging set the pace, at {width} tasks at once. Raise --concurrency, or use a quicker judge or check.",
+    "execute": "The agent's reply time set the pace, with {width} at once. Raise --concurrency if it can.",
+    "judge": "Judging set the pace, with {width} at once. Raise --concurrency, or use a quicker judge or check.",
     "aggregate": "Writing the results set the pace. Put --out on a faster disk.",
 }
 
