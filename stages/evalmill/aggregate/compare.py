@@ -5,6 +5,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from math import ceil
 from typing import Any, NamedTuple
 
+import duckdb
+
 from evalmill.aggregate import stats
 from evalmill.aggregate.pairing import Cell, Pairs, Tries, count_cells, pairs_query
 from evalmill.aggregate.parts import steadily
@@ -14,7 +16,7 @@ from evalmill.aggregate.summary import STAND_IN
 from evalmill.store.manifest import read_manifest
 
 # A summary is made inside the run's own process, whose memory has to stay flat. DuckDB spills the rest.
-_BRIEF_MEMORY_MB = 128
+_BRIEF_MEMORY_MB = 48
 
 _Rates = Counter[tuple[float, float]]
 """How many tasks there are with each (A's pass rate, B's)."""
@@ -46,17 +48,22 @@ def compare(a: Side, b: Side) -> dict[str, Any]:
                 "flipped": pairs.flipped(),
             }
 
-    return steadily([a.folder, b.folder], read) | _early_decision(a, b)
+    found = steadily([a.folder, b.folder], read) | {"stopped_early": False}
+    return found | _early_decision(a, b) if found["a"]["pending"] or found["b"]["pending"] else found
 
 
 def brief_comparison(a: Side, b: Side, alpha: float = stats.ALPHA) -> dict[str, Any]:
     """The verdict on B, and the figures that it rests on."""
 
-    def read() -> list[Cell]:
-        with connect(memory_mb=_BRIEF_MEMORY_MB) as db:
+    def read(memory_mb: int | None = _BRIEF_MEMORY_MB) -> list[Cell]:
+        with connect(memory_mb=memory_mb) as db:
             return count_cells(db, f"({pairs_query(a, b)})")
 
-    return _judge(a, b, steadily([a.folder, b.folder], read), alpha)
+    try:
+        cells = steadily([a.folder, b.folder], read)
+    except duckdb.OutOfMemoryException:  # A page of very long inputs cannot be spilled.
+        cells = steadily([a.folder, b.folder], lambda: read(None))
+    return _judge(a, b, cells, alpha)
 
 
 def _judge(a: Side, b: Side, cells: Sequence[Cell], alpha: float) -> dict[str, Any]:
@@ -189,6 +196,6 @@ def _early_decision(a: Side, b: Side) -> dict[str, Any]:
     """Where `--until-decided` ranked these two, the rows that it left pending do not unsettle that."""
     decision = read_manifest(a.folder).decision if a.folder.samefile(b.folder) else None
     if not decision or a.variant == b.variant or decision["best"] not in (a.variant, b.variant):
-        return {"stopped_early": False}
+        return {}
     verdict = "better" if decision["best"] == b.variant else "worse"
     return {"stopped_early": True, "verdict": verdict, "undecided_by_missing": False}

@@ -49,7 +49,8 @@ def _rate_gate(variant: dict[str, Any], minimum: float, complete: bool) -> Gate:
     if met is None:
         message = f"{name}: {wanted} is not settled while rows are missing."
     else:
-        message = f"{name}: {variant['pass_rate']:.6g} {'meets' if met else 'is below'} {wanted}."
+        finding = "meets" if met else "is below"
+        message = f"{name}: a pass rate of {variant['pass_rate']:.6g} {finding} {wanted}."
     return {
         "gate": "min_pass_rate",
         "variant": name,

@@ -9,16 +9,12 @@ from evalmill.aggregate.sql import Connection, connect, literal, source
 
 _TOOL_CHANGES_LISTED = 1000
 
-# Lists are costly, so sequences of tool calls are compared by a digest and listed only where they are shown.
+# Tries are matched by a hash of their keys, and sequences by a digest: texts and lists cost twice the time.
 # A try's tool calls have consecutive steps.
+_TRY = "hash(task_id, repeat)"
 _DIGESTS = """
-    SELECT task_id, repeat, bit_xor(hash(name || ' ' || (step - start))) AS digest FROM calls_{0}
-    JOIN (SELECT task_id, repeat, min(step) AS start FROM calls_{0} GROUP BY ALL) USING (task_id, repeat)
-    GROUP BY ALL
-"""
-_SEQUENCES = """
-    SELECT task_id, list(name ORDER BY step) AS names FROM calls_{0}
-    SEMI JOIN shown USING (task_id, repeat) GROUP BY ALL
+    SELECT try, bit_xor(hash(xor(hash(name), (step - start)::UBIGINT))) AS digest FROM calls_{0}
+    JOIN (SELECT try, min(step) AS start FROM calls_{0} GROUP BY ALL) USING (try) GROUP BY ALL
 """
 
 
@@ -51,29 +47,30 @@ def rows_of(side: Side, table: str = "results") -> str:
     return f"(FROM {source(side.folder, table)} WHERE variant = {literal(side.variant)})"
 
 
-def pairs_query(a: Side, b: Side, *, with_usage: bool = False) -> str:
-    """One row for each task of either side."""
+def pairs_query(a: Side, b: Side, *, in_full: bool = False) -> str:
+    """One row for each task of either side. Grouping both sides' rows takes less memory than a join."""
     # Variants of one run share their tasks, so their inputs need not be read.
     text = "0" if a.folder.samefile(b.folder) else "hash(input)"
-    measures = {
-        "rows": "count(*)",
-        "passes": "count_if(status = 'passed')",
-        "errors": "count_if(status = 'error')",
-    }
-    columns = [f"{measure}::INT AS {name}" for name, measure in measures.items()]
-    kept = [f"coalesce({side}.{name}, 0) AS {side}_{name}" for side in "ab" for name in measures]
-    for name in ("cost_usd", "latency_s") if with_usage else ():
-        known = f"bool_and(status = 'error' OR {name} IS NOT NULL)"
-        columns.append(
-            f"CASE WHEN {known} THEN avg(CASE WHEN status <> 'error' THEN {name} END) END AS {name}"
-        )
-        kept += [f"{side}.{name} AS {side}_{name}" for side in "ab"]
-    tasks = f"SELECT task_id, min({text}) AS input, {', '.join(columns)} FROM"
-    return f"""
-        SELECT task_id, {", ".join(kept)}, coalesce(a.input <> b.input, false) AS input_differs
-        FROM ({tasks} {rows_of(a)} GROUP BY task_id) a
-        FULL JOIN ({tasks} {rows_of(b)} GROUP BY task_id) b USING (task_id)
-    """
+    columns = f"task_id, status, cost_usd, latency_s, {text} AS input"
+    rows = " UNION ALL ".join(
+        f"SELECT '{name}' AS side, {columns} FROM {rows_of(side)}" for name, side in (("a", a), ("b", b))
+    )
+    measures = ["min(input) <> max(input) AND a_rows > 0 AND b_rows > 0 AS input_differs"]
+    for side in "ab":
+        for name, condition in (
+            ("rows", "true"),
+            ("passes", "status = 'passed'"),
+            ("errors", "status = 'error'"),
+        ):
+            measures.insert(
+                0, f"count(CASE WHEN side = '{side}' AND {condition} THEN 1 END)::INT AS {side}_{name}"
+            )
+        for name in ("cost_usd", "latency_s") if in_full else ():
+            # NaN spreads through a mean as a null does not, so one unknown try leaves its task unknown.
+            scored = f"CASE WHEN side = '{side}' AND status <> 'error' THEN coalesce({name}, 'nan') END"
+            measures.append(f"nullif(avg({scored}), 'nan') AS {side}_{name}")
+    key = "task_id" if in_full else "hash(task_id)"
+    return f"SELECT {key} AS task_id, {', '.join(measures)} FROM ({rows}) GROUP BY {key}"
 
 
 def count_cells(db: Connection, pairs: str) -> list[Cell]:
@@ -89,7 +86,7 @@ class Pairs:
 
     def __init__(self, db: Connection, a: Side, b: Side) -> None:
         self._db, self._a, self._b = db, a, b
-        db.execute(f"CREATE TEMP TABLE tasks AS {pairs_query(a, b, with_usage=True)}")
+        db.execute(f"CREATE TEMP TABLE tasks AS {pairs_query(a, b, in_full=True)}")
         db.execute("""
             CREATE TEMP VIEW paired AS
             SELECT *, b_passes / (b_rows - b_errors) - a_passes / (a_rows - a_errors) AS change
@@ -131,31 +128,42 @@ class Pairs:
         for name, side in (("a", self._a), ("b", self._b)):
             self._db.execute(f"""
                 CREATE TEMP TABLE calls_{name} AS
-                SELECT task_id, repeat, step, name FROM {rows_of(side, "traces")} WHERE kind = 'tool_call'
+                SELECT {_TRY} AS try, step, name FROM {rows_of(side, "traces")} WHERE kind = 'tool_call'
             """)
-        if not self._db.execute("FROM calls_a UNION ALL FROM calls_b LIMIT 1").fetchall():
+        count = self._find_changed_tries()
+        if not count:
             return {"changed": 0, "tasks": []}
-        self._db.execute(f"""
-            CREATE TEMP TABLE changed AS
-            SELECT task_id, min(repeat) AS repeat FROM (
-                SELECT task_id, repeat
-                FROM ({_DIGESTS.format("a")}) a FULL JOIN ({_DIGESTS.format("b")}) b USING (task_id, repeat)
-                WHERE a.digest IS DISTINCT FROM b.digest
-            )
-            SEMI JOIN paired USING (task_id)
-            SEMI JOIN (FROM {rows_of(self._a)} WHERE status <> 'error') USING (task_id, repeat)
-            SEMI JOIN (FROM {rows_of(self._b)} WHERE status <> 'error') USING (task_id, repeat)
-            GROUP BY ALL
-        """)
-        [(count,)] = self._db.execute("SELECT count(*) FROM changed").fetchall()
+        a, b = (
+            f"SELECT try, list(name ORDER BY step) AS names FROM calls_{name} "
+            "SEMI JOIN shown USING (try) GROUP BY ALL"
+            for name in "ab"
+        )
         listed = self._db.sql(f"""
-            WITH shown AS (FROM changed ORDER BY task_id LIMIT {_TOOL_CHANGES_LISTED})
-            SELECT task_id, repeat, coalesce(a.names, []) AS a, coalesce(b.names, []) AS b FROM shown
-            LEFT JOIN ({_SEQUENCES.format("a")}) a USING (task_id)
-            LEFT JOIN ({_SEQUENCES.format("b")}) b USING (task_id)
-            ORDER BY task_id
+            WITH shown AS (SELECT *, {_TRY} AS try FROM changed ORDER BY task_id LIMIT {_TOOL_CHANGES_LISTED})
+            SELECT task_id, repeat, coalesce(a.names, []) AS a, coalesce(b.names, []) AS b
+            FROM shown LEFT JOIN ({a}) a USING (try) LEFT JOIN ({b}) b USING (try) ORDER BY task_id
         """)
         return {"changed": count, "tasks": listed.to_arrow_table().to_pylist()}
+
+    def _find_changed_tries(self) -> int:
+        self._db.execute(f"""
+            CREATE TEMP TABLE differing AS
+            SELECT try FROM ({_DIGESTS.format("a")} UNION ALL {_DIGESTS.format("b")})
+            GROUP BY try HAVING bit_xor(digest) <> 0
+        """)
+        if not self._db.execute("FROM differing LIMIT 1").fetchall():
+            return 0
+        a, b = (
+            f"(SELECT task_id, repeat FROM {rows_of(side)} WHERE status <> 'error' AND {_TRY} IN (FROM differing))"
+            for side in (self._a, self._b)
+        )
+        [(count,)] = self._db.execute(f"""
+            CREATE TEMP TABLE changed AS
+            SELECT task_id, min(repeat) AS repeat FROM {a} JOIN {b} USING (task_id, repeat)
+            SEMI JOIN paired USING (task_id) GROUP BY ALL;
+            SELECT count(*) FROM changed
+        """).fetchall()
+        return int(count)
 
 
 def baseline_rates(baseline: str, variants: Sequence[str]) -> dict[str, dict[str, float]]:

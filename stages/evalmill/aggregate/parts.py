@@ -1,7 +1,7 @@
 """Reading and grouping a run's Parquet parts in flat memory."""
 
-import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -13,6 +13,7 @@ import pyarrow.parquet as pq
 from pyarrow import _acero, _compute
 
 from evalmill.errors import UsageError
+from evalmill_pipeline.columns import integers
 
 T = TypeVar("T")
 
@@ -36,9 +37,13 @@ def steadily(folders: Sequence[Path], read: Callable[[], T]) -> T:
     return read()
 
 
-def _stamps(folders: Sequence[Path]) -> list[int]:
-    tables = [folder / table for folder in folders for table in ("results", "traces")]
-    return [table.stat().st_mtime_ns for table in tables if table.is_dir()]
+def _stamps(folders: Sequence[Path]) -> set[tuple[Path, int, int]]:
+    stamps = set()
+    for folder in folders:
+        for part in (*list_parts(folder, "results"), *list_parts(folder, "traces")):
+            with suppress(FileNotFoundError):
+                stamps.add((part, (facts := part.stat()).st_size, facts.st_mtime_ns))
+    return stamps
 
 
 def read_batches(parts: Sequence[Path], columns: Sequence[str]) -> Iterator[pa.Table]:
@@ -68,14 +73,8 @@ def _read_part(part: Path, columns: Sequence[str]) -> Iterator[pa.RecordBatch]:
 def compute(function: str, *arguments: Any, **options: Any) -> Any:
     """Call one of Arrow's compute functions. Options are given as `OptionsClass=argument`."""
     built = [getattr(_compute, name)(value) for name, value in options.items()]
-    return _compute.call_function(function, [_operand(argument) for argument in arguments], *built)
-
-
-def _operand(value: Any) -> Any:
-    if isinstance(value, int):
-        data = pa.py_buffer(value.to_bytes(8, sys.byteorder, signed=True))
-        return pa.Array.from_buffers(pa.int64(), 1, [None, data])[0]
-    return value
+    operands = [integers([each])[0] if isinstance(each, int) else each for each in arguments]
+    return _compute.call_function(function, operands, *built)
 
 
 def where(table: pa.Table, mask: pa.ChunkedArray) -> pa.Table:

@@ -1,6 +1,7 @@
 """A run folder, as Python sees it."""
 
 import os
+from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
@@ -64,7 +65,11 @@ class Run:
         def answer() -> pa.Table:
             with connect(self._folder) as connection:
                 rows = connection.sql(sql)  # None for a statement that selects nothing, such as COPY
-                return pa.Table.from_arrays([], names=[]) if rows is None else rows.to_arrow_table()
+                return (
+                    pa.Table.from_arrays([], names=[])
+                    if rows is None
+                    else _plain_numbers(rows.to_arrow_table())
+                )
 
         if not sql.strip():
             raise UsageError("The query is empty. Try: SELECT status, count(*) FROM results GROUP BY ALL")
@@ -90,6 +95,17 @@ class Run:
         from evalmill.aggregate.reports.html import notebook_html
 
         return notebook_html(self.summary)
+
+
+def _plain_numbers(table: pa.Table) -> pa.Table:
+    """DuckDB's sum of integers is a decimal, which JSON and pandas would not treat as a number."""
+    for at, field in enumerate(table.schema):
+        if pa.types.is_decimal(field.type):
+            with suppress(pa.ArrowInvalid):  # It is beyond 64 bits.
+                table = table.set_column(
+                    at, field.name, table[at].cast("float64" if field.type.scale else "int64")
+                )
+    return table
 
 
 def load(path: str | os.PathLike[str]) -> Run:

@@ -24,9 +24,14 @@ def source(folder: Path, table: str) -> str:
     parts = list_parts(folder.absolute(), table)
     if not parts:
         raise UsageError(f"{folder / table} holds no Parquet file. Restore it, or name another run.")
-    names = ", ".join(literal(glob.escape(str(part))) for part in parts)
+    names = ", ".join(literal(_pattern(part)) for part in parts)
     # A folder named like `variant=a` would otherwise be read as a column.
     return f"read_parquet([{names}], hive_partitioning = false)"
+
+
+def _pattern(part: Path) -> str:
+    # In a pattern DuckDB takes a backslash for a separator, so a real one is spelt "none of the others".
+    return glob.escape(part.as_posix()).replace("\\", "[!]-\x7f\x01-[]")
 
 
 @contextmanager
@@ -43,7 +48,10 @@ def connect(folder: Path | None = None, *, memory_mb: int | None = None) -> Iter
             config |= {"memory_limit": f"{memory_mb}MB", "threads": "1"}
         with duckdb.connect(config={**config}) as connection:
             connection.execute("SET enable_progress_bar = false")
-            if folder:
-                for table in ("results", "traces"):
-                    connection.execute(f"CREATE VIEW {table} AS FROM {source(folder, table)}")
-            yield connection
+            try:
+                if folder:
+                    for table in ("results", "traces"):
+                        connection.execute(f"CREATE VIEW {table} AS FROM {source(folder, table)}")
+                yield connection
+            except (duckdb.InvalidInputException, duckdb.IOException) as error:
+                raise UsageError(str(error)) from error  # It names the file that is damaged.

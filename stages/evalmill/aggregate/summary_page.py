@@ -220,9 +220,7 @@ def _cautions(summary: Data) -> Iterator[Line]:
                 f"{each['variant']}: no answer could be extracted from {counted(count, 'output')}.", "warning"
             )
         if count := each["flaky"]:
-            yield Line(
-                f"{each['variant']}: {counted(count, 'flaky task')}, passed on some tries and failed on others."
-            )
+            yield Line(f"{each['variant']}: {counted(count, 'flaky task')}, with both passes and failures.")
 
 
 def _work(summary: Data) -> Iterator[Line]:

@@ -1,0 +1,287 @@
+import json
+import random
+import shutil
+import subprocess
+import sys
+import threading
+from pathlib import Path
+
+import pandas as pd
+import pytest
+from pytest import approx
+
+import evalmill as mill
+from evalmill.aggregate import parts
+from evalmill.aggregate.summary import summarize
+from evalmill.settings.gates import GateSettings
+from evalmill.store.manifest import Invocation, Spend
+from support.runs import row, rows, write_run
+
+
+def summary_of(results, gate=None, **options):
+    return summarize(write_run("run", results, **options), GateSettings(min_pass_rate=gate))
+
+
+def figures(results, **options):
+    return summary_of(results, **options)["variants"][0]
+
+
+def test_errors_are_no_verdicts_and_meet_no_gate():
+    summary = summary_of(rows("P" + "E" * 9), gate=0.9)
+    [found] = summary["variants"]
+    assert (found["passed"], found["errors"], found["total"]) == (1, 9, 10)
+    assert (found["pass_rate"], found["mean_score"], found["bounds"]) == (1, 1, [0.1, 1])
+    assert (summary["complete"], summary["exit_code"]) == (False, 3)
+
+
+@pytest.mark.parametrize("outcomes", ["EE", ""])
+def test_nothing_scored_is_null(outcomes):
+    summary = summary_of(rows(outcomes), gate=0, total=2)
+    [found] = summary["variants"]
+    assert {found[key] for key in ("pass_rate", "mean_score", "interval", "stderr", "cost_usd")} == {None}
+    assert (found["pass_at_k"], found["bounds"], summary["exit_code"]) == ({"1": None}, [0, 1], 3)
+
+
+def test_pending_tasks_widen_the_bounds():
+    summary = summary_of(rows("PPF"), gate=0.1, total=10)
+    assert (summary["variants"][0]["pending"], summary["variants"][0]["bounds"]) == (7, [0.2, 0.9])
+    assert summary["exit_code"] == 3
+
+
+def test_no_pass_in_25_still_has_an_interval():
+    assert figures(rows("F" * 25))["interval"] == [0, approx(0.133, abs=5e-4)]
+
+
+def test_identical_repeats_add_no_precision():
+    found = figures(rows(["P" * 10, "F" * 10] * 5))
+    assert (found["stderr"], found["flaky"]) == (approx(0.167, abs=5e-4), 0)
+    assert found["interval"][0] < 0.25
+
+
+def test_pass_at_k_and_pass_hat_k():
+    found = figures(rows(["PPFFF"]))
+    assert (found["pass_at_k"]["2"], found["pass_hat_k"]["2"], found["flaky"]) == (
+        approx(0.7),
+        approx(0.1),
+        1,
+    )
+
+
+@pytest.mark.parametrize("tries", ["PFE", "PF."])
+def test_pass_at_k_is_null_with_fewer_than_k_verdicts(tries):
+    found = figures(rows([tries]), total=3, settings={"repeats": 3})
+    assert found["pass_at_k"] == {"1": 0.5, "2": 1, "3": None}
+
+
+@pytest.mark.parametrize(
+    ("passes", "total", "gate", "code"),
+    [
+        (80, 100, 0.8, 0),
+        (79, 100, 0.8, 1),
+        (7, 100, 0.07, 0),
+        (55, 100, 0.55, 0),
+        (9, 10, None, 1),
+        (0, 3, 0, 0),
+    ],
+)
+def test_a_rate_exactly_at_the_gate_meets_it(passes, total, gate, code):
+    assert summary_of(rows("P" * passes + "F" * (total - passes)), gate=gate)["exit_code"] == code
+
+
+def test_a_cost_with_an_unknown_part_is_not_shown_as_whole(evalmill):
+    found = figures([row(0, cost_usd=0.5, input_tokens=3), row(1, input_tokens=4)])
+    assert (found["cost_usd"], found["total_cost_usd"], found["known_cost_usd"]) == (None, None, 0.5)
+    assert (found["usage"]["agent"]["input_tokens"], found["usage"]["agent"]["output_tokens"]) == (7, None)
+    assert "at least $0.5000" in evalmill("report", "run").stdout
+
+
+def test_a_refused_request_leaves_the_cost_known_and_an_unpriced_judge_does_not():
+    call = {"variant": "m", "kind": "model_call", "role": "judge", "input_tokens": 9}
+    found = figures([row(0, cost_usd=0.5, judge_cost_usd=None), row(1, "E")], traces=[call])
+    assert (found["cost_usd"], found["judge_cost_usd"], found["total_cost_usd"]) == (0.5, None, None)
+    assert found["usage"]["judge"]["input_tokens"] == 9
+
+
+def test_causes_are_grouped_and_counted():
+    results = [
+        *rows("EEP"),
+        row(3, "F", error_kind="no_answer"),
+        row(4, "F", error_kind="truncated", finish_reason="length"),
+    ]
+    found = figures(results)
+    assert (found["cut_off"], found["no_answer"]) == (1, 1)
+    first = {"status": "error", "stage": "execute", "kind": "server", "count": 2, "example": "HTTP 500"}
+    assert (found["causes"][0], len(found["causes"])) == (first, 3)
+
+
+def test_scattered_ragged_rows_give_pandas_figures(monkeypatch):
+    monkeypatch.setattr(parts, "_BATCH_ROWS", 50)
+    rng = random.Random(0)
+    results = [
+        row(task, outcome, repeat=repeat + 1, category=f"c{task % 3}", latency_s=rng.randrange(5000) / 1000)
+        | {"scores": [{"name": "exact", "passed": {"P": True, "F": False}.get(outcome)}]}
+        for task in range(400)
+        for repeat, outcome in enumerate(rng.choices("PPPFE", k=rng.choice([2, 3, 3])))
+    ]
+    rng.shuffle(results)
+    found = figures(results, part_rows=37)
+    table = pd.read_parquet("run/results").assign(passed=lambda table: table.status == "passed")
+    scored = table[table.status != "error"]
+    tasks = scored.groupby("task_id").passed.agg(["size", "sum", "mean"])
+    assert (found["pass_rate"], found["tasks_scored"]) == (approx(scored.passed.mean()), len(tasks))
+    assert found["pass_hat_k"]["3"] == approx((tasks[tasks["size"] == 3]["sum"] == 3).mean())
+    assert found["flaky"] == tasks["mean"].between(0, 1, "neither").sum()
+    assert found["latency_s"]["p90"] == approx(table.latency_s.quantile(0.9))
+    assert found["checks"]["exact"]["passed"] == table.passed.sum()
+    rates = {name: group["pass_rate"] for name, group in found["categories"].items()}
+    assert rates == approx(scored.groupby("category").passed.mean().to_dict())
+
+
+def test_variants_are_ranked_and_tested_against_the_best():
+    outcomes = {"low": "F" * 40, "near": "F" + "P" * 39, "top": "P" * 40}
+    summary = summary_of([each for name, text in outcomes.items() for each in rows(text, variant=name)])
+    assert [(each["variant"], each["rank"]) for each in summary["variants"]] == [
+        ("top", 1),
+        ("near", 2),
+        ("low", 3),
+    ]
+    assert [each["versus_best"]["verdict"] for each in summary["variants"][1:]] == ["inconclusive", "worse"]
+
+
+def test_breakdown_by_any_metadata_key(evalmill):
+    metadata = [{"a.b": 1, "x": {"y": "z"}, "it's/~": True}, {"a.b": 2}, {"a.b": 2}]
+    write_run("run", [row(at, "PPF"[at], metadata=json.dumps(each)) for at, each in enumerate(metadata)])
+    done = evalmill("report", "run", "--json", "--by", "a.b", "--by", "x.y", "--by", "it's/~")
+    by = json.loads(done.stdout)["variants"][0]["by"]
+    assert {
+        key: {name: each["pass_rate"] for name, each in groups.items()} for key, groups in by.items()
+    } == {
+        "a.b": {"1": 1, "2": 0.5},
+        "x.y": {"z": 1, "(none)": 0.5},
+        "it's/~": {"true": 1, "(none)": 0.5},
+    }
+    misspelt = evalmill("report", "run", "--by", "a.c")
+    assert (misspelt.returncode, "Did you mean 'a.b'" in misspelt.stderr) == (2, True)
+
+
+def test_the_summary_says_who_took_part_and_what_stopped_it(evalmill):
+    write_run(
+        "run",
+        rows("P", variant="standin/x"),
+        total=2,
+        traces=[{"variant": "standin/x", "kind": "model_call", "role": "judge"}],
+        judge={"models": ["standin/x"], "self_judged": True},
+        spend={"agent": Spend(calls=2, unpriced_calls=1, priced_usd=0.25)},
+        invocations=[Invocation("run", "now", {}, stopped={"kind": "credit", "message": "No credit left."})],
+    )
+    shown = evalmill("report", "run")
+    assert shown.returncode == 3
+    for words in ("stand-in", "judge is the model under test", "No credit left.", "Incomplete: 1/2 scored"):
+        assert words in shown.stdout
+    spend = mill.load("run").summary["spend"]
+    assert (spend["cost_usd"], spend["known_cost_usd"]) == (None, 0.25)
+
+
+def test_report_keeps_the_runs_gate_unless_given_another(evalmill):
+    write_run("run", rows("PPPF"), settings={"min_pass_rate": 0.7})
+    flags = [(), ("--min-pass-rate", "0.8"), ("--min-pass-rate", "80")]
+    assert [evalmill("report", "run", *each).returncode for each in flags] == [0, 1, 2]
+
+
+@pytest.mark.parametrize("name", ['it\'s "x"', "a[1]*?", "variant=z", "a:b", "back\\slash [é]", "{a,b}"])
+def test_any_folder_name_will_do(name):
+    write_run("a1xy", rows("F" * 5))
+    folder = write_run(name, rows("PF"))
+    run = mill.load(folder)
+    assert run.query("SELECT variant, count(*) AS n FROM results GROUP BY ALL").to_pylist() == [
+        {"variant": "m", "n": 2}
+    ]
+    assert (len(run.to_pandas()), run.exit_code, run.compare(run)["paired"]) == (2, 1, 2)
+
+
+def test_parts_may_be_replaced_while_they_are_read():
+    folder = write_run("run", rows("P" * 50))
+    versions = [write_run(f"v{size}", rows("P" * 50, output="x" * size)) for size in (1, 3000)]
+    stop = threading.Event()
+
+    def replace_again_and_again():
+        while not stop.wait(0.03):
+            versions.reverse()
+            draft = shutil.copy(versions[0] / "results/part-000000.parquet", folder / "results/.draft")
+            Path(draft).replace(folder / "results/part-000000.parquet")
+
+    writer = threading.Thread(target=replace_again_and_again)
+    writer.start()
+    try:
+        for _ in range(15):
+            run = mill.load(folder)
+            assert run.summary["variants"][0]["passed"] == len(run.query("SELECT output FROM results")) == 50
+    finally:
+        stop.set()
+        writer.join()
+
+
+def test_a_read_that_a_replaced_part_broke_is_tried_again():
+    folder, attempts = write_run("run", rows("P")), []
+
+    def read():
+        attempts.append(1)
+        if len(attempts) == 1:
+            write_run(folder, rows("PP"))
+            raise OSError("torn")
+        return len(attempts)
+
+    assert parts.steadily([folder], read) == 2
+
+
+@pytest.mark.parametrize(
+    "command", [("report", "run"), ("compare", "run", "run"), ("query", "run", "FROM results")]
+)
+def test_a_damaged_part_is_named(evalmill, command):
+    (write_run("run", rows("P")) / "results/part-000000.parquet").write_bytes(b"not Parquet at all")
+    done = evalmill(*command)
+    assert (done.returncode, "part-000000.parquet" in done.stderr, "Traceback" in done.stderr) == (
+        2,
+        True,
+        False,
+    )
+
+
+def test_a_summary_loads_nothing_heavy():
+    write_run("run", rows(["PF", "PP"], category="c", latency_s=0.1, scores=[{"name": "exact"}]))
+    script = """
+import sys, evalmill
+from evalmill.cli.show import show_summary
+show_summary(evalmill.load("run").summary, as_json=False)
+print(sorted({"pandas", "duckdb", "scipy", "litellm", "rich", "jinja2", "pyarrow.compute"} & set(sys.modules)))
+"""
+    assert subprocess.check_output([sys.executable, "-c", script], text=True).endswith("\n[]\n")
+
+
+def test_query_prints_a_table_json_or_csv(evalmill):
+    write_run("run", rows("PPF"))
+    sql = (
+        "SELECT status, count(*) AS n, avg(score)::DECIMAL(3, 1) AS d FROM results GROUP BY ALL ORDER BY ALL"
+    )
+    assert evalmill("query", "run", sql).stdout.split()[3:] == ["failed", "1", "0.0", "passed", "2", "1.0"]
+    assert json.loads(evalmill("query", "run", sql, "--json").stdout)[1] == {
+        "status": "passed",
+        "n": 2,
+        "d": 1,
+    }
+    assert evalmill("query", "run", sql, "--csv").stdout.split() == [
+        "status,n,d",
+        "failed,1,0.0",
+        "passed,2,1.0",
+    ]
+
+
+@pytest.mark.parametrize("sql", ["SELECT nothing FROM results", "SELEC", " "])
+def test_bad_sql_is_bad_usage(sql):
+    with pytest.raises(mill.UsageError, match="results"):
+        mill.load(write_run("run", rows("P"))).query(sql)
+
+
+def test_a_folder_that_is_no_run_is_refused(tmp_path):
+    with pytest.raises(mill.UsageError, match="not a run folder"):
+        mill.load(tmp_path)
