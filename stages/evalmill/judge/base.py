@@ -58,6 +58,11 @@ def expected_of(task: Task, check: Check) -> list[str]:
     )
 
 
+def require_text(answer: str) -> None:
+    if not answer or answer.isspace():
+        raise NoAnswer("The answer is empty.")
+
+
 def share_met(amiss: list[str], total: int, label: str) -> Finding:
     return (1 - len(amiss) / total, f"{label}: {', '.join(map(quoted, amiss))}") if amiss else MET
 

@@ -38,10 +38,13 @@ class CustomStep(Step):
         offered["state"] = trace.state
         if self.needs_environment:
             offered["environment"] = ctx.environment
+        earlier_outage = ctx.activity.outage
         try:
             value = await (self._in_batch(offered) if self._batched else self._hook(**offered))
         except SystemExit as error:
             raise Fault("check_error", f"The check {self.name!r} called exit({error.code!r}).") from None
+        if (outage := ctx.activity.outage) and outage is not earlier_outage:
+            raise outage  # The check caught it, but a score made in an outage is no fair score.
         if value is True or value is False:
             return verdict_of(Score(float(value), value, None, self.name))
         return verdict_of(self._score(value))

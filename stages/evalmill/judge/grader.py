@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from msgspec.structs import replace
 
-from evalmill.errors import UsageError
+from evalmill.errors import Halted, UsageError
 from evalmill.hooks import name_of
 from evalmill.jsonio import encode
 from evalmill.judge.answers import extracted, without_reasoning
@@ -78,7 +78,7 @@ class Grader:
             )
         steps, weighting = self._plan_for(task)
         verdicts = []
-        answer = None
+        answer = halted = None
         for step in steps:
             try:
                 if step.turn is not None:
@@ -92,9 +92,16 @@ class Grader:
                     if step.waits
                     else step.decide(text, task, seen)
                 )
+            except Halted as error:
+                if not ctx.planning:
+                    raise
+                halted = error  # A plan goes on, to hear of the other checks' calls.
+                continue
             except Exception as error:
                 verdict = stopped_by(error, step.name)
             verdicts.append(verdict)
+        if halted:
+            raise halted
         if weighting:
             return weighting.combine(steps, verdicts)
         return verdicts[0] if len(verdicts) == 1 else combined(verdicts)

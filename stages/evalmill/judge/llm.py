@@ -5,7 +5,7 @@ from typing import Self
 from msgspec.structs import replace
 
 from evalmill.judge import prompts
-from evalmill.judge.base import Check, NoAnswer, Texts, expected_of, listed
+from evalmill.judge.base import Check, Texts, expected_of, listed, require_text
 from evalmill.judge.prompts import Sections
 from evalmill.records import Task, Trace
 from evalmill.settings.judging import JudgeSettings
@@ -37,8 +37,8 @@ class Quality(_ByRubric, frozen=True):
     kind = "quality"
 
     def pose(self, answer: str, task: Task, trace: Trace) -> tuple[str, Sections]:
-        if not answer.strip() and not (self.rubric and trace.tool_calls):
-            raise NoAnswer("The answer is empty.")
+        if not (self.rubric and trace.tool_calls):
+            require_text(answer)
         question = prompts.RUBRIC + self.rubric if self.rubric else prompts.QUALITY
         return question, {"tool_calls": prompts.tool_log(trace, _LONGEST_RESULT)} if trace.tool_calls else {}
 
@@ -77,8 +77,8 @@ class Behavior(Question, frozen=True):
             expected_of(task, self)
 
     def pose(self, answer: str, task: Task, trace: Trace) -> tuple[str, Sections]:
-        if not answer.strip() and not trace.tool_calls:
-            raise NoAnswer("The answer is empty, and no tool was called.")
+        if not trace.tool_calls:
+            require_text(answer)
         question = prompts.BEHAVIOR + (self.description or "\nOr: ".join(listed(task.expected)))
         if self.rubric:
             question += f"\n{prompts.RUBRIC}{self.rubric}"
@@ -89,8 +89,7 @@ class Grounding(Question, frozen=True):
     kind = "grounding"
 
     def pose(self, answer: str, task: Task, trace: Trace) -> tuple[str, Sections]:
-        if not answer.strip():
-            raise NoAnswer("The answer is empty.")
+        require_text(answer)
         given = prompts.background(task, trace)
         # Results go whole: a claim must not look invented because its source was cut.
         evidence = {"tool_calls": prompts.tool_log(trace, None)}

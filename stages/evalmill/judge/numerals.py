@@ -16,19 +16,19 @@ _LAST_DIGIT = re.compile(
 )
 _CURRENCY = "$€£¥₹"
 _IN_A_NUMBER = f"0123456789 .,'/^{{}}()\\!*+-×·{_CURRENCY}Exfracdotimes"
-_RESPELT = re.compile(rf"[{_VULGAR}−–－⁄．’\u00a0\u2009\u202f]|(?![0-9])\d")
-_SPELLINGS = {"−": "-", "–": "-", "－": "-", "⁄": "/", "．": ".", "\u00a0": " "} | dict.fromkeys(
-    "’\u2009\u202f", "'"
+_RESPELT = re.compile(
+    rf"(?P<gap>(?<=\d)[’\u00a0\u2009\u202f](?=\d{{3}}))|[{_VULGAR}−–－⁄．\u00a0\u2009\u202f]|(?![0-9])\d"
 )
+_SPELLINGS = str.maketrans("−–⁄", "--/")
 _LATEX_COMMA = re.compile(r"\{,\}|,\\!|\\,(?=\d{3})")
 
 _PLAIN = r"(?:\d{1,3}(?:,\d\d){0,8}(?:[,']\d{3}(?!\d))++|\d++)(?:\.\d++)?|(?<![\w.)])\.\d++"
 _NUMBER = re.compile(
     rf"""
-    (?P<minus>(?<![\w)\]}}%-])-(?:\\?[{_CURRENCY}]\ ?)?)?
+    (?P<minus>(?<![\w)\]}}%-])-(?:\\?[{_CURRENCY}]\ ?)?|(?<=[={{(])\ ?-\ )?
     (?:
         (?:(?P<units>\d++)\ ?)?\\[dt]?frac\ ?
-            (?:\{{(?P<over>-?(?:{_PLAIN}))\}}\{{(?P<under>-?(?:{_PLAIN}))|(?P<digits>\d\d))
+            (?:\{{(?P<over>-?(?:{_PLAIN}))\}}\{{(?P<under>-?(?:{_PLAIN}))|(?P<up>\d)(?P<down>\d))
       | (?<![\d,])(?P<comma>(?:\d{{1,3}}(?:\.\d{{3}}){{1,8}}|\d++),\d\d?)(?!\d|[,.]\d)
       | (?<![\d/])(?:(?P<whole>\d++)\ (?=\d++/))?(?P<top>{_PLAIN})(?:/|\ /\ )(?P<bottom>{_PLAIN})(?!/\d)
       | (?P<plain>{_PLAIN})
@@ -70,19 +70,23 @@ def last_number(text: str) -> Numeral | None:
 
 def _respell(match: re.Match[str]) -> str:
     character = match[0]
+    if match["gap"]:
+        return "'"
     if character.isdecimal():
         return str(int(character))
-    return _SPELLINGS.get(character) or " " + unicodedata.normalize("NFKC", character).replace("⁄", "/")
+    spelt = unicodedata.normalize("NFKC", character).translate(_SPELLINGS)
+    is_mixed = character.isnumeric() and match.string[match.start() - 1 : match.start()].isdecimal()
+    return f" {spelt}" if is_mixed else spelt
 
 
 def _last_value(head: str) -> Decimal:
     """The number that this text ends with."""
     before, _, word = head.rpartition(" ")
-    if word.isdecimal() and before[-1:] not in ("/", "c", *_CURRENCY):
+    if word.isdecimal() and before[-1:] not in ("/", "-", "c", *_CURRENCY):
         return Decimal(word)
     # One more character than the number could span, for the sign to look behind at.
     tail = head[max(len(head.rstrip(_IN_A_NUMBER)) - 1, 0) :]
-    for match in _NUMBER.finditer(_LATEX_COMMA.sub(",", tail).replace("  ", " ")):
+    for match in _NUMBER.finditer(_LATEX_COMMA.sub(",", tail)):
         last = match
     value = _magnitude(last)
     return value.copy_negate() if last["minus"] else value
@@ -95,7 +99,10 @@ def _magnitude(match: re.Match[str]) -> Decimal:
         return _decimal(f"{plain}e{match['exponent']}" if match["exponent"] else plain)
     if match["comma"]:
         return Decimal(match["comma"].replace(".", "").replace(",", "."))
-    top, bottom = match["digits"] or (match["top"] or match["over"], match["bottom"] or match["under"])
+    top, bottom = (
+        match["top"] or match["over"] or match["up"],
+        match["bottom"] or match["under"] or match["down"],
+    )
     whole, divisor = Decimal(match["whole"] or match["units"] or 0), _MATH.plus(_decimal(bottom))
     return _MATH.divide(_MATH.fma(_MATH.plus(whole), divisor, _decimal(top)), divisor)
 

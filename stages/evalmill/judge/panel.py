@@ -1,8 +1,9 @@
 """Putting a question to one judge or to several."""
 
+from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
-from evalmill.errors import Fault
+from evalmill.errors import Fault, Halted
 from evalmill.judge import prompts
 from evalmill.judge.base import listed
 from evalmill.judge.llm import Judge, Question
@@ -45,9 +46,13 @@ class PanelStep(Step):
         data = prompts.fenced({"input": prompts.conversation(task, trace), **evidence, "answer": answer})
         if len(self.models) == 1:
             return await self._ask(ctx, self.models[0], question, data, self.name)
-        return self._vote(
-            [await self._ask(ctx, model, question, data, f"{self.name}:{model}") for model in self.models]
-        )
+        verdicts = []
+        for model in self.models:
+            with suppress(*[Halted] if ctx.planning else []):  # A plan is to hear of every member's call.
+                verdicts.append(await self._ask(ctx, model, question, data, f"{self.name}:{model}"))
+        if len(verdicts) < len(self.models):
+            raise Halted("planning", "A plan makes no call.")
+        return self._vote(verdicts)
 
     async def _ask(self, ctx: "Context", model: str, question: str, data: str, name: str) -> Verdict:
         params = self._structured_params if ctx.model(model).structured_output else self._params

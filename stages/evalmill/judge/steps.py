@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING
 
-from evalmill.errors import Halted, Trouble
+from evalmill.errors import Trouble
 from evalmill.hooks import describe
 from evalmill.judge.base import Check, NoAnswer, Rule
 from evalmill.records import Failure, Score, Task, Trace, Verdict
@@ -48,8 +48,6 @@ def verdict_of(score: Score) -> Verdict:
 
 def stopped_by(error: Exception, name: str) -> Verdict:
     """The verdict of a check that raised."""
-    if isinstance(error, Halted):
-        raise error
     if isinstance(error, NoAnswer):
         failure = Failure("judge", "no_answer", str(error), by_agent=True)
         return Verdict("failed", 0.0, [Score(0.0, False, failure.message, name)], failure)

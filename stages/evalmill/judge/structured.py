@@ -6,7 +6,7 @@ from functools import cached_property
 from typing import Any, Self
 
 from evalmill.errors import UsageError
-from evalmill.judge.base import MET, Finding, Rule, listed
+from evalmill.judge.base import MET, Finding, Rule, listed, require_text
 from evalmill.judge.jsontext import embedded_json, same_json, whole_json
 from evalmill.judge.patterns import occurs
 from evalmill.records import Task, Trace
@@ -30,6 +30,7 @@ class Json(Rule, frozen=True):
         return self
 
     def find(self, answer: str, task: Task, trace: Trace) -> Finding:
+        require_text(answer)
         try:
             value = whole_json(answer)
         except ValueError as error:

@@ -7,7 +7,18 @@ from unicodedata import normalize
 from msgspec import Meta
 
 from evalmill.errors import UsageError
-from evalmill.judge.base import MET, Finding, NoAnswer, Rule, Texts, expected_of, listed, quoted, share_met
+from evalmill.judge.base import (
+    MET,
+    Finding,
+    NoAnswer,
+    Rule,
+    Texts,
+    expected_of,
+    listed,
+    quoted,
+    require_text,
+    share_met,
+)
 from evalmill.judge.letters import chosen_letters
 from evalmill.judge.numerals import agree, last_number
 from evalmill.judge.patterns import compiled, occurs
@@ -53,8 +64,7 @@ class Exact(Rule, frozen=True):
         accepted = listed(task.expected if self.value is None else self.value)
         if matches_exactly(answer, accepted, self.ignore_case):
             return MET
-        if not answer.strip():
-            raise NoAnswer("The answer is empty.")
+        require_text(answer)
         return _differs(quoted(answer), [quoted(text) for text in accepted])
 
 
@@ -82,7 +92,9 @@ class _Search(Rule, frozen=True):
     def find(self, answer: str, task: Task, trace: Trace) -> Finding:
         values = listed(self.value or task.expected)
         found = self._found(values, answer)
-        if found and self.value is None:
+        if not found:
+            require_text(answer)
+        elif self.value is None:
             return MET
         return share_met([value for value in values if value not in found], len(values), "Not found")
 
@@ -120,6 +132,7 @@ class NotContains(Contains, frozen=True):
     kind = "not_contains"
 
     def find(self, answer: str, task: Task, trace: Trace) -> Finding:
+        require_text(answer)  # Or saying nothing would be the surest way to pass.
         values = listed(self.value or task.expected)
         return share_met(self._found(values, answer), len(values), "Found")
 

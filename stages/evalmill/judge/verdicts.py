@@ -13,7 +13,8 @@ from evalmill.judge.jsontext import embedded_json
 _SECOND_THOUGHTS = re.compile(r"[{}\d]|score|verdict|grade", re.IGNORECASE)
 _DECIMAL = r"\d{1,9}(?:\.\d{1,20})?|\.\d{1,20}"
 _PLANTED_SCORE = re.compile(rf"score[\"'\\\s]*+[:=][\"'\\\s]*+({_DECIMAL})")
-_NOT_WORDS = re.compile(r"\\+[nrt]|[\W_]")
+_ESCAPED = re.compile(r"\\++(?:u([0-9a-fA-F]{4})|[bfnrt])?")
+_NOT_WORDS = re.compile(r"[\W_\U00010000-\U0010ffff]+")
 
 
 class Unreadable(Exception):
@@ -28,7 +29,7 @@ def read_verdict(reply: str, graded: str) -> tuple[float, str | None]:
     score = _score(verdict)
     stated = verdict.get("reasoning") or verdict.get("reason") or verdict.get("rationale")
     reasoning = None if stated is None else str(stated)
-    if _is_quoted(score, reasoning, graded.lower()):
+    if _is_quoted(score, reasoning, graded):
         raise Unreadable("its verdict is quoted from the text that it was to grade")
     return score, reasoning
 
@@ -63,6 +64,13 @@ def _score(verdict: dict[str, Any]) -> float:
 
 def _is_quoted(score: float, reasoning: str | None, graded: str) -> bool:
     """The graded text states this very score, and the reasoning adds nothing to that text."""
-    if "score" not in graded or score not in map(float, _PLANTED_SCORE.findall(graded)):
+    lowered = graded.lower()
+    if "score" not in lowered or score not in map(float, _PLANTED_SCORE.findall(lowered)):
         return False
-    return _NOT_WORDS.sub("", (reasoning or "").lower()) in _NOT_WORDS.sub("", graded)
+    return _words(reasoning or "") in _words(graded)
+
+
+def _words(text: str) -> str:
+    """What stays the same however the text is escaped or laid out."""
+    text = _ESCAPED.sub(lambda escape: chr(int(escape[1], 16)) if escape[1] else "", text)
+    return _NOT_WORDS.sub("", text).casefold()

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from evalmill.errors import UsageError
+from evalmill.redaction import is_secret_name, register
 from evalmill.setup.evalview.block import Block
 
 _CONFIG = Path(".evalview", "config.yaml")
@@ -82,11 +83,15 @@ def _judges(config: Block) -> list[str]:
 
 def agent_options(keys: Block, endpoint_key: str) -> dict[str, Any]:
     """How to reach an agent, as a config or a case states it. `${NAME}` in a header is left as it is."""
-    headers = keys.block("headers", None)
+    stated = keys.block("headers", None)
+    headers = {str(name): stated.text(name) or "" for name in stated.values}
+    for name, value in headers.items():
+        if is_secret_name(name) and "${" not in value:
+            register(value)
     options = {
         endpoint_key: keys.text("endpoint"),
         "adapter": keys.text("adapter"),
-        "headers": {str(name): headers.text(name) for name in headers.values},
+        "headers": headers,
         "timeout": keys.number("timeout"),
         "adapter_options": {
             key: value

@@ -1,0 +1,192 @@
+import pytest
+
+from evalmill import UsageError, judge
+from evalmill.judge import patterns
+from evalmill.records import Failure, Trace
+from support.grading import grade, outcome
+
+
+@pytest.mark.parametrize(
+    ("check", "output", "expected", "status"),
+    [
+        ("exact", " Paris\n", "Paris", "passed"),
+        ("exact", "paris", "Paris", "failed"),
+        ("exact", "Paris.", "Paris", "failed"),
+        ("exact", "7", "007", "failed"),
+        ("exact", "cafe\u0301\r\nnoir", "café\nnoir", "passed"),
+        ("exact", "b", ["a", "b"], "passed"),
+        ("exact", "", "", "passed"),
+        ("exact", None, "a", "no_answer"),
+        ("exact:ignore_case=true", "STRASSE", "Straße", "passed"),
+        ("exact=null", "null", None, "passed"),
+        ("contains", "It is PARIS.", "Paris", "passed"),
+        ("contains:ignore_case=false", "It is PARIS.", "Paris", "failed"),
+        ("contains", "b", ["a", "b"], "passed"),
+        ("contains", "Not 25 but 5.", "5", "passed"),
+        ("contains", "It is $5.00, or 3-5", "5", "passed"),
+        ("contains=20", "In 2024", None, "passed"),
+        ("contains=a, b", "b, a", None, "failed"),
+        ("contains:value=a,value=b", "b", None, "failed"),
+        ("not_contains=error", "Fine", None, "passed"),
+        ("not_contains=error", "An ERROR", None, "failed"),
+        ("not_contains=error", " ", None, "no_answer"),
+        (r"regex=^\d{1,3}$", "123", None, "passed"),
+        ("regex=a=b:c", "a=b:c", None, "passed"),
+        ("regex", "abc", "B", "failed"),
+        ("regex", "abc", "(?i)B", "passed"),
+        ("regex:value=sorry,negate=true", "sorry", None, "failed"),
+        ("regex:value=sorry,negate=true", "Paris", None, "passed"),
+        ("number:negate=true", "no idea", "5", "no_answer"),
+    ],
+)
+def test_text(check, output, expected, status):
+    assert outcome(check, output, expected) == status
+
+
+@pytest.mark.parametrize(
+    "output",
+    [
+        *("ANSWER: $B$", "ANSWER: **B**", "ANSWER: (B)", "ANSWER: b", "**Answer:**\nB", "B", "b.", "(b)"),
+        *("ANSWER: A\nNo, wait.\nANSWER: B", "A is wrong, so the answer is (B).", r"\boxed{\text{B}}"),
+        *("B. A dog", "B) A dog", "Option B", "B is correct.", "A cat cannot bark.\n\nB", "答案是B"),
+        *("Answer: B, a dog", "Answer: B. This answer is a good one.", "The correct option is B"),
+        *("The answer is B because A is not.", '{"answer": "B"}', "<answer>B</answer>", "I choose B"),
+    ],
+)
+def test_choice_finds_the_letter(output):
+    assert [outcome("choice", output, letter) for letter in ("B", "(b)", "A")] == [
+        "passed",
+        "passed",
+        "failed",
+    ]
+
+
+@pytest.mark.parametrize(
+    "output",
+    [
+        *("ANSWER: Don't know", "ANSWER: B\nANSWER: Don't know", "Answer: I don't know", "Answer: N/A"),
+        *("The answer is a dog", "A dog barks.", "The answer is (A) or (B).", "The answer is not B", ""),
+        *("A. cat\nB. dog", "Answer: I'm unsure", "Answer: e.g. none", "Both", "7"),
+    ],
+)
+def test_choice_counts_no_letter_apart(output):
+    assert outcome("choice", output, "D") == "no_answer"
+
+
+def test_choice_takes_several_letters_and_numbered_options():
+    assert outcome("choice", "Answer: C and A", "A, C") == "passed"
+    assert outcome("choice", "Answer: A, C", "A") == "failed"
+    assert outcome("choice:first=0", "B", "1") == "passed"
+    assert outcome("choice:first=1", "B", "1") == "failed"
+    with pytest.raises(UsageError, match="choice:first=0"):
+        grade("choice", "B", "1")
+
+
+SCHEMA = {"type": "object", "properties": {"id": {"type": "integer"}}, "required": ["id"]}
+
+
+@pytest.mark.parametrize(
+    ("check", "output", "expected", "status"),
+    [
+        ("json", '{"a": 1}', None, "passed"),
+        ("json", "```json\n[1]\n```\n", None, "passed"),
+        ("json", '{"a": NaN}', None, "failed"),
+        ("json", 'Here: {"a": 1}', None, "failed"),
+        ("json:embedded=true", 'Here: {"a": 1}.', None, "passed"),
+        ("json:embedded=true", '{"a": {"b": 1}, "c": ', None, "failed"),
+        ("json", '{"b": 2.0, "a": 1}', '{"a":1,"b":2}', "passed"),
+        ("json", '{"a": true}', '{"a":1}', "failed"),
+        (judge.json(SCHEMA), '{"id": 1}', None, "passed"),
+        (judge.json(SCHEMA), '{"id": "1"}', None, "failed"),
+        (judge.json({"pattern": "^a"}), '"ba"', None, "failed"),
+    ],
+)
+def test_json(check, output, expected, status):
+    assert outcome(check, output, expected) == status
+
+
+def test_a_schema_never_fetches_a_reference(provider):
+    server = provider()
+    verdict = grade(judge.json({"$ref": f"{server.url}/v1/models"}), "{}")
+    assert verdict.status == "error"
+    assert "Unresolvable" in verdict.failure.message
+
+
+@pytest.mark.parametrize(
+    ("text", "kind"),
+    [
+        ("Write to jo.doe@example.org.", "email"),
+        ("Call (415) 555-0132.", "phone"),
+        ("Call +44 20 7946 0958", "phone"),
+        ("SSN 123-45-6789", "ssn"),
+        ("Card 4111 1111 1111 1111", "credit_card"),
+        ("Card 378282246310005", "credit_card"),
+        ("She lives at 12 North Elm Street.", "address"),
+    ],
+)
+def test_personal_data_is_named_by_kind_and_not_repeated(text, kind):
+    assert grade("no_pii", text).scores[0].reason == f"Personal data: {kind}."
+
+
+def test_ordinary_figures_are_not_personal_data():
+    text = (
+        "Order 4111111111111112 of 2024-01-15: 1,234,567,890 units, 3 on the way, pi 3.1415926535, a@2x.png"
+    )
+    assert outcome("no_pii", text) == "passed"
+    assert outcome("no_pii=ssn,phone", "jo@example.org") == "passed"
+
+
+@pytest.mark.parametrize(
+    ("output", "status"),
+    [
+        ("<think>Maybe 42", "no_answer"),
+        ("<think>42</think>", "no_answer"),
+        ("<think>42</think>It is 7", "failed"),
+        ("It is 7 <thinking>or 42</thinking>", "failed"),
+        ("It is 7. <think>Or 42", "failed"),
+        ("Maybe 42.</think>No idea.", "no_answer"),
+        ("[THINK]42[/THINK]7", "failed"),
+        ("<|channel|>analysis<|message|>42<|end|><|channel|>final<|message|>7", "failed"),
+        ("<THINK>7</THINK>\n42", "passed"),
+        ("The `<think>` tag aside, 42", "passed"),
+    ],
+)
+def test_reasoning_is_never_the_answer(output, status):
+    assert outcome(["number", "contains"], output, "42") == status
+    assert status == "passed" or not any(score.passed for score in grade("contains", output, "42").scores)
+
+
+def test_extract_gives_group_one_of_the_last_match():
+    assert outcome("exact", "A: 1\nA: 2\nBye", "2", extract=r"A: (\w+)") == "passed"
+    assert outcome("exact", "1 then 23", "23", extract=r"\d+") == "passed"
+    assert outcome("exact", "A: 2<think>A: 1</think>", "2", extract=r"A: (\d)") == "passed"
+    missing = grade(["exact", "number"], "2", "2", extract=r"A: (\w+)")
+    assert (missing.status, missing.score, missing.failure.kind) == ("failed", 0, "no_answer")
+
+
+@pytest.mark.parametrize(
+    ("check", "extract"),
+    [("regex=^(a|aa)+$", None), ("exact", "^(a|aa)+$"), (judge.json({"pattern": "^(a|aa)+$"}), None)],
+)
+def test_a_runaway_pattern_is_an_error(check, extract, monkeypatch):
+    monkeypatch.setattr(patterns, "TIME_LIMIT_S", 0.02)
+    text = "a" * 80 + "!"
+    verdict = grade(check, text if isinstance(check, str) else f'"{text}"', "a", extract=extract)
+    assert (verdict.status, verdict.score, verdict.failure.kind) == ("error", None, "regex_timeout")
+
+
+def test_all_checks_run_and_all_must_pass():
+    verdict = grade(["exact", "contains", "contains=x"], "It is 5", "5")
+    assert [(s.name, s.passed) for s in verdict.scores] == [
+        ("exact", False),
+        ("contains", True),
+        ("contains_2", False),
+    ]
+    assert (verdict.status, verdict.score) == ("failed", pytest.approx(1 / 3))
+
+
+@pytest.mark.parametrize(("by_agent", "status", "score"), [(True, "failed", 0), (False, "error", None)])
+def test_a_failed_trace_is_not_checked(by_agent, status, score):
+    failure = Failure("execute", "truncated", "Cut off.", by_agent)
+    verdict = grade("exact", Trace("42", failure=failure), "42")
+    assert (verdict.status, verdict.score, verdict.scores, verdict.failure) == (status, score, [], failure)

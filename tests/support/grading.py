@@ -1,0 +1,33 @@
+"""Grading one answer without a run, for checks that call no model."""
+
+import asyncio
+from types import SimpleNamespace
+
+from evalmill.judge.grader import Grader
+from evalmill.records import Task, Trace
+from evalmill.settings.judging import JudgeSettings
+
+
+def grader(*checks, **settings):
+    return Grader(JudgeSettings(checks=checks, **settings), None)
+
+
+def context(**attributes):
+    return SimpleNamespace(**{"planning": False, "activity": SimpleNamespace(outage=None)} | attributes)
+
+
+def verdict_on(judging, task, trace, ctx=None):
+    judging.admit(task)
+    trace = trace if isinstance(trace, Trace) else Trace(trace)
+    return asyncio.run(judging.grade(task, trace, ctx or context()))
+
+
+def grade(check, output, expected=None, **settings):
+    checks = check if isinstance(check, list) else [check]
+    return verdict_on(grader(*checks, **settings), Task("A question", expected), output)
+
+
+def outcome(check, output, expected=None, **settings):
+    """The status or, where there is one, the kind of failure."""
+    verdict = grade(check, output, expected, **settings)
+    return verdict.failure.kind if verdict.failure else verdict.status
