@@ -4,8 +4,9 @@ New rows join the last part, which is replaced whole under the same name until i
 ever vanishes under a reader, no row shows twice, and there is nothing to compact afterwards.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
+from itertools import chain
 from pathlib import Path
 
 import pyarrow as pa
@@ -23,13 +24,16 @@ _UNREADABLE = (pa.ArrowException, OSError, UnicodeDecodeError)
 
 
 class Parts:
-    def __init__(self, folder: Path, schema: pa.Schema) -> None:
+    def __init__(self, folder: Path, schema: pa.Schema, repetitive: Sequence[str] = ()) -> None:
+        """`repetitive` columns have few distinct values. A dictionary only slows the others down."""
         self.folder = folder
         self.schema = schema
         self.damaged: set[Path] = set()
         """Parts that `verify` could not read, and that `scan` passes over."""
-        self._tail: list[pa.Table] = []
+        self._repetitive = [name for name in repetitive if name in schema.names]
         self._tail_number = 0
+        self._tail_groups = 0
+        self._tail_bytes = 0
 
     def paths(self) -> list[Path]:
         return sorted(set(self.folder.glob("part-*.parquet")) - self.damaged)
@@ -38,7 +42,7 @@ class Parts:
         """Read every page against its checksum. Changes nothing."""
         for path in self.paths():
             try:
-                if not _read(path).schema.equals(self.schema):
+                if not all(group.schema.equals(self.schema) for group in _groups(path)):
                     self.damaged.add(path)
             except (PermissionError, MemoryError):
                 raise
@@ -83,27 +87,34 @@ class Parts:
             paths.pop().unlink()
         if paths:
             self._tail_number = int(paths[-1].stem.removeprefix("part-"))
-            self._tail = self._sound_groups(paths[-1])
+            sizes = [group.nbytes for group in _groups(paths[-1])]
+            self._tail_groups, self._tail_bytes = len(sizes), sum(sizes)
         else:
             self._write(self._tail_path(), [])
 
     def append(self, rows: pa.Table) -> None:
         if not rows.num_rows:
             return
-        if sum(group.nbytes for group in self._tail) >= FULL_PART_BYTES:
-            self._tail, self._tail_number = [], self._tail_number + 1
-        groups = [*self._tail, rows]
-        if len(groups) > _MOST_ROW_GROUPS:
-            groups = [pa.concat_tables(groups).combine_chunks()]
-        self._write(self._tail_path(), groups)
-        self._tail = groups
+        if self._tail_bytes >= FULL_PART_BYTES:
+            self._tail_number, self._tail_groups, self._tail_bytes = self._tail_number + 1, 0, 0
+        path = self._tail_path()
+        # Read back a group at a time, so that no table's last part has to stay in memory.
+        groups: Iterable[pa.Table] = chain(_groups(path) if self._tail_groups else (), [rows])
+        is_folded = self._tail_groups >= _MOST_ROW_GROUPS
+        self._write(path, [pa.concat_tables(groups)] if is_folded else groups)
+        self._tail_groups = 1 if is_folded else self._tail_groups + 1
+        self._tail_bytes += rows.nbytes
 
     def _tail_path(self) -> Path:
         return self.folder / f"part-{self._tail_number:06}.parquet"
 
-    def _write(self, path: Path, groups: list[pa.Table]) -> None:
-        # Statistics would copy long texts into the footer, and no query here prunes by them.
-        options = {"compression": "zstd", "write_page_checksum": True, "write_statistics": False}
+    def _write(self, path: Path, groups: Iterable[pa.Table]) -> None:
+        options = {
+            "compression": "zstd",
+            "use_dictionary": self._repetitive,
+            "write_page_checksum": True,
+            "write_statistics": False,  # They would copy long texts into the footer.
+        }
         with replace_file(path) as file, pq.ParquetWriter(file, self.schema, **options) as writer:
             for group in groups:
                 writer.write_table(group)
@@ -120,3 +131,9 @@ class Parts:
 def _read(path: Path, columns: list[str] | None = None) -> pa.Table:
     with pq.ParquetFile(path, page_checksum_verification=True) as part:
         return part.read(columns, use_threads=False)
+
+
+def _groups(path: Path) -> Iterator[pa.Table]:
+    with pq.ParquetFile(path, page_checksum_verification=True) as part:
+        for number in range(part.num_row_groups):
+            yield part.read_row_group(number, use_threads=False)

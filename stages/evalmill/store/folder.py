@@ -30,9 +30,9 @@ class RunFolder:
     def __init__(self, path: Path) -> None:
         self.path = path
         self.checkpoint = path / "checkpoint"
-        self.results = Parts(path / "results", schemas.RESULTS)
-        self.traces = Parts(path / "traces", schemas.TRACES)
-        self.history = Parts(path / "history", schemas.RESULTS)
+        self.results = Parts(path / "results", schemas.RESULTS, schemas.REPETITIVE)
+        self.traces = Parts(path / "traces", schemas.TRACES, schemas.REPETITIVE)
+        self.history = Parts(path / "history", schemas.RESULTS, schemas.REPETITIVE)
         self.ledger = Parts(self.checkpoint / "ledger", LEDGER)
         self.memory = Memory(self.checkpoint)
         self._tables = [self.results, self.traces, self.history, self.ledger, self.memory.parts]

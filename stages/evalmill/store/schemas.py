@@ -4,6 +4,17 @@ import pyarrow as pa
 
 KEYS = [("variant", pa.string()), ("task_id", pa.string()), ("repeat", pa.int32())]
 KEY_COLUMNS = [name for name, _ in KEYS]
+REPETITIVE = [
+    "variant",
+    "status",
+    "category",
+    "error_stage",
+    "error_kind",
+    "finish_reason",
+    "kind",
+    "role",
+    "name",
+]
 
 _USAGE = [
     ("input_tokens", pa.int64()),
