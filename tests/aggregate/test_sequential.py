@@ -68,7 +68,7 @@ def test_the_headline_leaves_out_fast_tasks_and_the_decision_holds_only_for_its_
     summary = summarize(folder)
     assert (summary["stopped_early"], summary["complete"], summary["exit_code"]) == (True, False, 1)
     assert summary["variants"][0]["pass_rate"] == outcomes[:used].count("P") / used
-    assert summarize(folder, GateSettings(min_pass_rate=0.3))["exit_code"] == 3
+    assert [summarize(folder, GateSettings(min_pass_rate=gate))["exit_code"] for gate in (0, 0.3)] == [3, 3]
 
 
 @pytest.mark.parametrize(

@@ -178,6 +178,7 @@ def test_the_summary_says_who_took_part_and_what_stopped_it(evalmill):
     assert shown.returncode == 3
     for words in ("stand-in", "judge is the model under test", "No credit left.", "Incomplete: 1/2 scored"):
         assert words in shown.stdout
+    assert "evalmill resume run" in shown.stderr
     spend = mill.load("run").summary["spend"]
     assert (spend["cost_usd"], spend["known_cost_usd"]) == (None, 0.25)
 
@@ -285,3 +286,10 @@ def test_bad_sql_is_bad_usage(sql):
 def test_a_folder_that_is_no_run_is_refused(tmp_path):
     with pytest.raises(mill.UsageError, match="not a run folder"):
         mill.load(tmp_path)
+
+
+def test_a_stand_in_that_an_agent_calls_is_labelled_too():
+    call = {"variant": "m", "kind": "model_call", "role": "agent", "name": "standin/x"}
+    summary = summary_of(rows("P"), traces=[call])
+    assert (summary["stand_in"], summary["variants"][0]["stand_in"]) == (True, True)
+    assert not summary_of(rows("P"), traces=[call | {"name": "openai/standin/x"}])["stand_in"]

@@ -8,11 +8,11 @@ from typing import Any, NamedTuple
 import duckdb
 
 from evalmill.aggregate import stats
+from evalmill.aggregate.figures import is_stand_in
 from evalmill.aggregate.pairing import Cell, Pairs, Tries, count_cells, pairs_query
 from evalmill.aggregate.parts import steadily
 from evalmill.aggregate.side import Side
 from evalmill.aggregate.sql import connect
-from evalmill.aggregate.summary import STAND_IN
 from evalmill.store.manifest import read_manifest
 
 # A summary is made inside the run's own process, whose memory has to stay flat. DuckDB spills the rest.
@@ -46,9 +46,10 @@ def compare(a: Side, b: Side) -> dict[str, Any]:
                 "latency_s": pairs.usage("latency_s", "median"),
                 "tools": pairs.tool_changes(),
                 "flipped": pairs.flipped(),
+                "stopped_early": False,
             }
 
-    found = steadily([a.folder, b.folder], read) | {"stopped_early": False}
+    found = steadily([a.folder, b.folder], read)
     return found | _early_decision(a, b) if found["a"]["pending"] or found["b"]["pending"] else found
 
 
@@ -106,7 +107,7 @@ def _describe(side: Side, coverage: _Coverage, passes: float, paired: int) -> di
         "variant": side.variant,
         "pass_rate": passes / paired if paired else None,
         "pending": coverage.pending,
-        "stand_in": STAND_IN in side.variant,
+        "stand_in": is_stand_in(side.variant),
     }
 
 

@@ -17,6 +17,7 @@ def variant_figures(name: str, total: int, repeats: int, tally: Tally) -> dict[s
     pending = max(0, total - figures["total"])
     total = figures["total"] + pending
     most = figures["passed"] + figures["errors"] + pending
+    answering = [row["name"] for row in tally.roles if row["role"] == "agent" and row["name"]]
     return {
         "variant": name,
         **figures,
@@ -31,7 +32,13 @@ def variant_figures(name: str, total: int, repeats: int, tally: Tally) -> dict[s
         "causes": _causes(tally.outcomes),
         "latency_s": _latency(tally.latencies),
         **_costs(tally),
+        "stand_in": any(map(is_stand_in, [name, *answering])),
     }
+
+
+def is_stand_in(name: str) -> bool:
+    """Of a model, or of a variant such as `agent@model`."""
+    return name.rpartition("@")[2].startswith("standin/")
 
 
 def breakdown(groups: Mapping[str | None, Counts]) -> dict[str, Any]:
@@ -100,9 +107,9 @@ def _latency(counts: Mapping[float, int]) -> dict[str, float | None]:
 def _costs(tally: Tally) -> dict[str, Any]:
     # A request that the provider refused brought no usage, and leaves that of the answers known.
     answered = [_without_unanswered(row) if row["status"] == "error" else row for row in tally.outcomes]
-    roles = {row["role"]: {"calls": row["rows"], **_usage([row])} for row in tally.roles}
-    usage = {"agent": {"calls": roles.pop("agent", {}).get("calls", 0), **_usage(answered)}}
-    usage |= dict(sorted(roles.items(), key=str))
+    usage = {"agent": _role([])}
+    usage |= {role: _role(own) for (role,), own in sorted(_grouped(tally.roles, "role").items(), key=str)}
+    usage["agent"] |= _usage(answered)
     # Traces are written just before their results, so the results say what the visible rows cost.
     judged = _usage(tally.outcomes, ["judge_cost_usd"])
     if "judge" in usage:
@@ -115,6 +122,11 @@ def _costs(tally: Tally) -> dict[str, Any]:
         "total_cost_usd": None if None in costs else sum(costs),
         "known_cost_usd": sum(role["known_cost_usd"] for role in usage.values()),
     }
+
+
+def _role(rows: Sequence[Row]) -> Row:
+    models = sorted(row["name"] for row in rows if row["name"])
+    return {"models": models, "calls": sum(row["rows"] for row in rows), **_usage(rows)}
 
 
 def _without_unanswered(row: Row) -> Row:

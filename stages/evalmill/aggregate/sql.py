@@ -30,8 +30,9 @@ def source(folder: Path, table: str) -> str:
 
 
 def _pattern(part: Path) -> str:
-    # In a pattern DuckDB takes a backslash for a separator, so a real one is spelt "none of the others".
-    return glob.escape(part.as_posix()).replace("\\", "[!]-\x7f\x01-[]")
+    name = part.as_posix()
+    # No pattern of DuckDB's matches a backslash, and it then takes the name as it stands.
+    return name if "\\" in name else glob.escape(name)
 
 
 @contextmanager

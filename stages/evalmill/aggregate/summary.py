@@ -5,15 +5,13 @@ from math import comb
 from pathlib import Path
 from typing import Any
 
-from evalmill.aggregate.figures import variant_figures
+from evalmill.aggregate.figures import is_stand_in, variant_figures
 from evalmill.aggregate.gates import check_gates, exit_code, stored_gates
 from evalmill.aggregate.parts import steadily
 from evalmill.aggregate.stats import ALPHA
 from evalmill.aggregate.tally import tally_run
 from evalmill.settings.gates import GateSettings
 from evalmill.store.manifest import Manifest, Spend, read_manifest
-
-STAND_IN = "standin/"
 
 
 def summarize(folder: Path, gates: GateSettings | None = None, by: Sequence[str] = ()) -> dict[str, Any]:
@@ -40,17 +38,18 @@ def _summarize(folder: Path, gates: GateSettings | None, by: Sequence[str]) -> d
     if not decision:
         _test_against_best(folder, variants)
     checked = check_gates(folder, variants, gates, complete=complete, decision=decision)
+    decided = bool(decision and (checked or decision["best"]))
     return {
         "run": str(folder),
         "complete": complete,
-        "exit_code": exit_code(checked, settled=complete or bool(decision)),
+        "exit_code": exit_code(checked, settled=complete or decided),
         "stopped_early": bool(decision),
         "decision": decision,
         "gates": checked,
         "variants": variants,
         "judge": {"models": [], "self_judged": False}
         | {key: manifest.judge[key] for key in ("models", "self_judged") if key in manifest.judge},
-        "stand_in": any(name.startswith(STAND_IN) for name in _models(manifest)),
+        "stand_in": any(map(is_stand_in, _models(variants))),
         "spend": _spend(manifest),
         **_invocations(manifest),
     }
@@ -59,11 +58,7 @@ def _summarize(folder: Path, gates: GateSettings | None, by: Sequence[str]) -> d
 def _variants(folder: Path, manifest: Manifest) -> list[dict[str, Any]]:
     tallies = tally_run(folder)
     repeats = manifest.settings.get("repeats", 1)
-    return [
-        variant_figures(each.name, each.total, repeats, tallies[each.name])
-        | {"stand_in": STAND_IN in each.name}
-        for each in manifest.variants
-    ]
+    return [variant_figures(each.name, each.total, repeats, tallies[each.name]) for each in manifest.variants]
 
 
 def _rank(variants: list[dict[str, Any]]) -> None:
@@ -87,8 +82,9 @@ def _test_against_best(folder: Path, variants: list[dict[str, Any]]) -> None:
         each["versus_best"] = brief_comparison(best, Side(folder, each["variant"]), alpha)
 
 
-def _models(manifest: Manifest) -> list[str]:
-    return [*(each.name for each in manifest.variants), *manifest.judge.get("models", ())]
+def _models(variants: Sequence[dict[str, Any]]) -> list[str]:
+    called = [model for each in variants for role in each["usage"].values() for model in role["models"]]
+    return [*(each["variant"] for each in variants), *called]
 
 
 def _spend(manifest: Manifest) -> dict[str, Any]:
@@ -118,4 +114,4 @@ def _invocations(manifest: Manifest) -> dict[str, Any]:
     fields = ("command", "started_at", "finished_at", "wall_s", "reuse", "stopped", "stages", "bottleneck")
     invocations = [{name: getattr(each, name) for name in fields} for each in manifest.invocations]
     latest = invocations[-1] if invocations else dict.fromkeys(fields)
-    return {**{name: latest[name] for name in fields[3:]}, "invocations": invocations}
+    return {**{name: latest[name] for name in fields[2:]}, "invocations": invocations}

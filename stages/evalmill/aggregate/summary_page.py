@@ -1,6 +1,6 @@
 """What a summary says, and in which order."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 from evalmill.aggregate.layout import (
     STAND_IN_NOTE,
@@ -62,7 +62,7 @@ def _verdict(summary: Data) -> Line:
 
 def _headline(summary: Data) -> Table:
     variants = summary["variants"]
-    columns = {
+    columns: dict[str, Callable[[Data], str]] = {
         "rank:": lambda each: number(each["rank"]),
         "variant": lambda each: each["variant"] + " (stand-in)" * each["stand_in"],
         "pass rate:": rate,
@@ -200,6 +200,8 @@ def _gate_lines(summary: Data) -> Iterator[Line]:
 def _cautions(summary: Data) -> Iterator[Line]:
     if (stopped := summary["stopped"]) and not (summary["complete"] or summary["stopped_early"]):
         yield Line(f"Stopped ({stopped.get('kind')}): {stopped.get('message')}", "warning")
+    if summary["invocations"] and not (summary["finished_at"] or summary["complete"]):
+        yield Line("The run is still going, or was killed.", "warning")
     if summary["stand_in"]:
         yield STAND_IN_NOTE
     if summary["judge"]["self_judged"] and any("judge" in each["usage"] for each in summary["variants"]):

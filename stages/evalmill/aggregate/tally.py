@@ -128,8 +128,8 @@ def _latency_rows(table: pa.Table) -> pa.Table:
 
 
 def _usage_by_role(parts: Sequence[Path]) -> Iterable[Row]:
-    roles = Fold(["variant", "role"], rows=("count", None), **_summed(*USAGE))
-    for table in read_batches(parts, ("variant", "kind", "role", *USAGE)):
+    roles = Fold(["variant", "role", "name"], rows=("count", None), **_summed(*USAGE))
+    for table in read_batches(parts, ("variant", "kind", "role", "name", *USAGE)):
         roles.add(where(table, compute("starts_with", table["kind"], MatchSubstringOptions="model_call")))
     return roles.rows()
 

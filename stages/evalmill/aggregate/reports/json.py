@@ -30,12 +30,16 @@ class _Totals:
     def __init__(self) -> None:
         self.verdicts: Counter[bool | None] = Counter()
         self._categories: dict[str, Counter[bool | None]] = defaultdict(Counter)
+        # An error undoes only a case that has no pass, so rates leave out every case with an error.
+        self._whole: dict[str | None, Counter[bool | None]] = defaultdict(Counter)
         self._scores: dict[float, int] = Counter()
 
     def add(self, case: Row) -> None:
         self.verdicts[case["passed"]] += 1
         if case["category"] is not None:
             self._categories[case["category"]][case["passed"]] += 1
+        if all(each["passed"] is not None for each in case["iterations"]):
+            self._whole[case["category"]][case["passed"]] += 1
         if case["judge_score"] is not None:
             self._scores[case["judge_score"]] += 1
 
@@ -45,12 +49,16 @@ class _Totals:
             "passed_count": self.verdicts[True],
             "failed_count": self.verdicts[False],
             "error_count": self.verdicts[None],
-            "pass_rate_percent": _percent(self.verdicts),
+            "pass_rate_percent": _percent(sum(self._whole.values(), Counter())),
             "average_score": sum(s * n for s, n in scores.items()) / sum(scores.values()) if scores else None,
             "min_score": min(scores, default=None),
             "max_score": max(scores, default=None),
             "category_breakdown": {
-                name: {"total": each.total(), "passed": each[True], "pass_rate_percent": _percent(each)}
+                name: {
+                    "total": each.total(),
+                    "passed": each[True],
+                    "pass_rate_percent": _percent(self._whole[name]),
+                }
                 for name, each in sorted(self._categories.items())
             },
         }

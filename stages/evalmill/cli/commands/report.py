@@ -1,3 +1,4 @@
+import shlex
 from dataclasses import replace
 from typing import Any
 
@@ -5,6 +6,7 @@ import click
 
 from evalmill.cli.options import json_option, settings_options
 from evalmill.settings.gates import GateSettings
+from evalmill.terminal import say
 
 
 @click.command("report")
@@ -34,6 +36,9 @@ def command(folder: str, as_json: bool, **flags: Any) -> int:
     run = Run(path, summarize(path, gates))
     write_outputs(run, gates)
     show_summary(run.summary, as_json=as_json)
+    if not run.summary["complete"]:
+        how = f"run {manifest.script} again" if manifest.script else f"evalmill resume {shlex.quote(folder)}"
+        say(f"To finish this run: {how}")
     return run.exit_code
 
 
