@@ -34,6 +34,7 @@ class PanelStep(Step):
         self.models = models
         self._threshold = settings.threshold if check.threshold is None else check.threshold
         self._rule = settings.panel
+        self._format = settings.judge_format
         self._exact_first = isinstance(check, Judge) and check.exact_first and not check.negate
         params = {"temperature": settings.judge_temperature, "max_tokens": settings.judge_max_tokens}
         self._params: dict[str, Any] = {key: value for key, value in params.items() if value is not None}
@@ -55,7 +56,10 @@ class PanelStep(Step):
         return self._vote(verdicts)
 
     async def _ask(self, ctx: "Context", model: str, question: str, data: str, name: str) -> Verdict:
-        params = self._structured_params if ctx.model(model).structured_output else self._params
+        structured = (
+            ctx.model(model).structured_output if self._format == "auto" else self._format == "schema"
+        )
+        params = self._structured_params if structured else self._params
         request, reminder, tries = prompts.request(question, data), "", 0
         while True:
             try:

@@ -35,6 +35,9 @@ class JudgeSettings:
         None, "The judge's temperature; sent only when given.", "X"
     )
     judge_max_tokens: Count | None = option(None, "The longest reply that the judge may give.", "N")
+    judge_format: Literal["auto", "schema", "text"] = option(
+        "auto", "Whether to hold the judge to a JSON schema: auto, schema or text.", "FORMAT"
+    )
     weights: dict[str, float] = option({}, "What each dimension of an EvalView case counts for.", cli=False)
     tool_categories: dict[str, list[str]] = option(
         {}, "Your own categories of tools, for the `tools` check.", cli=False

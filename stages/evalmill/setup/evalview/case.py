@@ -26,12 +26,13 @@ _NO_CHECKS = Block(None, "checks", ())
 
 def is_case(row: dict[str, Any]) -> bool:
     given, turns = row.get("input"), row.get("turns")
-    first = turns[0] if isinstance(turns, list) and turns else given
-    has_query = isinstance(first, dict) and "query" in first
-    expected = row.get("expected")
-    if isinstance(row.get("thresholds"), dict) and (has_query or isinstance(expected, dict)):
-        return True
-    return has_query and "name" in row and (expected is None or isinstance(expected, dict))
+    parts = [part for part in (turns if isinstance(turns, list) else [given]) if isinstance(part, dict)]
+    marks = (
+        any("query" in part for part in parts),
+        any(isinstance(part.get("expected"), dict) for part in (row, *parts)),
+        isinstance(row.get("thresholds"), dict),
+    )
+    return sum(marks) >= 2  # So that a case is still known, and told what is wrong, if one is misspelt.
 
 
 def to_task(row: dict[str, Any]) -> Task:
