@@ -87,7 +87,7 @@ def main() -> None:
 
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument(
-        "--trials", type=int, default=2000, help="for coverage; decisions take a fifth as many"
+        "--trials", type=int, default=1000, help="for coverage; decisions take a fifth as many"
     )
     trials = parser.parse_args().trials
     sizes = [(100, 1), (1000, 1), (100, 5), (300, 3)]
