@@ -17,11 +17,11 @@ Row = dict[str, Any]
 
 def describe(provider: str, name: str) -> Row:
     """What the table says of a provider's model; empty if it is not there."""
-    if row := lookup(name):
-        # A bare key belongs to one provider, whose prices say nothing of a self-hosted namesake.
-        if row.get("litellm_provider", "").startswith(provider):
-            return lookup(f"{provider}/{name}") or row
-    return lookup(f"{provider}/{name}")
+    if row := lookup(f"{provider}/{name}"):
+        return row
+    # A bare key belongs to one provider, whose prices say nothing of a self-hosted namesake.
+    row = lookup(name)
+    return row if row.get("litellm_provider", "").startswith(provider) else {}
 
 
 @lru_cache(maxsize=256)

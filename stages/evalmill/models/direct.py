@@ -12,8 +12,7 @@ from pyreqwest.http import HeaderMap, Url
 from evalmill.errors import UsageError
 from evalmill.jsonio import encode
 from evalmill.models.catalog import Row
-from evalmill.models.faults import sort_status
-from evalmill.models.http import Http
+from evalmill.models.http import Http, check_status
 from evalmill.models.providers import STAND_IN
 from evalmill.models.replies import decode
 from evalmill.models.transport import Transport
@@ -24,8 +23,7 @@ _NOT_AT_OPENAI = ("top_k", "min_p", "repetition_penalty")
 
 class Direct(Transport):
     def __init__(self, name: str, row: Row, http: Http) -> None:
-        super().__init__(name, row)
-        self._http = http
+        super().__init__(name, row, http)
         self._servers = ExitStack()
         self._at_openai = self.prefix == "openai" and self.at_home
         # OpenAI's reasoning models refuse the older name, and many other servers know only that one.
@@ -88,12 +86,9 @@ class Direct(Transport):
             return encode(payload)
 
     async def send(self, body: bytes) -> tuple[Any, Mapping[str, str]]:
-        response, content = await self._http.send("POST", self._target, self._headers, body)
+        response, content = await self.http.send("POST", self._target, self._headers, body)
         if response.status != 200:
-            text = content.decode(errors="replace")
-            if 300 <= response.status < 400:
-                text = f"Redirected to {response.get_header('location')}, and redirects are not followed."
-            raise sort_status(response.status, text, response.headers, self.secrets)
+            check_status(response, content, self.secrets)
         return decode(content, self.secrets), response.headers
 
     async def close(self) -> None:

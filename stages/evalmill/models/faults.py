@@ -25,6 +25,11 @@ class Passing(Fault):
         self.maybe_done = done
         """The request may have been carried out."""
 
+    @property
+    def maybe_billed(self) -> bool:
+        """Providers do not bill an error status, but may bill a reply that was lost."""
+        return self.maybe_done and not self.message.startswith("HTTP ")
+
 
 class Unreachable(Passing):
     """No connection was made, so the request itself cannot be to blame."""

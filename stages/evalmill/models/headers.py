@@ -8,10 +8,41 @@ from contextlib import suppress
 from datetime import UTC, datetime
 from types import MappingProxyType
 
+from evalmill_pipeline.tickets import Reading
+
 NO_HEADERS: Mapping[str, str] = MappingProxyType({})
 
 _SPAN = re.compile(r"(\d+(?:\.\d+)?)(ms|s|m|h|d)")
 _SECONDS = {"ms": 0.001, "s": 1, "m": 60, "h": 3600, "d": 86400}
+
+# The providers charge differently, so their token quotas have different names.
+REQUESTS, TOKENS, INPUT_TOKENS, OUTPUT_TOKENS = "requests", "tokens", "input tokens", "output tokens"
+TOTAL_TOKENS = "total tokens"
+_OPENAI = "x-ratelimit-{field}-{quota}"
+_ANTHROPIC = "anthropic-ratelimit-{quota}-{field}"
+_QUOTAS = [
+    (name, *(style.format(quota=quota, field=field) for field in ("limit", "remaining", "reset")))
+    for name, style, quota in (
+        (REQUESTS, _OPENAI, "requests"),
+        (TOKENS, _OPENAI, "tokens"),
+        (REQUESTS, _ANTHROPIC, "requests"),
+        (TOTAL_TOKENS, _ANTHROPIC, "tokens"),
+        (INPUT_TOKENS, _ANTHROPIC, "input-tokens"),
+        (OUTPUT_TOKENS, _ANTHROPIC, "output-tokens"),
+    )
+]
+
+
+def read_quotas(headers: Mapping[str, str]) -> list[Reading]:
+    readings = {}
+    for name, limit_header, remaining_header, reset_header in _QUOTAS:
+        if limit_header in headers and (limit := _number(headers[limit_header])):
+            remaining = _number(headers.get(remaining_header))
+            if remaining is not None:
+                readings[name] = Reading(name, limit, remaining, _span(headers.get(reset_header) or ""))
+    if INPUT_TOKENS in readings or OUTPUT_TOKENS in readings:
+        readings.pop(TOTAL_TOKENS, None)  # it only repeats whichever of them is tighter
+    return list(readings.values())
 
 
 def retry_after(headers: Mapping[str, str]) -> float | None:
@@ -30,14 +61,19 @@ def _number(text: str | None) -> float | None:
     return number if 0 <= number < math.inf else None
 
 
+def _span(text: str) -> float | None:
+    parts = _SPAN.findall(text[:40])
+    return sum(float(figure) * _SECONDS[unit] for figure, unit in parts) if parts else None
+
+
 def _seconds_until(text: str | None, headers: Mapping[str, str]) -> float | None:
     """From seconds, a span such as 6m0s, or a date."""
     if not text:
         return None
     if (number := _number(text)) is not None:
         return number
-    if _SPAN.match(text):
-        return sum(float(figure) * _SECONDS[unit] for figure, unit in _SPAN.findall(text))
+    if (span := _span(text)) is not None:
+        return span
     if (then := _timestamp(text)) is None:
         return None
     # The server's own clock is trusted once ours differs from it by more than rounding explains.

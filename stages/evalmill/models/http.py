@@ -1,6 +1,8 @@
 """The run's one HTTP pool, with a deadline and a size limit on every reply."""
 
-from collections.abc import Mapping
+import sys
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from datetime import timedelta
 
 from pyreqwest.client import Client, ClientBuilder
@@ -10,10 +12,12 @@ from pyreqwest.response import Response
 
 from evalmill._version import __version__
 from evalmill.errors import Fault, Halted, Trouble
-from evalmill.models.faults import Passing, Unreachable, excerpt
+from evalmill.models.faults import Passing, Unreachable, excerpt, sort_status
 
 MAX_REPLY_BYTES = 32 << 20
 _CONNECT_SECONDS = 10
+_WANTED_FILES = 65_536
+_OTHER_FILES = 32
 _LONGEST_TIMEOUT = 86400 * 365
 
 
@@ -70,6 +74,36 @@ class Http:
         client, self._client = self._client, None
         if client is not None:
             await client.close()
+
+
+def check_status(response: Response, content: bytes, secrets: Iterable[str] = ()) -> None:
+    """Raise the trouble that the response stands for, unless it is a success."""
+    if 200 <= response.status < 300:
+        return
+    text = content.decode(errors="replace")
+    if 300 <= response.status < 400:
+        text = f"Redirected to {response.get_header('location')}, and redirects are not followed."
+    raise sort_status(response.status, text, response.headers, secrets)
+
+
+def usable_sockets() -> int:
+    """Raise the open-file limit as far as allowed. Some of it is left for files and for spare connections."""
+    if sys.platform == "win32":
+        return _WANTED_FILES
+    import resource
+
+    soft, hard = (
+        _WANTED_FILES if limit == resource.RLIM_INFINITY else min(limit, _WANTED_FILES)
+        for limit in resource.getrlimit(resource.RLIMIT_NOFILE)
+    )
+    for wanted in (hard, min(hard, 10_240)):  # macOS allows less than its hard limit says
+        if wanted > soft:
+            with suppress(OSError, ValueError):
+                resource.setrlimit(
+                    resource.RLIMIT_NOFILE, (wanted, resource.getrlimit(resource.RLIMIT_NOFILE)[1])
+                )
+                soft = wanted
+    return max(1, (soft - _OTHER_FILES) * 2 // 3)
 
 
 def timed_out(seconds: float) -> Passing:

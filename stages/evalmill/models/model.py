@@ -1,54 +1,121 @@
-import time
+"""One model: what it takes, what it costs, and calling it."""
+
 import asyncio
+from collections import defaultdict
+from collections.abc import Callable
 from typing import Any
-from evalmill.errors import Trouble
-from evalmill.models import catalog
-from evalmill.models.direct import Direct
-from evalmill.models.faults import Passing
-from evalmill.models.prices import FREE, Price
+
+from msgspec.structs import replace
+
+from evalmill.errors import Rejected, UsageError
+from evalmill.models.budget import Budget
+from evalmill.models.channel import Channel, Halt
+from evalmill.models.prices import Price
 from evalmill.models.replies import read_choice, read_usage
+from evalmill.models.spending import Purchase, Spending
+from evalmill.models.tokens import Chat, Habits
+from evalmill.models.transport import Transport
 from evalmill.records import Reply, Role, Usage
+
+_OURS = {
+    "model": "Name the model with --model.",
+    "messages": "They come from the cases.",
+    "stream": "Replies are read whole.",
+    "n": "Use --repeats for several tries.",
+}
 
 
 class Model:
-    def __init__(self, name: str, models: Any) -> None:
-        self.name, self._models = name, models
-        row = catalog.describe(*name.split("/", 1))
-        self.transport = Direct(name, row, models.http)
-        self.endpoint = self.transport.endpoint
-        self.structured_output = bool(row.get("supports_response_schema"))
-        self._price = FREE if name.startswith("standin/") else Price.listed(row)
-        self._open = False
-        self._slots = asyncio.Semaphore(models.settings.concurrency or 64)
+    def __init__(
+        self,
+        transport: Transport,
+        price_at: Callable[[str | None], Price | None],
+        open_channel: Callable[[], Channel],
+        budget: Budget | None,
+        halt: Halt,
+    ) -> None:
+        self.name = transport.name
+        self.endpoint = transport.endpoint
+        """Where calls go, with no secret in it."""
+        self.structured_output = bool(transport.row.get("supports_response_schema"))
+        self.transport = transport
+        self._price_at = price_at
+        self._price = price_at(None)
+        self._open_channel = open_channel
+        self._budget = budget
+        self._halt = halt
+        self._channel: Channel | None = None
+        self._opening = asyncio.Lock()
+        self._habits: dict[Role, Habits] = defaultdict(Habits)
+        self._spending: dict[str | None, Spending] = {}
 
     def verify(self, params: dict[str, Any]) -> None:
+        """Raise UsageError for whatever would make every call with these parameters fail or mislead."""
         self.transport.check_access()
+        if self._budget and self._price is None:
+            raise UsageError(
+                f"--max-cost cannot be kept, since {self.name} has no known price. "
+                f"Give it in USD per million tokens: --price {self.name}=INPUT,OUTPUT."
+            )
+        for name, instead in _OURS.items():
+            if params.get(name) not in (None, False, 1 if name == "n" else None):
+                raise UsageError(f"The parameter {name!r} cannot be set. {instead}")
         self.transport.check_params(params)
 
     def estimate(self, request: dict[str, Any]) -> Usage:
-        tokens = len(self.transport.pack(request)) // 4
-        return Usage(tokens, 300, cost_usd=self._price and self._price.cost(tokens, 300))
+        """Likely tokens and cost."""
+        chat = Chat(request, b"", "agent", Habits())
+        tokens_in, tokens_out = round(chat.tokens_in), round(min(chat.tokens_out, chat.habits.output))
+        price = self._price_at(request.get("service_tier"))
+        return Usage(tokens_in, tokens_out, cost_usd=price.cost(tokens_in, tokens_out) if price else None)
 
     async def call(self, request: dict[str, Any], role: Role) -> Reply:
-        if not self._open:
-            self._open = True
-            await self.transport.open()
-        self._models.roles.add(role)
-        attempts = 0
-        while True:
-            attempts += 1
-            async with self._slots:
-                if self._models.halted:
-                    raise self._models.halted
-                start = time.monotonic()
+        """Send a request in OpenAI's chat form, without `model`. Raises Fault, Rejected or Halted."""
+        channel = self._channel or await self._open()
+        chat = Chat(request, self.transport.pack(request), role, self._habits[role])
+        ceiling = channel.pacer.ceiling
+        if ceiling and chat.tokens_in > ceiling.per_minute:
+            raise Rejected("too_large", f"About {chat.tokens_in:.0f} input tokens can never fit in --tpm.")
+        if self._budget and (spending := self._spending_at(self._budget, request.get("service_tier"))):
+            reply = await Purchase(spending, chat, self.transport.pack).make(channel.run, self._attempt)
+        else:
+            reply = await channel.run(self._attempt, chat)
+        if ceiling or channel.pacer.mirrors:
+            chat.habits.learn(chat.guess, reply.usage)
+        return replace(reply, latency_s=chat.latency, attempts=chat.attempts)
+
+    async def _attempt(self, chat: Chat) -> Reply:
+        transport = self.transport
+        data, chat.headers = await transport.send(chat.body)
+        message, reason = read_choice(data, transport.secrets)
+        price = self._price
+        if "service_tier" in chat.payload:
+            price = self._price_at(data.get("service_tier") or chat.payload["service_tier"])
+        usage = chat.usage = read_usage(data, price)
+        # Reasoning can use up the cap and leave no text, which some servers still call a normal stop.
+        if not message["content"] and reason in ("stop", None) and chat.cap:
+            reason = "length" if (usage.output_tokens or 0) >= chat.cap else reason
+        return Reply(message, reason, usage)
+
+    def _spending_at(self, budget: Budget, tier: str | None) -> Spending | None:
+        if tier not in self._spending and (price := self._price_at(tier)) and any(price.dearest(1 << 31)):
+            self._spending[tier] = Spending(budget, price, self.transport.row.get("max_output_tokens"))
+        return self._spending.get(tier)
+
+    async def _open(self) -> Channel:
+        async with self._opening:
+            if self._channel is None:
+                if self._halt.cause:
+                    raise self._halt.error()
                 try:
-                    data, _ = await self.transport.send(self.transport.pack(request))
-                    message, reason = read_choice(data, ())
-                    return Reply(
-                        message, reason, read_usage(data, self._price), time.monotonic() - start, attempts
-                    )
-                except Trouble as trouble:
-                    trouble.attempts = attempts
-                    if not isinstance(trouble, Passing) or attempts > self._models.settings.retries:
-                        raise
-            await asyncio.sleep(0.1)
+                    await self.transport.load()
+                    self.verify({})
+                except UsageError as error:
+                    raise self._halt("usage", str(error)) from None
+                await self.transport.open()
+                self._channel = self._open_channel()
+            return self._channel
+
+    async def close(self) -> None:
+        self._channel = None
+        await self.transport.close()

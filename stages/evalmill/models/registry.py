@@ -1,42 +1,120 @@
+"""All the models and channels of one run, and what they share: the HTTP pool, the budget and the halt."""
+
+import time
+from collections.abc import Callable
+from functools import cache, partial
 from typing import Self
+
 from evalmill.errors import Halted
-from evalmill.models.http import Http
+from evalmill.models import catalog
+from evalmill.models.bottleneck import name_bottleneck
+from evalmill.models.budget import Budget
+from evalmill.models.channel import Channel, Halt
+from evalmill.models.direct import Direct
+from evalmill.models.http import Http, usable_sockets
 from evalmill.models.model import Model
-from evalmill.models.providers import qualify
+from evalmill.models.prices import FREE, Price
+from evalmill.models.providers import STAND_IN, provider_named, qualify
+from evalmill.models.tokens import CEILING
+from evalmill.models.translated import Translated
+from evalmill.models.transport import Transport
 from evalmill.records import Role
 from evalmill.settings.limits import LimitSettings
+from evalmill_pipeline.pacing import Pacer
+from evalmill_pipeline.quotas import Ceiling
 
 
 class Models:
-    def __init__(self, settings: LimitSettings) -> None:
-        self.settings = settings
+    """Calls are made inside `async with`; everything else works outside it too."""
+
+    def __init__(self, settings: LimitSettings, clock: Callable[[], float] = time.monotonic) -> None:
         self.http = Http(settings.timeout)
-        self.halted: Halted | None = None
-        self.roles: set[Role] = set()
-        self.spent = 0.0
+        self._settings = settings
+        self._clock = clock
+        self._halt = Halt()
+        self._budget = Budget(settings.max_cost, self._halt) if settings.max_cost else None
+        self._prices = {name: Price.parse(name, given) for name, given in settings.prices.items()}
         self._models: dict[str, Model] = {}
+        self._channels: dict[str, Channel] = {}
+        self._began = self._ended = 0.0
 
     async def __aenter__(self) -> Self:
+        self._began, self._ended = self._clock(), 0.0
         return self
 
     async def __aexit__(self, *_: object) -> None:
-        await self.http.close()
-        for model in self._models.values():
-            await model.transport.close()
+        from anyio import CancelScope
 
-    def count_spent(self, usd: float) -> None:
-        self.spent += usd
+        self._ended = self._clock()
+        with CancelScope(shield=True):
+            await self.http.close()
+            for model in set(self._models.values()):
+                await model.close()
 
     def get(self, name: str) -> Model:
-        if name not in self._models:
-            self._models[name] = Model(qualify(name), self)
-        return self._models[name]
+        if model := self._models.get(name):
+            return model
+        full_name = qualify(name)
+        if full_name not in self._models:
+            transport = self._transport(full_name)
+            prices = cache(partial(self._price, transport))
+            # The stand-in serves from this process, so each of its calls takes two sockets.
+            channel = partial(
+                self.channel, full_name, sockets_per_call=2 if transport.prefix == STAND_IN else 1
+            )
+            self._models[full_name] = Model(transport, prices, channel, self._budget, self._halt)
+        return self._models.setdefault(name, self._models[full_name])
+
+    def channel(self, name: str, *, concurrency: int | None = None, sockets_per_call: int = 1) -> Channel:
+        """The quota of this name, which messages show. `concurrency` applies where the option is unset."""
+        if name not in self._channels:
+            settings = self._settings
+            pacer = Pacer(
+                concurrency=settings.concurrency or concurrency,
+                per_minute=settings.rpm,
+                ceiling=Ceiling(CEILING, settings.tpm) if settings.tpm else None,
+                timeout=settings.timeout,
+                clock=self._clock,
+            )
+            self._channels[name] = Channel(name, pacer, settings, self._halt, sockets_per_call)
+            share = usable_sockets() // len(self._channels)
+            for channel in self._channels.values():
+                channel.pacer.limit_sockets(max(1, share // channel.sockets_per_call))
+        return self._channels[name]
+
+    def count_spent(self, usd: float) -> None:
+        """Add what earlier invocations spent to what --max-cost counts."""
+        if self._budget:
+            self._budget.spent += usd
+
+    @property
+    def unrecorded_usd(self) -> float:
+        """What --max-cost counts as spent in this invocation although no reply shows it."""
+        return self._budget.unrecorded if self._budget else 0.0
 
     def halt(self, kind: str, message: str) -> None:
-        self.halted = self.halted or Halted(kind, message)
+        """Calls that wait and new calls raise Halted; calls in flight land. The first cause stands."""
+        self._halt(kind, message)
+
+    @property
+    def halted(self) -> Halted | None:
+        return self._halt.cause
 
     def width(self, role: Role) -> int:
-        return (self.settings.concurrency or 64) + 8 if role in self.roles else 0
+        """How many tasks should be under way in this role to keep its models' quotas full."""
+        return sum(channel.width() for channel in self._channels.values() if role in channel.roles)
 
     def bottleneck(self) -> tuple[str, str] | None:
-        return None
+        """The limit that held calls back for much of the run, and what would lift it."""
+        return name_bottleneck(self._channels.values(), (self._ended or self._clock()) - self._began)
+
+    def _transport(self, name: str) -> Transport:
+        prefix, _, bare_name = name.partition("/")
+        row = {} if prefix == STAND_IN else catalog.describe(prefix, bare_name)
+        needs_responses_api = row.get("mode") == "responses" or bare_name.startswith("responses/")
+        is_direct = provider_named(prefix).direct and not (prefix == "openai" and needs_responses_api)
+        return (Direct if is_direct else Translated)(name, row, self.http)
+
+    def _price(self, transport: Transport, tier: str | None) -> Price | None:
+        given = self._prices.get(transport.name) or self._prices.get(transport.bare_name)
+        return given or (FREE if transport.prefix == STAND_IN else Price.listed(transport.row, tier))

@@ -18,7 +18,7 @@ _FINISH = {
     **dict.fromkeys(("length", "max_tokens", "model_length", "model_context_window_exceeded"), "length"),
     **dict.fromkeys(("content_filter", "refusal", "safety", "recitation"), "content_filter"),
 }
-_BROKEN = ("error", "abort", "network_error", "insufficient_system_resource", "schema_enforcement_failed")
+BROKEN = ("error", "abort", "network_error", "insufficient_system_resource", "schema_enforcement_failed")
 # Reasoning is kept, since some providers want it sent back with a tool's result.
 _KEPT = ("tool_calls", "refusal", "reasoning_content", "thinking_blocks", "reasoning_details")
 _UNKNOWN = Usage()
@@ -51,7 +51,7 @@ def read_choice(data: Any, secrets: Iterable[str]) -> tuple[Message, str | None]
         reason = reason and reason.lower()
     except (LookupError, TypeError, AttributeError):
         raise _no_answer(data, secrets) from None
-    if reason in _BROKEN or choice.get("error"):
+    if reason in BROKEN or choice.get("error"):
         shown = excerpt(encode(choice).decode(), secrets)
         raise Passing("provider_error", f"The provider broke off its reply: {shown}")
     if "refusal" in message:

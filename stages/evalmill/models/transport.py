@@ -8,13 +8,15 @@ from urllib.parse import parse_qsl, unquote, urlsplit
 from evalmill import redaction
 from evalmill.errors import UsageError
 from evalmill.models.catalog import Row
+from evalmill.models.http import Http
 from evalmill.models.providers import provider_named, public_url
 
 
 class Transport(ABC):
     """Carries one request in OpenAI's chat form to one model, once."""
 
-    def __init__(self, name: str, row: Row) -> None:
+    def __init__(self, name: str, row: Row, http: Http) -> None:
+        self.http = http
         self.name = name
         self.row = row
         self.prefix, _, self.bare_name = name.partition("/")
@@ -54,6 +56,9 @@ class Transport(ABC):
     @abstractmethod
     def check_params(self, params: dict[str, Any]) -> None:
         """Raise UsageError for a parameter that would be refused or dropped."""
+
+    async def load(self) -> None:  # noqa: B027
+        """Do any slow importing off the event loop."""
 
     @abstractmethod
     async def open(self) -> None:

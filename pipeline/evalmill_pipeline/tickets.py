@@ -1,0 +1,49 @@
+"""What a paced call carries with it, and what a server says of its quotas."""
+
+from typing import NamedTuple
+
+
+class Reading(NamedTuple):
+    """One quota, as it stood when the server took or refused a request."""
+
+    name: str
+    per_minute: float
+    remaining: float
+    full_in: float | None = None
+    """Seconds until it is full again, where the server says so precisely."""
+
+
+class Ticket:
+    """One call, through all its attempts. Subclasses say how much it takes of each quota."""
+
+    rank = 0
+    """Lower ranks go first."""
+    place = 0
+    """In the queue. It is kept, so that a refused call is the next to go."""
+    first_number = 0
+    """Among first attempts, in the order they were sent."""
+    attempts = 0
+    refusals = 0
+    failures = 0
+    """Failed attempts that count against its retries."""
+    latency = 0.0
+
+    # Of the latest attempt, at the moment it was let through:
+    number = 0
+    sent_at = 0.0
+    others = 0
+    """Calls that were in flight."""
+    landed = 0
+    """Calls that had come back."""
+    admitted = 0
+    """Calls that had been sent and not refused."""
+    marks: dict[str, tuple[float, ...]] | None = None
+    """Each quota's own notes."""
+
+    def amount(self, quota: str) -> float:
+        """What it reserves of this quota."""
+        return 1
+
+    def used(self, quota: str) -> float | None:
+        """What it turned out to take, where the rest of the reservation goes back."""
+        return None

@@ -1,0 +1,100 @@
+"""How many calls to keep in flight when nobody has said, and how fast to get there."""
+
+import math
+
+from evalmill_pipeline.tickets import Ticket
+
+_SCOUT_GAPS = (1.25, 1.03)
+"""Seconds between the first requests, while none is answered. Even 60 a minute allows these."""
+_GENTLE, _STEEP = (25, 5), (500, 100)
+"""Calls added a second, and more for each one in flight."""
+_HEADROOM = 3
+_LEAST = 4
+_HARMLESS_QUEUE = 0.005
+
+
+class Ramp:
+    """Adds calls in flight one by one, so that a refusal is back before many more have been sent."""
+
+    def __init__(self, *, scout: bool, steep: bool) -> None:
+        self.height = 0.0
+        self._base, self._growth = _STEEP if steep else _GENTLE
+        self._eager_until = 64
+        self._gaps = list(_SCOUT_GAPS) if scout else []
+        self._next = -math.inf
+
+    def delay(self, in_flight: int, now: float) -> float:
+        return 0 if in_flight + 1 <= self.height else self._next - now
+
+    def rise(self, in_flight: int, now: float) -> None:
+        """A call has gone beyond the height."""
+        self.height = in_flight
+        if self._gaps:
+            self._next = now + self._gaps.pop(0)
+        else:
+            self._next = max(self._next, now - 0.002) + 1 / (self._base + self._growth * in_flight)
+
+    def stop_scouting(self, now: float) -> None:
+        self._gaps.clear()
+        self._next = min(self._next, now + 1 / self._base)
+
+    def answered(self) -> None:
+        """Quick replies need no waiting for: each one at full height raises it, until the first refusal."""
+        if self.height < self._eager_until:
+            self.height += 0.5
+
+    def slow_down(self, height: float) -> None:
+        self._base, self._growth = _GENTLE
+        self._eager_until = 0
+        self.height = math.floor(min(self.height, height))
+
+
+class QueueWatch:
+    """Keeps a server that queues rather than refuses busy, without piling work on it.
+
+    Each reply proves some parallelism: by the earlier calls that it overtook, or by being about as quick
+    as the quickest although others were in flight. The limit is a few times the most that was proved lately.
+    """
+
+    def __init__(self, timeout: float) -> None:
+        self._timeout = timeout
+        self.limit = max(8.0, min(timeout / 4, 150))
+        self.quickest = math.inf
+        self._round_ends = 0
+        self._proved = self._crowd = 0.0
+        self._round_quickest = math.inf
+
+    def answered(self, ticket: Ticket, landed: int, sent: int, rate: float) -> None:
+        latency, crowd = ticket.latency + 1e-6, ticket.others + 1
+        if latency < self._round_quickest:
+            if self.quickest == math.inf:
+                self.limit = max(
+                    _LEAST, min(self._timeout / 4 / latency, 64), _HEADROOM * min(rate * latency, 5000)
+                )
+            self._round_quickest = latency
+            self.quickest = min(self.quickest, latency)
+        proved = crowd - (landed - ticket.landed)
+        by_speed = crowd * (self.quickest + _HARMLESS_QUEUE) / (latency + _HARMLESS_QUEUE)
+        if by_speed > proved:
+            proved = by_speed
+        if proved > self._proved:
+            self._proved = proved
+            self.limit = max(self.limit, _HEADROOM * proved)
+        if crowd > self._crowd:
+            self._crowd = crowd
+        if ticket.number > self._round_ends:
+            self._end_round(sent)
+
+    def _end_round(self, sent: int) -> None:
+        if self._crowd > _HEADROOM * self._proved + 1:
+            self.limit = max(_LEAST, self.limit / 2, _HEADROOM * self._proved)
+            if self.limit == _LEAST:  # slow with hardly any load: the work itself has become slower
+                self.quickest = self._round_quickest
+        self._round_ends = sent + max(16, int(self._crowd))
+        self._proved = self._crowd = 0.0
+        self._round_quickest = math.inf
+
+    def timed_out(self, ticket: Ticket, landed: int) -> None:
+        served = landed - ticket.landed
+        if served <= ticket.others:  # it may never have reached the head of the queue
+            self.limit = max(2, min(self.limit, (ticket.others + 1) / 4))

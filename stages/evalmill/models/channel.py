@@ -1,0 +1,223 @@
+"""Runs any kind of request under one quota, with retries, outage handling and halting."""
+
+import math
+from collections.abc import Awaitable, Callable, Mapping
+from typing import TypeVar
+
+from evalmill.errors import Halted, Rejected, Trouble
+from evalmill.models.faults import Passing, Throttled, Unreachable
+from evalmill.models.headers import NO_HEADERS, read_quotas
+from evalmill.records import Role
+from evalmill.settings.limits import LimitSettings
+from evalmill_pipeline.log import logger
+from evalmill_pipeline.pacing import Pacer
+from evalmill_pipeline.retry import Alarm, Outage, retry
+from evalmill_pipeline.tickets import Ticket
+
+T = TypeVar("T")
+
+FIRST_CONTACT_SECONDS = 10.0
+"""How long to wait for an endpoint that has never answered: it is more likely wrong than down."""
+MOST_TIMEOUTS = 3
+"""A request that timed out may have been billed, and took long; so it is sent only this often."""
+_BAD_REQUESTS = 50
+_VERDICT_STEPS, _VERDICT_STEP = 10, 0.05
+
+
+class Halt:
+    """The switch that stops every channel of a run."""
+
+    def __init__(self) -> None:
+        self.cause: Halted | None = None
+        self.alarm = Alarm()
+        self._listeners: list[Callable[[Callable[[], Exception]], None]] = []
+
+    def __call__(self, kind: str, message: str) -> Halted:
+        if not self.cause:
+            self.cause = Halted(kind, message)
+            self.alarm.ring()
+            for close in self._listeners:
+                close(self.error)
+        return self.error()
+
+    def error(self) -> Halted:
+        """A copy for each caller, since a shared exception would gather all their tracebacks."""
+        assert self.cause
+        return Halted(self.cause.kind, self.cause.message)
+
+    def tell(self, close: Callable[[Callable[[], Exception]], None]) -> None:
+        self._listeners.append(close)
+        if self.cause:
+            close(self.error)
+
+
+class Request(Ticket):
+    """One call on a channel. Its attempt sets `headers`, so that quotas can be learnt from them."""
+
+    headers: Mapping[str, str] = NO_HEADERS
+    resend = True
+    """False when it has side effects: it is then sent again only if it cannot have been carried out."""
+    prepare: Callable[[], Awaitable[None]] | None = None
+    """Awaited before each attempt queues."""
+    timeouts = 0
+    has_failed = False
+
+    def __init__(self, role: Role = "agent", *, continues: bool = False) -> None:
+        self.role = role
+        # Tasks nearest their end go first, so that few are half done at any time.
+        self.rank = 0 if role == "judge" else 1 if continues or role != "agent" else 2
+
+
+R = TypeVar("R", bound=Request)
+
+
+class Channel:
+    def __init__(
+        self, name: str, pacer: Pacer, settings: LimitSettings, halt: Halt, sockets_per_call: int
+    ) -> None:
+        self.sockets_per_call = sockets_per_call
+        self.name = name
+        self.pacer = pacer
+        self.roles: set[Role] = set()
+        self._settings = settings
+        self._halt = halt
+        self._outage = Outage(pacer)
+        self._calls = self._answers = self._retrying = self._bad_requests = 0
+        self._reached = False
+        self._refused_since, self._answers_then = math.inf, -1
+        halt.tell(pacer.close)
+
+    async def run(self, attempt: Callable[[R], Awaitable[T]], request: R) -> T:
+        """The result of the first attempt that succeeds. `request` then holds its `latency` and `attempts`.
+
+        An attempt ends within its own timeout, and raises what `faults.sort_status` and `Http` give it.
+        """
+        self.roles.add(request.role)
+        try:
+            try:
+                return await self._attempt(attempt, request)
+            except Passing as failure:
+                first = failure
+            return await self._retry(attempt, request, first)
+        except Trouble as trouble:
+            trouble.attempts = request.attempts
+            raise
+
+    def width(self) -> int:
+        """A call that waits to be retried holds no quota, so another may be under way in its place."""
+        width = self.pacer.width()
+        return width + min(self._retrying, width + 64)
+
+    async def _attempt(self, attempt: Callable[[R], Awaitable[T]], request: R) -> T:
+        """One request that the server does not refuse, however many it refuses first."""
+        pacer = self.pacer
+        while True:
+            if request.prepare:
+                await request.prepare()
+            if not pacer.try_enter(request):
+                await pacer.enter(request)
+            request.attempts += 1
+            if not request.first_number:
+                request.first_number = self._calls = self._calls + 1
+            try:
+                result = await attempt(request)
+            except Throttled as refusal:
+                if aside := self._refused(request, refusal):
+                    await self._halt.alarm.sleep(aside)
+                continue
+            except BaseException as error:
+                if halted := self._failed(request, error):
+                    raise halted from None
+                raise
+            self._answers += 1
+            # Looking for limit headers costs little, but more than a server that never sends them is worth.
+            look = pacer.mirrors or self._answers < 16 or not self._answers & 63
+            if self._outage.answered(request):
+                logger().warning("outage over", endpoint=self.name)
+            pacer.answered(request, read_quotas(request.headers) if look else ())
+            return result
+
+    def _refused(self, request: Request, refusal: Throttled) -> float:
+        now, patience = self.pacer.clock(), self._settings.max_outage
+        self._reached = True
+        if self._answers != self._answers_then or self.pacer.in_flight > 1:
+            self._refused_since, self._answers_then = now, self._answers
+        if now + (refusal.wait or 0) - self._refused_since > patience:
+            asked = f", and asks for a wait of {refusal.wait:.0f} s" if refusal.wait else ""
+            self._halt(
+                "rate_limit",
+                f"{self.name} refuses all calls{asked}, beyond --max-outage ({patience:g} s). {refusal}",
+            )
+        return self.pacer.refused(request, read_quotas(refusal.headers), refusal.wait)
+
+    def _failed(self, request: Request, error: BaseException) -> Halted | None:
+        halted = None
+        if isinstance(error, Halted):
+            halted = self._halt(error.kind, f"{self.name} {_STOPPED.get(error.kind, 'failed')}. {error}")
+        elif isinstance(error, Passing):
+            halted = self._note_failure(request, error)
+        elif isinstance(error, Rejected):
+            self._reached = True
+            self._outage.answered(request)
+            self._bad_requests += error.kind == "bad_request"
+            if self._bad_requests >= _BAD_REQUESTS and not self._answers:
+                halted = self._halt("bad_request", f"{self.name} rejects every request. {error}")
+        self.pacer.failed(request, timed_out=isinstance(error, Passing) and error.kind == "timeout")
+        return halted
+
+    def _note_failure(self, request: Request, failure: Passing) -> Halted | None:
+        outage, was_on = self._outage, self._outage.is_on
+        self._reached |= failure.kind == "provider_error"
+        outage.failed(request, first=not request.has_failed, unreachable=isinstance(failure, Unreachable))
+        request.has_failed = True
+        patience = self._settings.max_outage
+        if failure.wait:
+            self.pacer.pause(min(failure.wait, patience))
+        if not outage.is_on:
+            return None
+        request.place = 0  # to the back, so that the next probe is another call
+        if not was_on:
+            logger().warning("outage", endpoint=self.name, cause=failure.message)
+        if not (self._reached or self._answers) and outage.seconds >= min(patience, FIRST_CONTACT_SECONDS):
+            return self._halt("unreachable", f"{self.name} has never answered: check its address. {failure}")
+        if outage.seconds >= patience:
+            return self._halt(
+                "outage", f"{self.name} has been down for {patience:g} s (--max-outage). {failure}"
+            )
+        return None
+
+    async def _retry(self, attempt: Callable[[R], Awaitable[T]], request: R, first: Passing) -> T:
+        async def deserves_another(error: Exception) -> bool:
+            return isinstance(error, Passing) and await self._deserves_another(request, error)
+
+        self._retrying += 1
+        try:
+            return await retry(
+                lambda: self._attempt(attempt, request), first, deserves_another, self._halt.alarm.sleep
+            )
+        finally:
+            self._retrying -= 1
+
+    async def _deserves_another(self, request: Request, failure: Passing) -> bool:
+        if failure.maybe_done and not request.resend:
+            return False
+        if self._outage.is_on or isinstance(failure, Unreachable):
+            return True
+        timeouts = request.timeouts + (failure.kind == "timeout")
+        if request.failures < self._settings.retries and timeouts < MOST_TIMEOUTS:
+            request.failures, request.timeouts = request.failures + 1, timeouts
+            return True
+        # Before blaming the task, let the calls after it show whether the server is down.
+        for _ in range(_VERDICT_STEPS):
+            if self._outage.is_on or self._outage.newest_answer > request.number:
+                break
+            await self._halt.alarm.sleep(_VERDICT_STEP)
+        return self._outage.is_on
+
+
+_STOPPED = {
+    "no_credit": "has no credit left",
+    "bad_key": "refused the key, or needs one",
+    "unknown_model": "was not found: check its name and address",
+    "bad_endpoint": "is not at that address",
+}
