@@ -3,15 +3,16 @@
 import csv
 import re
 from collections.abc import Iterable, Iterator
+from functools import partial
 from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
 from evalmill.errors import UsageError
 from evalmill.setup.cases.files import lines_of, open_text
-from evalmill.setup.cases.roles import Roles
+from evalmill.setup.cases.roles import Roles, listed
 from evalmill.setup.cases.rows import MAX_CASE_SIZE, MB, TOO_LARGE, Rows
-from evalmill.setup.cases.tables import HEAD, Header, Line, NoHeader, find_header, records
+from evalmill.setup.cases.tables import HEAD, Cells, Header, Line, NoHeader, find_header, records
 
 Dialect = dict[str, Any]
 
@@ -29,7 +30,23 @@ def _rows(path: Path, roles: Roles) -> Iterator[tuple[int, dict[str, str]]]:
         if sample and (declared := re.fullmatch(r'"?sep=(.)"?\W*', sample[0], re.I)):
             separators, sample[0] = declared[1], "\n"
         dialect, header = _layout(sample, separators, roles, str(path))
-        yield from records(_parse(chain(sample, lines), dialect, path), header, f"{path}, line")
+        parsed = _parse(chain(sample, lines), dialect, str(path))
+        yield from records(parsed, header, partial(_check_width, path, len(header.names), roles.recorded))
+
+
+def _check_width(path: Path, width: int, recorded: bool, number: int, cells: Cells) -> None:
+    """People leave out empty cells at a row's end. A program that records answers does not."""
+    place = f"{path}, line {number}"
+    if any(map(str.strip, cells[width:])):
+        raise UsageError(
+            f"{place}: {len(cells)} cells, where the table has {width} columns. Put double quotes around "
+            "text that holds the separator."
+        )
+    if len(cells) == 1 or (recorded and len(cells) < width):
+        raise UsageError(
+            f"{place}: only {len(cells)} of {width} cells ({listed(cells)}). Remove the line if it is a note "
+            "or was cut off, or put double quotes around text that spans lines."
+        )
 
 
 def _sample(lines: Iterator[str]) -> list[str]:
@@ -64,7 +81,7 @@ def _layout(sample: list[str], separators: str, roles: Roles, name: str) -> tupl
 
 
 def _head(sample: list[str], dialect: Dialect) -> list[Line]:
-    return list(islice(_parse(sample, dialect | {"strict": False}, ""), HEAD))
+    return list(islice(_parse(sample, dialect, "", strict=False), HEAD))
 
 
 def _columns(head: list[Line]) -> int:
@@ -81,8 +98,8 @@ def _has_bare_quotes(sample: list[str]) -> bool:
     return False
 
 
-def _parse(lines: Iterable[str], dialect: Dialect, path: Path | str) -> Iterator[Line]:
-    reader = csv.reader(lines, **{"strict": True} | dialect)
+def _parse(lines: Iterable[str], dialect: Dialect, name: str, *, strict: bool = True) -> Iterator[Line]:
+    reader = csv.reader(lines, strict=strict, **dialect)
     number = 1
     try:
         for cells in reader:
@@ -90,8 +107,8 @@ def _parse(lines: Iterable[str], dialect: Dialect, path: Path | str) -> Iterator
             number = reader.line_num + 1
     except csv.Error as error:
         if "field limit" in str(error):
-            raise UsageError(f"{path}, line {number}: {TOO_LARGE}") from None
+            raise UsageError(f"{name}, line {number}: {TOO_LARGE}") from None
         raise UsageError(
-            f"{path}, line {number}: a quoted cell does not end where it should ({error}). Put quotes around "
+            f"{name}, line {number}: a quoted cell does not end where it should ({error}). Put quotes around "
             'the whole cell, and write each quote inside it twice: "say ""hi""".'
         ) from None

@@ -23,10 +23,10 @@ def note_skipped(place: str) -> None:
     print(f"Skipped {place}: it holds no cases.", file=sys.stderr)
 
 
-def cases_in(document: Any, path: Path, roles: Roles) -> list[Any] | None:
-    """The document's list of cases, or None if it is one case itself."""
+def cases_in(document: Any, path: Path, roles: Roles, below: str | None = None) -> list[Any] | None:
+    """The document's list of cases, or None if it is one case itself. `below` is what is left of `rows`."""
     if roles.rows:
-        found = document if roles.rows == "." else follow(document, roles.rows)
+        found = document if roles.rows == "." else follow(document, below or roles.rows)
         if found is ABSENT or not isinstance(found, list | dict):
             keys = (
                 f"Its keys are {listed(document)}." if isinstance(document, dict) else "It is a list already."

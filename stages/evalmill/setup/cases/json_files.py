@@ -18,6 +18,8 @@ from evalmill.setup.cases.values import tidy
 
 Numbered = Iterator[tuple[int, Any]]
 
+CHUNK = MB
+
 _decode_fast = msgspec.json.Decoder(float_hook=read_float).decode
 # Unlike msgspec, this takes the NaN and the lone surrogates that Python writes, and stops where a value ends.
 _lenient = json.JSONDecoder(
@@ -102,14 +104,15 @@ def _large_object(scanner: "_Scanner", path: Path, roles: Roles, wanted: str | N
             streamed.append(key)
             yield from _large_object(scanner, path, roles, below)
         elif scanner.peek() == "[":
-            items = scanner.items()
-            rest[key] = [None for _ in items][:0] if wanted and not found else list(items)
+            rest[key] = [item for item in scanner.items() if found or not wanted]
         else:
             rest[key] = scanner.value()
     if not streamed:
-        cases = cases_in(rest, path, roles)
+        cases = cases_in(rest, path, roles, wanted)
         yield from [rest] if cases is None else cases
-    elif not wanted and (others := [key for key in rest if holds_cases(key, rest[key], roles)]):
+        return
+    others = [key for key in rest if holds_cases(key, rest[key], roles) or roles.has_input([key])]
+    if others and not wanted:
         raise several_lists(path, streamed + others)
 
 
@@ -129,7 +132,7 @@ class _Scanner:
                 return self._text[self._at : self._at + 1]
 
     def holds_whole_value(self) -> bool:
-        if len(self._text) - self._at < MB // 2:
+        if len(self._text) - self._at < CHUNK // 2:
             self._read_more()
         try:
             _lenient.raw_decode(self._text, self._at)
@@ -184,7 +187,7 @@ class _Scanner:
         kept = len(self._text) - self._at
         if kept >= MAX_CASE_SIZE:
             raise self._error(self._at, TOO_LARGE)
-        size = max(MB, kept)
+        size = max(CHUNK, kept)
         more = "" if self._ended else self._file.read(size)
         self._ended = len(more) < size
         if more:

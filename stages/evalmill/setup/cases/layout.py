@@ -9,6 +9,7 @@ from unicodedata import normalize
 from msgspec.structs import force_setattr
 
 from evalmill.errors import UsageError
+from evalmill.jsonio import well_formed
 from evalmill.records import Expectation, Task, text_of
 from evalmill.setup.cases.images import looks_like_image
 from evalmill.setup.cases.messages import input_of, is_messages, turns_of, with_images
@@ -31,7 +32,7 @@ class Layout:
     def __init__(self, keys: tuple[str, ...], rows: Rows, roles: Roles) -> None:
         self._keys, self._roles, self._cells = keys, roles, rows.cells
         self._folder = rows.path.parent if rows.path else Path()
-        self._file = rows.path.name.removesuffix(".gz").rpartition(".")[0] if rows.path else None
+        self._file = well_formed(rows.path.name).removesuffix(".gz").rpartition(".")[0] if rows.path else None
         self._taken: set[str] = set()
         roles.first_keys = roles.first_keys or keys
         self._turns = key_for("turns", keys)

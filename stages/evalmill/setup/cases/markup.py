@@ -24,7 +24,7 @@ MAX_ALIAS_FACTOR = 200
 _TOO_LARGE = f"is larger than {MAX_DOCUMENT_SIZE // MB} MB, and cannot be read in parts. Use JSON Lines."
 _VALUE_SIZE = 32  # what a value counts for, besides its text
 _INTEGER = re.compile(r"[-+]?(0|[1-9][0-9]{0,99})")
-_FLOAT = re.compile(r"[-+]?((0|[1-9][0-9]*)(\.[0-9]*)?|\.[0-9]+)([eE][-+]?[0-9]{1,3})?")
+_FLOAT = re.compile(r"[-+]?((0|[1-9][0-9]*)\.[0-9]*|\.[0-9]+)([eE][-+][0-9]{1,3})?")
 _WORDS = {"true": True, "false": False, "null": None, "Null": None, "NULL": None, "~": None, "": None}
 _WORDS |= {".nan": None, ".NaN": None}
 _SPELT_WORDS = {"True": True, "TRUE": True, "False": False, "FALSE": False}
@@ -62,6 +62,8 @@ def _yaml_cases(path: Path, roles: Roles) -> Iterator[tuple[int, Any]]:
             yield from _Composer(events, path).cases(roles)
         except yaml.MarkedYAMLError as error:
             line = error.problem_mark.line + 1 if error.problem_mark else 1
+            if "nesting depth" in str(error.problem):
+                raise UsageError(f"{path}, line {line}: {TOO_DEEP}") from None
             raise UsageError(
                 f"{path}, line {line}: invalid YAML ({error.problem}) in "
                 f"{quote_line(path, roles.settings.encoding, line)}. Indent with plain spaces, and put "
@@ -83,6 +85,7 @@ class _Composer:
 
     def cases(self, roles: Roles) -> Iterator[tuple[int, Any]]:
         for event in self._events:
+            line = event.start_mark.line + 1
             if isinstance(event, yaml.SequenceStartEvent) and not roles.rows:
                 for item in self._until(yaml.SequenceEndEvent):
                     if (case := self._whole(item)) is not None:
@@ -90,7 +93,7 @@ class _Composer:
             elif isinstance(event, yaml.NodeEvent) and (document := self._whole(event)) is not None:
                 cases = cases_in(document, self._path, roles)
                 for case in [document] if cases is None else cases:
-                    yield self._lines.get(id(case), event.start_mark.line + 1), case
+                    yield self._lines.get(id(case), line), case
 
     def _whole(self, event: Any) -> Any:
         self._lines.clear()
@@ -160,11 +163,11 @@ class _Composer:
 
 
 def _scalar(text: str) -> Any:
-    """An unquoted value. Only what JSON would type is typed, so 007, no, 12:30 and dates are text."""
+    """An unquoted value. Plain numbers, true, false and null are typed; 007, no, 12:30 and dates are text."""
     if text in _WORDS:
         return _WORDS[text]
     if text in _SPELT_WORDS:
         return Spelt.of(text, _SPELT_WORDS[text])
     if _INTEGER.fullmatch(text):
         return int(text) if str(int(text)) == text else Spelt.of(text, int(text))
-    return read_float(text) if _FLOAT.fullmatch(text) and not text.isdigit() else text
+    return read_float(text) if _FLOAT.fullmatch(text) else text

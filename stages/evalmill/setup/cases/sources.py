@@ -78,7 +78,12 @@ def _open_path(name: str, roles: Roles) -> Iterator[Rows]:
     if os.path.isfile(path):  # noqa: PTH113, since Path's own raises for a name that is too long
         yield from _read(path, roles)
         return
-    files = list(_walk(path, set()) if os.path.isdir(path) and name else _matches(path, name))  # noqa: PTH112
+    if not os.path.isdir(path) or not name:  # noqa: PTH112
+        files = list(_matches(path, name))
+    elif _is_run_folder(path):
+        raise UsageError(f"{name} is a run's folder, not cases. To continue it: evalmill resume {name}")
+    else:
+        files = list(_walk(path, {path.resolve()}))
     if not files:
         raise UsageError(f"There are no case files in {name}. They can be {_FORMATS}.")
     for file in files:
@@ -114,7 +119,7 @@ def _matches(pattern: Path, name: str) -> Iterator[Path]:
         raise UsageError(_not_found(pattern, name))
     seen: set[Path] = set()
     for match in sorted(glob.glob(str(pattern), recursive=True)):  # noqa: PTH207
-        if not any(map(_is_run_folder, Path(match).parents)):
+        if not any(map(_is_run_folder, set(Path(match).parents) - set(pattern.parents))):
             yield from _entry(Path(match), seen)
 
 
@@ -123,8 +128,7 @@ def _not_found(path: Path, name: str) -> str:
         return f"{name} is a URL. Download it, and give the file's path."
     if os.path.exists(path) and name:  # noqa: PTH110
         return f"{name} is not a regular file. Save the cases as {_FORMATS}."
-    beside = [Path(other).name for other in glob.glob(os.path.join(glob.escape(str(path.parent)), "*"))]  # noqa
-    hint = did_you_mean(path.name, beside)
+    hint = did_you_mean(path.name, glob.glob("*", root_dir=path.parent))  # noqa: PTH207
     return f"No such file or folder: {name}. {hint if hint.startswith('Did') else 'Check the path.'}"
 
 

@@ -1,6 +1,6 @@
 """A grid of cells, from a CSV file or a sheet: its header, and the rows below it."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 from evalmill.errors import UsageError
@@ -112,11 +112,13 @@ def _names(cells: Cells, place: str) -> list[str]:
     return names
 
 
-def records(lines: Iterable[Line], header: Header, place: str) -> Iterator[tuple[int, dict[str, str]]]:
+def records(
+    lines: Iterable[Line], header: Header, check_width: Callable[[int, Cells], None] | None = None
+) -> Iterator[tuple[int, dict[str, str]]]:
     """The rows below the header, less blank ones and copies of the header, as where files were joined."""
     keys = [name or f"column {position}" for position, name in enumerate(header.names, 1)]
     unnamed = [key for key, name in zip(keys, header.names, strict=True) if not name]
-    width, start, copy = len(keys), header.number, header.cells or [None]
+    width, start, copy = len(keys), header.number, header.cells or [""]
     for number, cells in lines:
         if number <= start or not cells:
             continue
@@ -125,24 +127,13 @@ def records(lines: Iterable[Line], header: Header, place: str) -> Iterator[tuple
             continue
         if (first == copy[0] or first[:1] == "\ufeff") and [first.lstrip("\ufeff"), *cells[1:]] == copy:
             continue
-        if len(cells) != width:
-            cells = _fitted(cells, width, f"{place} {number}")
         row = dict(zip(keys, cells))  # noqa: B905, since the keyword doubles its cost
+        if len(cells) != width:
+            if check_width:
+                check_width(number, cells)
+            row |= dict.fromkeys(keys[len(cells) :], "")
+            row |= {f"column {n}": cell for n, cell in enumerate(cells[width:], width + 1) if cell.strip()}
         for key in unnamed:
             if not row[key]:
                 del row[key]
         yield number, row
-
-
-def _fitted(cells: Cells, width: int, place: str) -> Cells:
-    if any(map(str.strip, cells[width:])):
-        raise UsageError(
-            f"{place}: {len(cells)} cells, where the table has {width} columns. Put double quotes around "
-            "text that holds the separator."
-        )
-    if len(cells) == 1:
-        raise UsageError(
-            f"{place}: only one cell ({listed(cells)}), where the table has {width} columns. Remove it if it "
-            "is a note, or put double quotes around text that spans lines."
-        )
-    return cells[:width] + [""] * (width - len(cells))

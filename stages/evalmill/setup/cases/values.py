@@ -51,6 +51,8 @@ def _builtin(value: Any) -> Any:
         return "".join(value)
     if isinstance(value, int):
         return int(value)
+    if hasattr(value, "_repr_png_"):  # a Pillow image
+        return value._repr_png_()
     if type(value).__name__ in ("float32", "float16"):  # as doubles, they would gain digits
         return float(str(value))
     return plain(value)

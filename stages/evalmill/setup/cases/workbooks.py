@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import IO, Any
 
 from openpyxl import load_workbook
-from openpyxl.utils import range_boundaries
+from openpyxl.utils import column_index_from_string
 from openpyxl.utils.escape import unescape
 
 from evalmill.errors import UsageError, did_you_mean
@@ -19,13 +19,13 @@ from evalmill.setup.cases.documents import note_skipped
 from evalmill.setup.cases.files import check_expansion, open_seekable
 from evalmill.setup.cases.roles import ROLE_NAMES, Roles, key_for, normal
 from evalmill.setup.cases.rows import MB, Rows
-from evalmill.setup.cases.tables import HEAD, Line, NoHeader, find_header, records
+from evalmill.setup.cases.tables import HEAD, Cells, Line, NoHeader, find_header, records
 
 MAX_UNPACKED = 1024 * MB
 MAX_COLUMNS = 1024
 _MAX_ROWS = 2**20  # Excel's own
 
-_MERGED = re.compile(rb'<(?:\w+:)?mergeCell ref="([A-Z]{1,3}\d{1,7}:[A-Z]{1,3}\d{1,7})"')
+_MERGED = re.compile(rb'<(?:\w+:)?mergeCell ref="([A-Z]{1,3})(\d{1,7}):[A-Z]{1,3}(\d{1,7})"')
 _NEVER_COMPUTED = re.compile(
     rb'<c r="(\w+)"(?![^<>]*t="str")[^<>]*><f[^<>]*>[^<>]*</f>(?:<v ?/>|<v></v>)?</c>'
 )
@@ -44,15 +44,14 @@ def read_workbook(path: Path, roles: Roles) -> Iterator[Rows]:
             try:
                 header = find_header(head, roles, place)
             except NoHeader as error:
-                if any(normal(cell) in ROLE_NAMES - {"id", "category"} for cell in head[0][1]):
+                first = next(cells for _, cells in head if any(map(str.strip, cells)))
+                if any(normal(cell) in ROLE_NAMES - {"id", "category"} for cell in first):
                     raise
                 skipped[place] = error
                 continue
             if header.names:
                 found = True
-                yield Rows(
-                    place, "row", records(chain(head, lines), header, f"{place}, row"), path, cells=True
-                )
+                yield Rows(place, "row", records(chain(head, lines), header), path, cells=True)
     for place, reason in skipped.items():
         if not found:
             raise reason
@@ -96,22 +95,25 @@ def _lines(sheet: Any, place: str) -> Iterator[Line]:
         merged = _merged_downwards(sheet, place)
     rows = enumerate(sheet.iter_rows(max_row=_MAX_ROWS), 1)
     spanning: dict[int, tuple[int, str]] = {}
-    width = 2
     while True:
         with _reading(place):
-            batch = [(number, list(map(_shown, row[:MAX_COLUMNS]))) for number, row in islice(rows, 256)]
+            batch = [(number, _cells(row, f"{place}, row {number}")) for number, row in islice(rows, 256)]
         if not batch:
             return
         for number, cells in batch:
-            if cells:
-                width = max(width, len(cells))
-                cells += [""] * (width - len(cells))
-                for column, last in merged.get(number, ()):
-                    spanning[column] = last, cells[column] if column < width else ""
-                for column, (last, text) in spanning.items():
-                    if text and number <= last:
-                        cells[column] = text
+            for column, last in merged.get(number, ()) if cells else ():
+                spanning[column] = last, "".join(cells[column : column + 1])
+            for column, (last, text) in spanning.items() if cells else ():
+                if text and number <= last:
+                    cells += [""] * (column + 1 - len(cells))
+                    cells[column] = text
             yield number, cells
+
+
+def _cells(row: tuple[Any, ...], place: str) -> Cells:
+    if len(row) > MAX_COLUMNS and any(cell.value is not None for cell in reversed(row[MAX_COLUMNS:])):
+        raise UsageError(f"{place}: there is a value beyond column {MAX_COLUMNS}. Delete it.")
+    return list(map(_shown, row[:MAX_COLUMNS]))
 
 
 def _merged_downwards(sheet: Any, place: str) -> dict[int, list[tuple[int, int]]]:
@@ -127,9 +129,9 @@ def _merged_downwards(sheet: Any, place: str) -> dict[int, list[tuple[int, int]]
                     f"{place}, cell {formula[1].decode()}: the formula has never been computed. "
                     "Open the workbook in a spreadsheet program and save it."
                 )
-            for span in _MERGED.findall(text) if b"mergeCell " in text else ():
-                column, first, _, last = range_boundaries(span.decode())
-                merged.setdefault(first, []).append((column - 1, last))
+            for letters, first, last in _MERGED.findall(text) if b"mergeCell " in text else ():
+                column = column_index_from_string(letters.decode()) - 1
+                merged.setdefault(int(first), []).append((column, int(last)))
     return merged
 
 
