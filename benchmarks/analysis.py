@@ -52,7 +52,7 @@ def write_run(folder: Path, rows: int, seed: int, repeats: int, variants: int) -
         results = _RESULTS.format(start=start, stop=min(rows, start + _PART_ROWS), **shape)
         traces = _TRACES.format(results=results, seed=seed)
         for name, schema, query in (("results", RESULTS, results), ("traces", TRACES, traces)):
-            made = duckdb.sql(query).to_arrow_table()
+            made = pa.table(duckdb.sql(query))
             columns = [made[key] if key in made.column_names else pa.nulls(len(made)) for key in schema.names]
             (folder / name).mkdir(parents=True, exist_ok=True)
             table = pa.table(columns, names=schema.names).cast(schema)

@@ -55,20 +55,16 @@ def pairs_query(a: Side, b: Side, *, in_full: bool = False) -> str:
     rows = " UNION ALL ".join(
         f"SELECT '{name}' AS side, {columns} FROM {rows_of(side)}" for name, side in (("a", a), ("b", b))
     )
-    measures = ["min(input) <> max(input) AND a_rows > 0 AND b_rows > 0 AS input_differs"]
+    counted = {"rows": "true", "passes": "status = 'passed'", "errors": "status = 'error'"}
+    measures = []
     for side in "ab":
-        for name, condition in (
-            ("rows", "true"),
-            ("passes", "status = 'passed'"),
-            ("errors", "status = 'error'"),
-        ):
-            measures.insert(
-                0, f"count(CASE WHEN side = '{side}' AND {condition} THEN 1 END)::INT AS {side}_{name}"
-            )
+        for name, condition in counted.items():
+            measures.append(f"count(CASE WHEN side = '{side}' AND {condition} THEN 1 END) AS {side}_{name}")
         for name in ("cost_usd", "latency_s") if in_full else ():
             # NaN spreads through a mean as a null does not, so one unknown try leaves its task unknown.
             scored = f"CASE WHEN side = '{side}' AND status <> 'error' THEN coalesce({name}, 'nan') END"
             measures.append(f"nullif(avg({scored}), 'nan') AS {side}_{name}")
+    measures.append("min(input) <> max(input) AND a_rows > 0 AND b_rows > 0 AS input_differs")
     key = "task_id" if in_full else "hash(task_id)"
     return f"SELECT {key} AS task_id, {', '.join(measures)} FROM ({rows}) GROUP BY {key}"
 
@@ -153,9 +149,9 @@ class Pairs:
         """)
         if not self._db.execute("FROM differing LIMIT 1").fetchall():
             return 0
+        wanted = f"status <> 'error' AND {_TRY} IN (FROM differing)"
         a, b = (
-            f"(SELECT task_id, repeat FROM {rows_of(side)} WHERE status <> 'error' AND {_TRY} IN (FROM differing))"
-            for side in (self._a, self._b)
+            f"(SELECT task_id, repeat FROM {rows_of(side)} WHERE {wanted})" for side in (self._a, self._b)
         )
         [(count,)] = self._db.execute(f"""
             CREATE TEMP TABLE changed AS
