@@ -9,18 +9,25 @@ if TYPE_CHECKING:
     from evalmill import judge
     from evalmill.aggregate.run import Run, load
     from evalmill.context import Context
-    from evalmill.errors import UsageError
-    from evalmill.records import Score, Task, ToolCall, Trace
+    from evalmill.errors import Fault, UsageError
+    from evalmill.execute.simulators import SimulatedTool, SimulatedUser
+    from evalmill.records import Score, Task, ToolCall, Trace, Usage
     from evalmill.running.eval import Eval, rejudge, resume
+    from evalmill.tools import Tool
 
 __all__ = [
     "Context",
     "Eval",
+    "Fault",
     "Run",
     "Score",
+    "SimulatedTool",
+    "SimulatedUser",
     "Task",
+    "Tool",
     "ToolCall",
     "Trace",
+    "Usage",
     "UsageError",
     "__version__",
     "judge",
@@ -33,11 +40,16 @@ __all__ = [
 _HOMES = {
     "Context": "context",
     "Eval": "running.eval",
+    "Fault": "errors",
     "Run": "aggregate.run",
     "Score": "records",
+    "SimulatedTool": "execute.simulators",
+    "SimulatedUser": "execute.simulators",
     "Task": "records",
+    "Tool": "tools",
     "ToolCall": "records",
     "Trace": "records",
+    "Usage": "records",
     "UsageError": "errors",
     "load": "aggregate.run",
     "rejudge": "running.eval",

@@ -2,6 +2,8 @@
 
 from time import monotonic
 
+LOOK_EVERY_S = 0.05
+
 
 class Clock:
     """It stops for each call and is then charged the call's latency, so quota and retries cost a task nothing."""

@@ -1,19 +1,32 @@
 """What an agent or a check is handed: its task, and model calls that are paced, traced and remembered."""
 
+import asyncio
 import functools
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
-from typing import Any
+from typing import TYPE_CHECKING, Any, Self, TypeVar
 
 import anyio
 from anyio.lowlevel import EventLoopToken, current_token
+from msgspec.structs import replace
 
-from evalmill.clock import Clock
-from evalmill.errors import Fault, Halted, Rejected, Trouble
-from evalmill.jsonio import fingerprint
+from evalmill.clock import LOOK_EVERY_S, Clock
+from evalmill.errors import AgentFault, Fault, Halted, Rejected, Trouble
+from evalmill.hooks import describe, trouble_behind
+from evalmill.jsonio import fingerprint, plain
 from evalmill.models import Model, Models
 from evalmill.records import Call, Job, Message, Reply, Role, Task, ToolCall, Usage
+from evalmill.settings import Settings
 from evalmill.store.checkpoint import Checkpoint, PaidReply, Step
+
+if TYPE_CHECKING:
+    from evalmill.tools import Tool, Tools
+
+T = TypeVar("T")
+
+_SIMULATORS = ("user", "tool")
+_NO_TOOLS: Mapping[str, "Tool"] = {}
 
 
 @dataclass
@@ -26,12 +39,29 @@ class Session:
     planned: Callable[[Role, Usage], None] | None = None
     """When planning, no call is made: this hears of each that would be, with its likely usage."""
     loop: EventLoopToken = field(default_factory=current_token)
+    settings: Settings = field(default_factory=Settings)
+    timed: dict[anyio.CancelScope, Clock] = field(default_factory=dict)
+    """Each scope is cancelled once its clock has passed the timeout."""
+    announce: Callable[..., Awaitable[None]] | None = None
+    """Tells the callbacks of an event, given its name, its job and its other facts."""
 
 
 class Activity:
     """What one stage has done for one job so far."""
 
-    __slots__ = ("asked", "calls", "clock", "is_over", "messages", "outage", "threads", "tool_calls")
+    __slots__ = (
+        "asked",
+        "calls",
+        "clock",
+        "is_over",
+        "messages",
+        "outage",
+        "scratch",
+        "threads",
+        "tool_calls",
+        "tools",
+        "turn_outputs",
+    )
 
     def __init__(self) -> None:
         self.clock = Clock()
@@ -46,6 +76,17 @@ class Activity:
         """A sync agent that timed out runs on in its thread, and must not go on spending."""
         self.outage: Trouble | None = None
         """It stands even if the agent catches it, since an answer made in an outage is no fair answer."""
+        self.tools = _NO_TOOLS
+        self.turn_outputs: list[str] = []
+        self.scratch: dict[str, Any] = {}
+
+    @property
+    def finish_reason(self) -> str | None:
+        """Of the agent's last model call: an answer that is a model's reply ended as that did."""
+        for call in reversed(self.calls):
+            if call.role == "agent":
+                return call.finish_reason
+        return None
 
     def note_conversation(self, agent: str | None, conversation: list[Message]) -> None:
         """Trace what is new in it: a chat resends its whole history with each call."""
@@ -98,6 +139,90 @@ class Context:
     def planning(self) -> bool:
         return self.session.planned is not None
 
+    @property
+    def turn(self) -> int:
+        """How many of the user's messages have been answered."""
+        return len(self.activity.turn_outputs)
+
+    @property
+    def scratch(self) -> dict[str, Any]:
+        """The agent's own, from one turn of this task to the next."""
+        return self.activity.scratch
+
+    @property
+    def conversation(self) -> list[Message]:
+        """What this agent last sent to a model and got back, tool calls included."""
+        return list(self.activity.threads.get(self.agent, ()))
+
+    @property
+    def tools(self) -> "Tools":
+        from evalmill.tools import Tools
+
+        return Tools(self, self.activity.tools)
+
+    def seed(self, name: str, per_repeat: bool = True) -> int:
+        """A 31-bit seed for one component of this task, the same as MASEval derives."""
+        from hashlib import sha256
+
+        parts = [self.session.seed, self.task.id, *([self.repeat] if per_repeat else []), name]
+        return int.from_bytes(sha256(":".join(map(str, parts)).encode()).digest()[:4]) & 0x7FFFFFFF
+
+    def as_agent(self, name: str) -> "Context":
+        """For one of several agents: what is done through it is traced under that name.
+
+        Callbacks hear of that agent's start and end if it is used in a `with` or `async with` block.
+        """
+        return self._view("agent", name)
+
+    def as_role(self, role: Role) -> "Context":
+        """For a simulated `user` or `tool`: its calls are neither timed nor costed as the agent's."""
+        return self._view(role, None)
+
+    def _view(self, role: Role, agent: str | None) -> "Context":
+        view = Context(self.job, self.session, role, self.activity, agent)
+        view.environment = self.environment
+        return view
+
+    async def __aenter__(self) -> Self:
+        await self._announce("agent_start")
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self._announce("agent_end")
+
+    def __enter__(self) -> Self:
+        return self.wait_for(self.__aenter__)
+
+    def __exit__(self, *_: object) -> None:
+        self.wait_for(self.__aexit__)
+
+    async def _announce(self, event: str) -> None:
+        if self.session.announce:
+            clock = self.activity.clock
+            clock.call_started()
+            try:
+                await self.session.announce(event, self.job, agent=self.agent or self.variant)
+            finally:
+                clock.call_ended(0)
+
+    def record(self, *items: Message | ToolCall | Usage, model: str | None = None) -> None:
+        """Trace messages, tool calls and the usage of model calls that did not go through this context."""
+        activity, agent = self.activity, self.agent
+        for item in items:
+            if isinstance(item, ToolCall):
+                arguments, result = plain([item.arguments, item.result])
+                activity.tool_calls.append(
+                    replace(
+                        item, arguments=arguments, result=result, agent=item.agent or agent, turn=self.turn
+                    )
+                )
+            elif isinstance(item, Usage):
+                activity.calls.append(Call(self.role, model, item, agent=agent))
+            elif isinstance(item, dict):
+                activity.messages.append(plain(item if agent is None else {**item, "agent": agent}))
+            else:
+                raise TypeError(f"ctx.record takes messages, ToolCall and Usage, not {type(item).__name__}.")
+
     def model(self, name: str) -> Model:
         return self.session.models.get(name)
 
@@ -132,8 +257,63 @@ class Context:
         self, model: str, messages: str | list[Message], *, system: str | None = None, **params: Any
     ) -> Reply:
         """`chat`, for a sync agent or check."""
-        chat = functools.partial(self.chat, model, messages, system=system, **params)
-        return anyio.from_thread.run(chat, token=self.session.loop)
+        return self.wait_for(functools.partial(self.chat, model, messages, system=system, **params))
+
+    async def use_tools(
+        self,
+        model: str,
+        messages: str | list[Message],
+        *,
+        system: str | None = None,
+        tools: Iterable[Any] | None = None,
+        max_turns: int | None = None,
+        **params: Any,
+    ) -> Reply:
+        """`chat`, carrying out the model's tool calls until it answers.
+
+        `tools` holds names of the task's tools, and other functions. By default it is all the task's tools.
+        """
+        chosen = self.tools if tools is None else self.tools.select(tools)
+        return await chosen.loop(model, messages, system, max_turns, params)
+
+    def use_tools_sync(self, model: str, messages: str | list[Message], **options: Any) -> Reply:
+        """`use_tools`, for a sync agent."""
+        return self.wait_for(functools.partial(self.use_tools, model, messages, **options))
+
+    def wait_for(self, work: Callable[[], Awaitable[T]]) -> T:
+        """From sync code: run an async function on the run's event loop."""
+        running = None
+        with suppress(RuntimeError):
+            running = asyncio.get_running_loop()
+        if running is self.session.loop.native_token:
+            raise RuntimeError("In async code, await the async form: a sync call would block the whole run.")
+        return anyio.from_thread.run(work, token=self.session.loop)
+
+    def blame(self, error: BaseException, kind: str, who: str) -> Trouble:
+        """What an exception from a simulator or an environment means: never the agent's failure."""
+        cause = trouble_behind(error)
+        if not isinstance(cause, Trouble | None):  # It named a model that cannot be used.
+            self.session.models.halt("usage", str(cause))
+            cause = Halted("usage", str(cause))
+        trouble = (
+            cause if isinstance(cause, Fault | Halted) else Fault(kind, f"{who} raised {describe(error)}")
+        )
+        self.activity.outage = self.activity.outage or trouble
+        return trouble
+
+    @contextmanager
+    def off_the_clock(self) -> Iterator[anyio.CancelScope]:
+        """For work between the agent's turns, which gets a timeout of its own."""
+        activity, agents_clock = self.activity, self.activity.clock
+        agents_clock.call_started()
+        with anyio.CancelScope() as scope:
+            activity.clock = self.session.timed[scope] = Clock()
+            try:
+                yield scope
+            finally:
+                del self.session.timed[scope]
+                activity.clock = agents_clock
+                agents_clock.call_ended(0)
 
     async def remember(self, what: Any, produce: Callable[[], Awaitable[tuple[Any, float]]]) -> Any:
         """Take a costly step once. `what` identifies it; `produce` gives its JSON data and its seconds of work.
@@ -144,13 +324,16 @@ class Context:
         if step := checkpoint.step(self.job, key):
             self.activity.clock.add(step.work_s)
             return step.value
+        if self._is_overdue():
+            await self._time_out()
         self._pause_for_call()
         try:
             value, latency_s = await produce()
         except BaseException as error:
             self._call_failed(error)
             raise
-        checkpoint.keep_step(self.job, key, Step(value, self.activity.clock.call_ended(latency_s)))
+        charge_s = 0 if self.role in _SIMULATORS else latency_s
+        checkpoint.keep_step(self.job, key, Step(value, self.activity.clock.call_ended(charge_s)))
         return value
 
     async def _reply(self, model: Model, request: dict[str, Any]) -> Reply:
@@ -161,13 +344,15 @@ class Context:
             return paid.reply
         if self.session.planned is not None:
             self.session.planned(self.role, model.estimate(request))
+        if self._is_overdue():
+            await self._time_out()
         self._pause_for_call()
         try:
             reply = await model.call(request, self.role)
         except BaseException as error:
             self._call_failed(error)
             raise
-        work_s = self.activity.clock.call_ended(reply.latency_s)
+        work_s = self.activity.clock.call_ended(0 if self.role in _SIMULATORS else reply.latency_s)
         checkpoint.keep_reply(self.job, key, PaidReply(self.role, model.name, reply, work_s))
         self.last_remembered = False
         return reply
@@ -178,6 +363,14 @@ class Context:
         asked[request] = asked.get(request, 0) + 1
         return fingerprint(self.job.row_key, request, asked[request])
 
+    def _is_overdue(self) -> bool:
+        """The sweep spares a task that is in a call, and so would miss one that goes from call to call."""
+        return self.role == "agent" and self.activity.clock.elapsed_s > self.session.settings.timeout
+
+    async def _time_out(self) -> None:
+        await anyio.sleep(2 * LOOK_EVERY_S)  # Lets the sweep end an agent that catches every exception.
+        raise timed_out(self.session.settings.timeout)
+
     def _pause_for_call(self) -> None:
         if self.session.planned is not None:
             raise Halted("planning", "A plan makes no call.")
@@ -187,5 +380,10 @@ class Context:
 
     def _call_failed(self, error: BaseException) -> None:
         self.activity.clock.call_ended(0)
-        if isinstance(error, Fault | Halted) and not isinstance(error, Rejected):
+        may_adapt = isinstance(error, Rejected) and self.role not in _SIMULATORS
+        if isinstance(error, Fault | Halted) and not may_adapt:
             self.activity.outage = self.activity.outage or error
+
+
+def timed_out(timeout_s: float) -> AgentFault:
+    return AgentFault("timeout", f"The agent had not answered after {timeout_s:g} s of work.")

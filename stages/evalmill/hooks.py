@@ -1,17 +1,22 @@
 """Users' code: finding it by name, and calling it with the arguments it names."""
 
+import asyncio
+import contextvars
 import functools
 import importlib
 import inspect
 import math
 import sys
+import threading
 from collections.abc import Callable, Collection
+from concurrent.futures import Future
 from pathlib import Path
+from queue import SimpleQueue
 from typing import Any
 
 import anyio
 
-from evalmill.errors import UsageError, did_you_mean
+from evalmill.errors import Trouble, UsageError, did_you_mean
 
 
 class Hook:
@@ -26,7 +31,7 @@ class Hook:
                 f"The {what} {function!r} is not callable. Name a function or a callable object."
             )
         self.function = function
-        self.is_async = any(map(inspect.iscoroutinefunction, (function, type(function).__call__)))
+        self.is_async = is_async(function)
         self.wants: dict[str, str] = {}
         self._positional: list[str] = []
         for place, parameter in enumerate(inspect.signature(function).parameters.values()):
@@ -41,7 +46,6 @@ class Hook:
                     f"The {what} {name_of(function)} asks for {parameter.name!r}, which evalmill does not "
                     f"pass. {did_you_mean(parameter.name, offered)}"
                 )
-        self._threads = anyio.CapacityLimiter(math.inf)  # The stage's concurrency is the only cap.
 
     def _want(self, parameter: inspect.Parameter, name: str) -> None:
         if parameter.kind in (parameter.POSITIONAL_ONLY, parameter.VAR_POSITIONAL):
@@ -61,9 +65,64 @@ class Hook:
         """Call it; if it is sync, in a thread that a timeout or a stop leaves behind."""
         if self.is_async:
             return await self.call_here(**offered)
-        call = functools.partial(self.call_here, **offered)
-        value = await anyio.to_thread.run_sync(call, abandon_on_cancel=True, limiter=self._threads)
-        return await value if inspect.isawaitable(value) else value
+        return await in_thread(functools.partial(self.call_here, **offered))
+
+
+def is_async(function: Callable[..., Any]) -> bool:
+    return any(map(inspect.iscoroutinefunction, (function, type(function).__call__)))
+
+
+async def in_thread(call: Callable[[], Any], thread: "OwnThread | None" = None) -> Any:
+    """The value of a sync call, awaited if it proves to be awaitable."""
+    if thread:
+        value = await thread.run(call)
+    else:  # The stage's concurrency is the only cap.
+        limiter = anyio.CapacityLimiter(math.inf)
+        value = await anyio.to_thread.run_sync(call, abandon_on_cancel=True, limiter=limiter)
+    return await value if inspect.isawaitable(value) else value
+
+
+class OwnThread:
+    """Runs calls in order on one thread, as a SQLite connection needs. One that is stuck is left behind."""
+
+    def __init__(self) -> None:
+        self._queue: SimpleQueue[Callable[[], Any] | None] | None = None
+
+    async def run(self, call: Callable[[], Any], if_abandoned: Callable[[], Any] | None = None) -> Any:
+        if self._queue is None:
+            self._queue = SimpleQueue()
+            threading.Thread(target=self._serve, args=[self._queue], daemon=True).start()
+        queue, outcome = self._queue, Future[tuple[Any, BaseException | None]]()
+        queue.put(functools.partial(contextvars.copy_context().run, self._settle, outcome, call))
+        try:
+            value, error = await asyncio.wrap_future(outcome)
+        except asyncio.CancelledError:
+            if if_abandoned:
+                queue.put(if_abandoned)
+            if queue is self._queue and not outcome.cancel():
+                self.close()
+            raise
+        if error:
+            raise error
+        return value
+
+    def close(self) -> None:
+        if self._queue:
+            self._queue.put(None)
+        self._queue = None
+
+    @staticmethod
+    def _serve(queue: "SimpleQueue[Callable[[], Any] | None]") -> None:
+        while call := queue.get():
+            call()
+
+    @staticmethod
+    def _settle(outcome: "Future[tuple[Any, BaseException | None]]", call: Callable[[], Any]) -> None:
+        if outcome.set_running_or_notify_cancel():
+            try:
+                outcome.set_result((call(), None))
+            except BaseException as error:  # As a value, since a future cannot carry every exception.
+                outcome.set_result((None, error))
 
 
 project_folders: dict[Path, None] = {}
@@ -110,6 +169,14 @@ def describe(error: BaseException) -> str:
         frame = frame.tb_next
     file = Path(frame.tb_frame.f_code.co_filename).name if frame else "<unknown>"
     return text if frame is None or file.startswith("<") else f"{text} ({file}, line {frame.tb_lineno})"
+
+
+def trouble_behind(error: BaseException) -> Trouble | UsageError | None:
+    """The exception of ours that led to this one: frameworks wrap ours in theirs."""
+    cause: BaseException | None = error
+    while cause and not isinstance(cause, Trouble | UsageError):
+        cause = cause.exceptions[0] if isinstance(cause, BaseExceptionGroup) else cause.__cause__
+    return cause
 
 
 def definition_of(code: Any) -> Any:

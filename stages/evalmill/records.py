@@ -5,7 +5,7 @@ Tasks, replies and traces are stored in run folders: add fields with defaults, a
 
 from typing import Any, Literal
 
-from msgspec import Struct
+from msgspec import Struct, json
 
 Message = dict[str, Any]
 """A message in OpenAI's chat form. In a trace, an `agent` key names which of several agents it belongs to."""
@@ -59,10 +59,14 @@ class Task(Record, frozen=True):
     expectations: tuple[Expectation, ...] = ()
     scoring: dict[str, Any] = {}
     """The case's own rule for combining its expectations' scores."""
+    history: tuple[Message, ...] = ()
+    """Where an agent is handed a conversation turn by turn: what was said before this turn's `input`."""
 
     @property
     def messages(self) -> list[Message]:
-        return [{"role": "user", "content": self.input}] if isinstance(self.input, str) else list(self.input)
+        if isinstance(self.input, str):
+            return [*self.history, {"role": "user", "content": self.input}]
+        return [*self.history, *self.input]
 
 
 class Usage(Record, frozen=True):
@@ -119,6 +123,13 @@ class ToolCall(Record, frozen=True):
     latency_s: float | None = None
     agent: str | None = None
     turn: int = 0
+
+    @property
+    def text(self) -> str:
+        """The outcome, as a model is told it."""
+        if self.error is not None:
+            return f"Error: {self.error}"
+        return self.result if isinstance(self.result, str) else json.encode(self.result).decode()
 
 
 class Failure(Record, frozen=True):

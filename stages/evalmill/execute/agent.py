@@ -26,6 +26,11 @@ class Agent(ABC):
     """Tasks at once when neither `--concurrency` nor a model's quota says more."""
     is_free = False
     """It answers at once and at no cost, so its answers need neither a clock nor the checkpoint."""
+    turn_by_turn = False
+    """`answer` is called for each turn of a conversation, with the earlier ones in `task.history`.
+
+    Otherwise it is called once, goes through `task.turns` itself, and cannot talk to a simulated user.
+    """
 
     def admit(self, task: Task) -> None:  # noqa: B027
         """Raise UsageError for a case that it cannot take. Called for each before any call."""

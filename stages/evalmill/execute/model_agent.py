@@ -17,6 +17,8 @@ def sampling_params(settings: Settings) -> dict[str, Any]:
 
 class ModelAgent(Agent):
     concurrency = 1
+    sees = ("turns",)
+    turn_by_turn = True
 
     def __init__(self, model: str, endpoint: str, settings: Settings) -> None:
         self.name = model
@@ -32,4 +34,7 @@ class ModelAgent(Agent):
         models.get(self.name).verify(self._params)
 
     async def answer(self, task: Task, ctx: Context) -> str:
-        return (await ctx.chat(self.name, task.input, system=self._system, **self._params)).text
+        if not (ctx.activity.tools or task.history):
+            return (await ctx.chat(self.name, task.input, system=self._system, **self._params)).text
+        messages = [*ctx.conversation, task.messages[-1]] if task.history else task.input
+        return (await ctx.tools.loop(self.name, messages, self._system, None, self._params)).text

@@ -17,6 +17,7 @@ from evalmill.settings import Settings
 class PythonAgent(Agent):
     opaque = True
     sees = ("category", "metadata", "context", "turns")
+    turn_by_turn = True
 
     def __init__(self, code: Any, model: str | None, settings: Settings) -> None:
         from evalmill.source import source_fingerprint
@@ -27,7 +28,9 @@ class PythonAgent(Agent):
                 f"The agent {code} is a class. Name a function, or an instance that can be called."
             )
         offered = ["task", "input"] if _takes_task_first(function) else ["input", "task"]
-        self._hook = Hook(function, [*offered, "ctx", "messages", *(["model"] if model else [])], "agent")
+        offered += ["ctx", "messages", *(["model"] if model else [])]
+        offered += ["environment"] if settings.environment is not None else []
+        self._hook = Hook(function, offered, "agent")
         if model and not self._hook.takes("model"):
             raise UsageError(
                 "--model is given, but the agent has no `model` parameter to receive it. "
@@ -50,7 +53,12 @@ class PythonAgent(Agent):
 
     async def answer(self, task: Task, ctx: Context) -> str | Trace:
         value = await self._hook(
-            task=task, input=task.input, ctx=ctx, messages=task.messages, model=self._model
+            task=task,
+            input=task.input,
+            ctx=ctx,
+            messages=task.messages,
+            model=self._model,
+            environment=ctx.environment,
         )
         if value is None:
             raise AgentFault("no_output", "The agent returned None.")

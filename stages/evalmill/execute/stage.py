@@ -1,21 +1,21 @@
 """Job -> Trace: from the checkpoint if it is there, otherwise by running the agent."""
 
 import time
-from collections.abc import Sequence
+from collections.abc import Awaitable, Callable, Sequence
+from typing import Any
 
 import anyio
 import msgspec
 
-from evalmill.clock import Clock
-from evalmill.context import Activity, Context, Session
+from evalmill.clock import LOOK_EVERY_S
+from evalmill.context import Activity, Context, Session, timed_out
 from evalmill.errors import AgentFault, Halted, Trouble, UsageError
 from evalmill.execute.agent import Agent
-from evalmill.hooks import describe
+from evalmill.execute.conversation import User, converse
+from evalmill.hooks import describe, trouble_behind
 from evalmill.records import Failure, Job, Trace, Usage, text_of
 from evalmill.redaction import redact
 from evalmill.store.checkpoint import deserves_more_time
-
-_LOOK_EVERY_S = 0.05
 
 _ANSWER_TO_COME = Trace("An answer of some 100 words, from which a plan estimates the cost of judging. " * 7)
 
@@ -26,14 +26,12 @@ _UNFINISHED = {
 
 
 class Executor:
-    def __init__(
-        self, agents: Sequence[Agent], session: Session, timeout_s: float, concurrency: int | None
-    ) -> None:
+    def __init__(self, agents: Sequence[Agent], session: Session, user: User | None = None) -> None:
         self._agents = {agent.name: agent for agent in agents}
         self._session = session
-        self._timeout_s = timeout_s
-        self._concurrency = concurrency
-        self._running: dict[anyio.CancelScope, Clock] = {}
+        self._timeout_s = session.settings.timeout
+        self._concurrency = session.settings.concurrency
+        self._user = user
 
     def concurrency(self) -> int:
         """Enough to keep the models' quotas full. An agent that we cannot see into never gets more than asked."""
@@ -45,67 +43,98 @@ class Executor:
     async def enforce_timeouts(self) -> None:
         """One sweep serves all tasks: a timer each would have to be reset around every call."""
         while True:
-            await anyio.sleep(_LOOK_EVERY_S)
-            for scope, clock in self._running.items():
+            await anyio.sleep(LOOK_EVERY_S)
+            for scope, clock in self._session.timed.items():
                 # A call in flight is paid for, and has a timeout of its own.
                 if clock.elapsed_s > self._timeout_s and not clock.is_waiting:
                     scope.cancel()
 
     async def execute(self, job: Job) -> tuple[Job, Trace] | None:
         """None leaves the job pending."""
-        agent, session = self._agents[job.variant], self._session
-        ctx = Context(job, session, "agent")
+        trace = self.stored(job) or await self.run(Context(job, self._session, "agent"))
+        return (job, trace) if trace else None
+
+    def stored(self, job: Job) -> Trace | None:
+        trace = None if self._agents[job.variant].is_free else self._session.checkpoint.answer(job)
+        if (
+            trace
+            and trace.failure
+            and deserves_more_time(trace.failure.kind, trace.latency_s, self._timeout_s)
+        ):
+            return None
+        return trace
+
+    async def run(self, ctx: Context, read_state: Callable[[], Awaitable[Any]] | None = None) -> Trace | None:
+        """`read_state` gives the final state of the task's environment, or raises a Fault."""
+        job, session = ctx.job, self._session
+        agent = self._agents[job.variant]
         if agent.is_free:
-            return job, _trace(job, await agent.answer(job.task, ctx), ctx.activity, time.time(), None)
-        if (trace := session.checkpoint.answer(job)) and not self._deserves_more_time(trace):
-            return job, trace
+            return _trace(job, await agent.answer(job.task, ctx), ctx.activity, time.time(), None)
         if session.models.halted:
             return None
-        if session.planned and agent.opaque:
+        if session.planned and (agent.opaque or read_state):
             session.planned("agent", Usage())
-            return job, _ANSWER_TO_COME
+            return _ANSWER_TO_COME
         started_at = time.time()
         outcome = await self._attempt(agent, ctx)
         if isinstance(outcome, Halted):
-            return (job, _ANSWER_TO_COME) if session.planned else None
+            return _ANSWER_TO_COME if session.planned else None
         trace = _trace(job, outcome, ctx.activity, started_at, ctx.activity.clock.elapsed_s)
-        if not session.planned and (trace.failure is None or trace.failure.by_agent):
+        if read_state and _is_verdict(trace):
+            trace = await _with_state(trace, read_state)
+        if not session.planned and _is_verdict(trace):
             session.checkpoint.keep_answer(job, trace)
-        return job, trace
-
-    def _deserves_more_time(self, trace: Trace) -> bool:
-        return bool(
-            trace.failure and deserves_more_time(trace.failure.kind, trace.latency_s, self._timeout_s)
-        )
+        return trace
 
     async def _attempt(self, agent: Agent, ctx: Context) -> str | Trace | Trouble:
         outcome: str | Trace | Trouble | None = None
+        task, session = ctx.task, self._session
         with anyio.CancelScope() as scope:
-            self._running[scope] = ctx.activity.clock
+            session.timed[scope] = ctx.activity.clock
             try:
-                outcome = await agent.answer(ctx.task, ctx)
+                if agent.turn_by_turn and (task.turns or self._user):
+                    outcome = await converse(agent, ctx, self._user)
+                elif session.announce:
+                    async with ctx:
+                        outcome = await agent.answer(task, ctx)
+                else:
+                    outcome = await agent.answer(task, ctx)
             except (Exception, SystemExit) as error:
                 outcome = self._sort(error)
             finally:
-                del self._running[scope]
+                del session.timed[scope]
                 ctx.activity.is_over = True
-        if outcome is None:
-            outcome = AgentFault(
-                "timeout", f"The agent had not answered after {self._timeout_s:g} s of work."
-            )
-        return ctx.activity.outage or outcome
+        return ctx.activity.outage or (timed_out(self._timeout_s) if outcome is None else outcome)
 
     def _sort(self, error: BaseException) -> Trouble:
-        """Whose fault an exception is. Frameworks wrap ours in theirs, so its causes count too."""
-        cause: BaseException | None = error
-        while cause:
-            if isinstance(cause, Trouble):
-                return cause
-            if isinstance(cause, UsageError):  # A model that the agent named cannot be used.
-                self._session.models.halt("usage", str(cause))
-                return Halted("usage", str(cause))
-            cause = cause.exceptions[0] if isinstance(cause, BaseExceptionGroup) else cause.__cause__
-        return AgentFault("crash", describe(error))
+        """Whose fault an exception is."""
+        cause = trouble_behind(error)
+        if isinstance(cause, UsageError):  # A model that the agent named cannot be used.
+            self._session.models.halt("usage", str(cause))
+            return Halted("usage", str(cause))
+        return cause or AgentFault("crash", describe(error))
+
+
+def not_set_up(ctx: Context, fault: Trouble) -> Trace:
+    """The trace of a task whose environment could not be opened."""
+    return _trace(ctx.job, Trace(failure=_failure("setup", fault)), ctx.activity, time.time(), None)
+
+
+async def _with_state(trace: Trace, read_state: Callable[[], Awaitable[Any]]) -> Trace:
+    try:
+        state = await read_state()
+    except Trouble as fault:
+        return msgspec.structs.replace(trace, failure=_failure("setup", fault))
+    return trace if state is None else msgspec.structs.replace(trace, state=state)
+
+
+def _is_verdict(trace: Trace) -> bool:
+    return trace.failure is None or trace.failure.by_agent
+
+
+def _failure(stage: str, trouble: Trouble) -> Failure:
+    by_agent = isinstance(trouble, AgentFault)
+    return Failure(stage, trouble.kind, redact(trouble.message), by_agent, trouble.attempts)
 
 
 def _trace(
@@ -113,16 +142,14 @@ def _trace(
 ) -> Trace:
     messages = activity.messages or job.task.messages
     if isinstance(outcome, Trouble):
-        by_agent = isinstance(outcome, AgentFault)
-        failure = Failure("execute", outcome.kind, redact(outcome.message), by_agent, outcome.attempts)
-        outcome = Trace(failure=failure)
+        outcome = Trace(failure=_failure("execute", outcome), turn_outputs=activity.turn_outputs)
     told = Trace(outcome) if isinstance(outcome, str) else outcome
     finish_reason = told.finish_reason
     if told.output is not None and not told.messages:
         if not activity.messages or text_of(messages[-1]) != told.output:
             messages.append({"role": "assistant", "content": told.output})
-        elif activity.calls:  # The answer is a model's reply, so it ended as that did.
-            finish_reason = finish_reason or activity.calls[-1].finish_reason
+        else:
+            finish_reason = finish_reason or activity.finish_reason
     return msgspec.structs.replace(
         told,
         messages=told.messages or messages,

@@ -22,32 +22,41 @@ class Flow:
     ) -> None:
         self._work = work
         self._session = session
-        self._executor = Executor(work.agents, session, work.settings.timeout, work.settings.concurrency)
-        self.pipeline = Pipeline(
-            work.tickets(is_kept),
-            [
-                Stage("setup", self._set_up),
-                Stage("execute", self._executor.execute, self._executor.concurrency),
-                Stage("judge", self._judge, self._judge_concurrency if work.grader.waits else 1),
-                Stage("aggregate", aggregate),
-            ],
-        )
+        session.settings = work.settings
+        self._executor = Executor(work.agents, session, work.equipment.user if work.equipment else None)
+        stages = [
+            Stage("setup", self._set_up),
+            Stage("execute", self._executor.execute, self._executor.concurrency),
+            Stage("judge", self._judge, self._judge_concurrency if work.grader.waits else 1),
+            Stage("aggregate", aggregate),
+        ]
+        self._scenes = None
+        if work.equipment or work.callbacks:
+            from evalmill.running.scenes import Scenes
+
+            self._scenes = Scenes(work, session, self._executor, self._judge, aggregate)
+            stages = self._scenes.in_place_of(stages)
+        self.pipeline = Pipeline(work.tickets(is_kept), stages)
 
     async def run(self, agents_have_work: bool) -> None:
-        models = self._session.models
+        models, work = self._session.models, self._work
+        agents_have_work |= work.grader.needs_environment and not self._session.planned
         async with AsyncExitStack() as stack:
             await stack.enter_async_context(models)
-            for agent in self._work.agents if agents_have_work else ():
+            for agent in work.agents if agents_have_work else ():
                 await stack.enter_async_context(agent.opened(models))
+            if self._scenes:
+                await stack.enter_async_context(self._scenes.opened())
             async with alongside(self._executor.enforce_timeouts):
                 await self.pipeline.run()
 
     async def _set_up(self, ticket: Ticket) -> Job:
         return make_job(ticket)
 
-    async def _judge(self, answered: tuple[Job, Trace]) -> Result | None:
+    async def _judge(self, answered: tuple[Job, Trace], environment: Any = None) -> Result | None:
         job, trace = answered
         ctx = Context(job, self._session, "judge")
+        ctx.environment = environment
         try:
             verdict = await self._work.grader.grade(job.task, trace, ctx)
         except Halted:

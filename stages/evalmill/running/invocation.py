@@ -33,6 +33,7 @@ async def prepared(order: Order) -> AsyncIterator[Work]:
             await anyio.to_thread.run_sync(work.take_tasks)
         else:
             work.take_tasks()
+        await work.equip()
         yield work
 
 
@@ -56,8 +57,10 @@ async def invoke(order: Order, interrupts: Interrupts) -> Run:
             if reuse.survey:
                 say(describe_reuse(reuse.as_data()))
             manifest = _begin(work, folder, previous, reuse)
+            await work.callbacks.run_started(folder.path)
             await Supervisor(work, folder, manifest, reuse, interrupts, decider).run()
             run = Run(folder.path, summarize(folder.path, settings, settings.by))
+            await work.callbacks.run_ended(run)
             with suppress(OSError):  # A full disk has been reported, and the summary is still printed.
                 write_json(folder.path / SUMMARY, run.summary)
     write_outputs(run, settings)

@@ -4,7 +4,8 @@ import dataclasses
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from itertools import compress
-from typing import Any
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 from evalmill.errors import UsageError
 from evalmill.execute.agent import Agent
@@ -12,11 +13,15 @@ from evalmill.execute.agents import RECORDED, StoredAgent, build_agents
 from evalmill.judge.grader import Grader
 from evalmill.models import Models, qualify
 from evalmill.records import Task
+from evalmill.running.callbacks import Callbacks
 from evalmill.settings import Settings
 from evalmill.setup.jobs import Ticket, tickets
 from evalmill.store.keys import JobMaker
 from evalmill.store.manifest import Manifest, Variant
 from evalmill.store.spool import Spool
+
+if TYPE_CHECKING:
+    from evalmill.running.equipment import Equipment
 
 
 @dataclass(frozen=True)
@@ -38,15 +43,45 @@ class Work:
     def __init__(self, order: Order, spool: Spool) -> None:
         self.order = order
         self.spool = spool
-        self.settings = settings = _with_full_model_names(order.settings)
+        servers = tuple(str(Path(file).expanduser().resolve()) for file in order.settings.mcp_servers)
+        settings = _with_full_model_names(order.settings)
+        self.settings = settings = dataclasses.replace(
+            settings, mcp_servers=servers
+        )  # For a resume elsewhere.
         self.models = Models(settings)
         self.agents = self._agents()
         self.grader = Grader(settings, next(iter(settings.models), None))
+        self.callbacks = Callbacks(settings, is_continued=order.continues is not None)
+        self.equipment = self._equipment()
 
     @property
     def components(self) -> dict[str, Any]:
         """For the manifest."""
-        return {name: config for agent in self.agents for name, config in agent.components().items()}
+        own = {name: config for agent in self.agents for name, config in agent.components().items()}
+        return own | (self.equipment.components if self.equipment else {})
+
+    def _equipment(self) -> "Equipment | None":
+        settings = self.settings
+        if self.grader.needs_environment and settings.environment is None:
+            raise UsageError("A check asks for `environment`, and there is none. Give --environment.")
+        if self.grader.needs_environment and self.order.command == "rejudge":
+            raise UsageError(
+                "A check asks for the live `environment`, and only its final state is stored. Have the check "
+                "take `state`, or use `evalmill run`, which takes the agent through each task again."
+            )
+        is_wanted = (
+            settings.tools or settings.mcp_servers or (settings.environment, settings.user) != (None, None)
+        )
+        if not is_wanted or isinstance(self.agents[0], StoredAgent):
+            return None
+        from evalmill.running.equipment import Equipment
+
+        return Equipment(settings, self.agents)
+
+    async def equip(self) -> None:
+        """Complete the agents' identities, for which MCP servers must be asked for their tools."""
+        if self.equipment:
+            await self.equipment.fit(self._endpoints(self.equipment.models))
 
     def _agents(self) -> list[Agent]:
         order, settings = self.order, self.settings
@@ -72,8 +107,12 @@ class Work:
     @property
     def endpoints(self) -> dict[str, str]:
         return self._endpoints(
-            [*(name for agent in self.agents for name in agent.models), *self.grader.models]
+            [*(name for agent in self.agents for name in agent.models), *self._other_models]
         )
+
+    @property
+    def _other_models(self) -> list[str]:
+        return [*self.grader.models, *(self.equipment.models if self.equipment else ())]
 
     @property
     def variants(self) -> list[Variant]:
@@ -99,9 +138,9 @@ class Work:
                     f"This run calls {name} at {endpoint}, but the environment now points to {current}. "
                     "Set the base URL back to resume it, or use `evalmill run` to redo its calls at the new one."
                 )
-        for agent in self.agents if agents_have_work else ():
+        for agent in self.agents if agents_have_work or self.grader.needs_environment else ():
             agent.verify(self.models)
-        for name in self.grader.models:
+        for name in self._other_models if agents_have_work else self.grader.models:
             self.models.get(name).verify({})
 
 

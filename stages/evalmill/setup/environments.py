@@ -1,0 +1,233 @@
+"""Each task's own environment. One task of the event loop owns it from open to close, as an MCP client needs."""
+
+import functools
+import inspect
+from collections.abc import AsyncIterator, Callable, Sequence
+from contextlib import (
+    AbstractAsyncContextManager,
+    AbstractContextManager,
+    AsyncExitStack,
+    ExitStack,
+    asynccontextmanager,
+    contextmanager,
+)
+from typing import Any
+
+import anyio
+from anyio.abc import TaskGroup
+
+from evalmill.clock import Clock
+from evalmill.context import Context
+from evalmill.errors import Fault, Trouble, UsageError
+from evalmill.hooks import Hook, OwnThread, definition_of, describe, in_thread, is_async
+from evalmill.jsonio import plain
+from evalmill.terminal import say
+from evalmill.tools import Tool, as_tools, by_name
+from evalmill_pipeline.log import logger
+
+ToolSource = Callable[[], AbstractAsyncContextManager[list[Tool]]]
+"""Something besides the environment that a task has to itself, such as an MCP server with state."""
+
+_LEAVE_S = 10.0
+"""How long the environments have to close once the run is being abandoned."""
+
+
+class Factory:
+    """The user's code that makes an environment: a class, a function, a generator or a context manager."""
+
+    def __init__(self, function: Any) -> None:
+        made_by = inspect.unwrap(function)
+        if inspect.isasyncgenfunction(function):
+            function = asynccontextmanager(function)
+        elif inspect.isgeneratorfunction(function):
+            function = contextmanager(function)
+        self._hook = Hook(function, ("task", "ctx"), "environment")
+        self._is_async = (
+            self._hook.is_async
+            or inspect.isasyncgenfunction(definition_of(made_by))
+            or (inspect.isclass(made_by) and any(hasattr(made_by, name) for name in ("__aenter__", "aclose")))
+        )
+
+    async def open(self, ctx: Context, thread: OwnThread, stack: AsyncExitStack) -> Any:
+        make = functools.partial(self._hook.call_here, task=ctx.task, ctx=ctx)
+        if self._is_async:
+            return await _enter_async(make(), stack)
+        entered = ExitStack()
+
+        def make_and_enter() -> tuple[Any, bool]:
+            made = make()
+            is_sync = not (inspect.isawaitable(made) or _closes_async(made))
+            return (_enter(made, entered) if is_sync else made), is_sync
+
+        made, is_entered = await thread.run(make_and_enter, if_abandoned=entered.close)
+        stack.push_async_callback(thread.run, entered.close, if_abandoned=entered.close)
+        return made if is_entered else await _enter_async(made, stack)
+
+
+def _closes_async(made: Any) -> bool:
+    closers = (getattr(made, name, None) for name in ("aclose", "close"))
+    return isinstance(made, AbstractAsyncContextManager) or any(map(inspect.iscoroutinefunction, closers))
+
+
+def _enter(made: Any, stack: ExitStack | AsyncExitStack) -> Any:
+    if isinstance(made, AbstractContextManager):
+        value = stack.enter_context(made)
+        return made if value is None else value
+    if callable(close := getattr(made, "close", None)):
+        stack.callback(close)
+    return made
+
+
+async def _enter_async(made: Any, stack: AsyncExitStack) -> Any:
+    if inspect.isawaitable(made) and not isinstance(made, AbstractAsyncContextManager):
+        made = await made
+    if isinstance(made, AbstractAsyncContextManager):
+        value = await stack.enter_async_context(made)
+        return made if value is None else value
+    if not _closes_async(made):
+        return _enter(made, stack)
+    stack.push_async_callback(getattr(made, "aclose", None) or made.close)
+    return made
+
+
+class Lease:
+    """One task's hold on its environment."""
+
+    def __init__(self, ctx: Context) -> None:
+        self.ctx = ctx
+        self.fault: Trouble | None = None
+        """Why it could not be opened."""
+        self.thread = OwnThread()
+        self.ready = anyio.Event()
+        self.released = anyio.Event()
+        # Shielded, or else a cancelled run would also cancel the code that closes the environment.
+        self.scope = anyio.CancelScope(shield=True)
+
+    async def read_state(self) -> Any:
+        environment, timeout_s = self.ctx.environment, self.ctx.session.settings.timeout
+        try:
+            with anyio.fail_after(timeout_s):
+                return plain(
+                    environment if isinstance(environment, dict | list) else await self.member("state")
+                )
+        except (Exception, SystemExit) as error:
+            raise Fault("environment", f"Reading the environment's state raised {describe(error)}") from error
+
+    async def member(self, name: str) -> Any:
+        """An attribute of the environment, or what its method of that name returns."""
+        environment = self.ctx.environment
+        declared = inspect.getattr_static(environment, name, None)
+        if not (callable(declared) or isinstance(declared, property)):
+            value = getattr(environment, name, None)
+            if not callable(value):
+                return value
+        elif callable(declared) and is_async(declared):
+            return await getattr(environment, name)()
+
+        def read() -> Any:
+            value = getattr(environment, name)
+            return value() if callable(value) else value
+
+        return await in_thread(read, self.thread)
+
+
+class Environments:
+    def __init__(self, factory: Factory | None, sources: Sequence[ToolSource], most: int) -> None:
+        self._factory = factory
+        self._sources = sources
+        self.most = most
+        self._room = anyio.Semaphore(most, fast_acquire=True)
+        self._leases: set[Lease] = set()
+        self._has_warned = False
+        self._owners: TaskGroup
+
+    @asynccontextmanager
+    async def opened(self) -> AsyncIterator[None]:
+        """However the block ends, it ends with every environment closed."""
+        async with anyio.create_task_group() as self._owners:
+            try:
+                yield
+            finally:
+                for lease in self._leases:
+                    if not lease.released.is_set():
+                        lease.scope.deadline = anyio.current_time() + _LEAVE_S
+                        lease.released.set()
+
+    async def lease(self, ctx: Context) -> Lease | None:
+        """Wait for room, and give `ctx` its environment and that one's tools. None if the run has stopped."""
+        await self._room.acquire()
+        if ctx.session.models.halted:
+            self._room.release()
+            return None
+        self._leases.add(lease := Lease(ctx))
+        self._owners.start_soon(self._own, lease)
+        await lease.ready.wait()
+        return lease
+
+    async def _own(self, lease: Lease) -> None:
+        ctx, timeout_s = lease.ctx, lease.ctx.session.settings.timeout
+        try:
+            with lease.scope:
+                await self._hold(lease)
+            if lease.scope.cancelled_caught and lease.ready.is_set():
+                self._warn(ctx, "it took too long")
+            elif lease.scope.cancelled_caught:
+                lease.fault = Fault("environment", f"The environment had not opened after {timeout_s:g} s.")
+        except (Exception, SystemExit) as error:
+            fault = ctx.blame(
+                error, "environment", "The environment"
+            )  # It may be a task of its own that broke.
+            if lease.released.is_set():
+                self._warn(ctx, describe(error))
+            elif not lease.ready.is_set():
+                lease.fault = fault
+        finally:
+            lease.thread.close()
+            self._leases.discard(lease)
+            self._room.release()
+            lease.ready.set()
+
+    async def _hold(self, lease: Lease) -> None:
+        session, stack = lease.ctx.session, AsyncExitStack()
+        try:
+            lease.ctx.activity.clock = session.timed[lease.scope] = Clock()
+            try:
+                await self._open(lease, stack)
+            finally:
+                del session.timed[lease.scope]
+            lease.ready.set()
+            await lease.released.wait()
+        finally:
+            # No exception is passed in, so the code after a generator's `yield` runs without a `finally`.
+            lease.scope.deadline = min(lease.scope.deadline, anyio.current_time() + session.settings.timeout)
+            await stack.aclose()
+
+    async def _open(self, lease: Lease, stack: AsyncExitStack) -> None:
+        ctx, own = lease.ctx, list[Tool]()
+        for source in self._sources:
+            own += await stack.enter_async_context(source())
+        try:
+            if self._factory:
+                ctx.environment = await self._factory.open(ctx.as_role("tool"), lease.thread, stack)
+                own += as_tools(await lease.member("tools") or ())
+            for tool in own:
+                tool.stateful = tool.stateful is not False
+            # The run's tools that take the environment must run on its thread too.
+            shared = [
+                as_tools(tool)[0] if "environment" in tool.injected else tool
+                for tool in ctx.activity.tools.values()
+            ]
+            ctx.activity.tools = by_name([*shared, *own])
+        except UsageError as error:
+            raise Fault("environment", str(error)) from error
+        for tool in [*own, *(tool for tool in shared if "environment" in tool.injected)]:
+            tool.thread = lease.thread
+
+    def _warn(self, ctx: Context, cause: str) -> None:
+        """The task keeps its verdict, since its answer and final state were complete."""
+        logger().error("environment not closed", task_id=ctx.task.id, repeat=ctx.repeat, cause=cause)
+        if not self._has_warned:
+            self._has_warned = True
+            say(
+                f"The environment of {ctx.task.id!r} did not close: {cause}. Any others are in the run's log."
+            )
