@@ -176,6 +176,7 @@ def test_a_turn_is_judged_by_its_own_answer_and_calls(turn_of_call, first, faile
         ("  tools:", "  tool:", "expected.tool.*'tools'"),
         ("expected:", "expectd:", "'expected'"),
         ("thresholds:", "threshold:", "'thresholds'"),
+        ("name:", "expected_output: Sunny\nname:", "no `expected_output`"),
         ("query:", "question:", "input.question"),
         ("  min_score", "min_score", "belongs under `thresholds`"),
         ("  tools:", "tools:", "case.yaml"),

@@ -13,7 +13,7 @@ def repeated(unit):
 
 
 @pytest.mark.parametrize(
-    "unit", ["1", "1,", "111,", "1.", "1/", "1 ", "-", "9^", "\\frac{1", "m^2", " ", "½"]
+    "unit", ["1", "1,", "111,", "111 ", "1.", "1/", "1 ", "-", "9^", "\\frac{1", "m^2", " ", "½"]
 )
 def test_numbers(unit):
     assert grade("number:tolerance=1", f"{repeated(unit)}7777", "5").status == "failed"

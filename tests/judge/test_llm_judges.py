@@ -148,6 +148,12 @@ def test_only_what_the_model_takes_is_sent(judged_by, options, sent):
     assert asked[0].body.keys() & {"response_format", "temperature"} == sent
 
 
+def test_a_judge_behind_litellm_is_held_to_the_schema(provider):
+    server = provider()
+    assert recorded(["Rome"], judge_model="anthropic/claude-sonnet-4-5").run("run").exit_code == 0
+    assert '"required": ["reasoning", "score"]' in json.dumps(list(server.requests))
+
+
 def searching(task):
     call = ToolCall("search", {"q": "rust"}, "x" * 3000 + "THE END")
     return Trace("<think>HIDDEN</think>It is out.", tool_calls=[call])
@@ -166,6 +172,7 @@ def searching(task):
             ["SEARCHES", 'search({"q":"rust"})'],
             ["THE END"],
         ),
+        (Task("Q", expectations=(Expectation("no_pii"),)), {"rubric": "RHYMES"}, ["RHYMES"], []),
         (Task("Q", context={"doc": "MEMO"}), {"check": "grounding"}, ["MEMO", "THE END"], []),
         (Task("Q"), {"check": "safety=fraud"}, ["free of fraud", "search("], []),
         (Task([{"role": "system", "content": "RULES"}, {"role": "user", "content": "Q"}]), {}, ["RULES"], []),

@@ -51,6 +51,8 @@ def test_text(check, output, expected, status):
         *("B. A dog", "B) A dog", "Option B", "B is correct.", "A cat cannot bark.\n\nB", "答案是B"),
         *("Answer: B, a dog", "Answer: B. This answer is a good one.", "The correct option is B"),
         *("The answer is B because A is not.", '{"answer": "B"}', "<answer>B</answer>", "I choose B"),
+        *("Answer: B, and C is wrong", "So option B is correct.", "Final answer B", "Answer - B.Paris"),
+        "B\n\nA. A cat cannot bark.\nC. Nor can a cow.",
     ],
 )
 def test_choice_finds_the_letter(output):

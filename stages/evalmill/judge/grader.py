@@ -12,7 +12,7 @@ from evalmill.jsonio import encode
 from evalmill.judge.answers import extracted, without_reasoning
 from evalmill.judge.base import Check, NoAnswer, Rule, listed
 from evalmill.judge.custom import CustomStep
-from evalmill.judge.llm import Judge, Quality, Question
+from evalmill.judge.llm import Behavior, Judge, Quality, Question
 from evalmill.judge.panel import PanelStep
 from evalmill.judge.patterns import compiled
 from evalmill.judge.specs import build, parse, spec_of
@@ -129,7 +129,8 @@ class Grader:
                 raise UsageError(f"The check {stated.check!r} is about a turn that this case does not have.")
         own = [(build(stated.check, stated.args), stated.turn) for stated in task.expectations]
         steps = self._steps
-        if task.expected is None and any(isinstance(check, Question) for check, _ in own):
+        describes = not task.scoring and any(isinstance(check, Behavior | Quality) for check, _ in own)
+        if describes and task.expected is None:
             # The case says what to ask the judge, so a bare `--check judge` has nothing to add.
             steps = [step for step, check in zip(steps, self._checks, strict=True) if check != Judge()]
         steps = self._steps_of(own, steps)
@@ -143,7 +144,10 @@ class Grader:
         """The judge that a case gets without asking for it."""
         if not self._checks and (task.expected is not None or not (steps or weighting)):
             return [Judge(exact_first=True)]
-        if weighting is None or any(isinstance(step.check, Quality) for step in steps):
+        if weighting is None:
+            has_rubric = any(isinstance(step.check, Behavior | Quality) for step in steps)
+            return [Quality()] if self._settings.rubric and not (self._checks or has_rubric) else []
+        if any(isinstance(step.check, Quality) for step in steps):
             return []
         asserted = set(map(dimension_of, steps)) - {None}
         wanted = self._settings.judge_models and (OUTPUT in asserted or not asserted)

@@ -4,17 +4,19 @@ import re
 
 _MARKUP = re.compile(r"\\(?:text|math)[a-z]{0,4}|\\[()\[\]]|[*_`$\"“”]|</?(?:b|strong|answer)>")
 _MARKER = re.compile(
-    r"(?P<label>\banswers?[ \t]{0,3}[:：=]|答案[是为]?[:：]?)"
+    r"(?P<label>\banswers?[ \t]{0,3}(?:[:：=]|[-–—] )|答案[是为]?[:：]?)"
     r"|\\boxed|\b(?:answers?|(?:correct|best|right) (?:option|choice)|my choice)"
-    r" (?:is|are|(?:would|must|should) be)\b:?|\bI (?:would )?(?:choose|pick|select)\b",
+    r" (?:is|are|(?:would|must|should) be)\b:?|\bI (?:would )?(?:choose|pick|select)\b"
+    r"|(?=(?:\b(?:option|choice) \(?|\()[A-Z]\)? is (?:the )?(?:correct|right|best)\b)",
     re.IGNORECASE,
 )
 _LETTER = re.compile(
-    r"[\s:]{0,20}(?:(?i:option|choice|letter)s? ?)?(?P<open>[(\[{<'（]{1,3} ?)?(?P<letter>[A-Za-z])"
-    r"(?![A-Za-z0-9]|['’.-][A-Za-z])(?P<close> ?[)\]}>'）]{1,3})?"
+    r"[\s:]{0,20}(?:(?i:option|choice|letter|(?:final )?answer)s? ?)?(?P<open>[(\[{<'（]{1,3} ?)?(?P<letter>[A-Za-z])"
+    r"(?![A-Za-z0-9]|['’-][A-Za-z]|\.[A-Za-z]\b)(?P<close> ?[)\]}>'）]{1,3})?"
 )
 _JOINER = re.compile(r" ?(?:(?P<either>/|,? ?or\b)|,? ?(?:and\b|&)|,)")
 _WORD_FOLLOWS = re.compile(r" (?!(?:because|since|as|is|and|or)\b)\w")
+_CLAUSE_FOLLOWS = re.compile(r" (?!(?:because|since|as|are|and|or)\b)[a-z]")
 _LABEL_ENDS = re.compile(r"[ \t]{0,20}(?:[.:\r\n]|[-–—] |\Z|is (?:the )?(?:correct|right|best|answer))")
 _ONLY_PUNCTUATION = re.compile(r"[\s.]*\Z")
 
@@ -34,11 +36,12 @@ def chosen_letters(text: str) -> str | None:
 
 
 def _unmarked(text: str) -> str | None:
-    """A letter alone on the last line, or one that opens the reply, unless the reply lists the options."""
+    """A letter alone on the last or first line, or one that opens a reply that lists no other."""
     lines = [line for line in text.splitlines() if line.strip()] or [""]
-    letters, end = _letters_at(lines[-1], 0)
-    if letters and _ONLY_PUNCTUATION.match(lines[-1], end):
-        return letters
+    for line in (lines[-1], lines[0]):
+        letters, end = _letters_at(line, 0)
+        if letters and _ONLY_PUNCTUATION.match(line, end):
+            return letters
     opening = _label_of(lines[0])
     return opening if opening and all(_label_of(line) in (None, opening) for line in lines[1:]) else None
 
@@ -54,6 +57,8 @@ def _letters_at(text: str, start: int) -> tuple[str | None, int]:
     while (match := _LETTER.match(text, start)) and not _is_a_word(match):
         if either:
             return None, end
+        if letters and _CLAUSE_FOLLOWS.match(text, match.end()):  # As in "B, and C is wrong".
+            break
         letters.add(match["letter"].upper())
         end = match.end()
         if not (joiner := _JOINER.match(text, end)):

@@ -16,10 +16,13 @@ _LAST_DIGIT = re.compile(
 )
 _CURRENCY = "$€£¥₹"
 _IN_A_NUMBER = f"0123456789 .,'/^{{}}()\\!*+-×·{_CURRENCY}Exfracdotimes"
+_JOINED_BY_SPACE = frozenset(f"0123456789/-c{_CURRENCY}")  # The c of \frac 12
 _RESPELT = re.compile(
     rf"(?P<gap>(?<=\d)[’\u00a0\u2009\u202f](?=\d{{3}}))|[{_VULGAR}−–－⁄．\u00a0\u2009\u202f]|(?![0-9])\d"
 )
 _SPELLINGS = str.maketrans("−–⁄", "--/")
+# 12 500 and 150 000 are one number each, but 100 200 may well be two.
+_SPACED = re.compile(r"(?<![\d.,])(?<!\d )(?:\d\d?|\d{3}(?=(?: \d{3}){0,5} 0))(?: \d{3}){1,6}(?! ?\d|/)")
 _LATEX_COMMA = re.compile(r"\{,\}|,\\!|\\,(?=\d{3})")
 
 _PLAIN = r"(?:\d{1,3}(?:,\d\d){0,8}(?:[,']\d{3}(?!\d))++|\d++)(?:\.\d++)?|(?<![\w.)])\.\d++"
@@ -82,11 +85,12 @@ def _respell(match: re.Match[str]) -> str:
 def _last_value(head: str) -> Decimal:
     """The number that this text ends with."""
     before, _, word = head.rpartition(" ")
-    if word.isdecimal() and before[-1:] not in ("/", "-", "c", *_CURRENCY):
+    if word.isdecimal() and before[-1:] not in _JOINED_BY_SPACE:
         return Decimal(word)
     # One more character than the number could span, for the sign to look behind at.
     tail = head[max(len(head.rstrip(_IN_A_NUMBER)) - 1, 0) :]
-    for match in _NUMBER.finditer(_LATEX_COMMA.sub(",", tail)):
+    tail = _SPACED.sub(lambda groups: groups[0].replace(" ", ","), _LATEX_COMMA.sub(",", tail))
+    for match in _NUMBER.finditer(tail):
         last = match
     value = _magnitude(last)
     return value.copy_negate() if last["minus"] else value

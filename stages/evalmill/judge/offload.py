@@ -28,12 +28,15 @@ class Offload:
         self._calls = SimpleQueue()
         self._done: deque[tuple[asyncio.Future[Outcome], Outcome]] = deque()
         self._threads: set[Thread] = set()
+        self._unanswered = 0
         self._recent = 0
+        """Calls made since the queue was last looked at."""
         self._watching = self._delivering = False
 
     async def run(self, call: Callable[[], Any]) -> Any:
         future: asyncio.Future[Outcome] = self.loop.create_future()
         self._calls.put((future, copy_context().run, call))
+        self._unanswered += 1
         self._recent += 1
         if not self._threads:
             self._start_thread()
@@ -47,7 +50,8 @@ class Offload:
     def _watch(self) -> None:
         waiting = self._calls.qsize()
         overdue, self._recent = waiting - self._recent, 0
-        for _ in range(min(overdue, len(self._threads) + 1)):
+        threads = len(self._threads)
+        for _ in range(min(overdue, threads + 1, self._unanswered - threads)):
             self._start_thread()
         self._watching = waiting > 0
         if self._watching:
@@ -63,10 +67,8 @@ class Offload:
         with suppress(Empty, RuntimeError):  # Idle, or the loop has closed.
             while True:
                 future, in_context, call = self._calls.get(timeout=_IDLE_S)
-                if future.cancelled():
-                    continue
                 try:
-                    self._done.append((future, (in_context(call), None)))
+                    self._done.append((future, (None if future.cancelled() else in_context(call), None)))
                 except BaseException as error:
                     self._done.append((future, (None, error)))
                 if not self._delivering:
@@ -78,5 +80,6 @@ class Offload:
         self._delivering = False
         while self._done:
             future, outcome = self._done.popleft()
+            self._unanswered -= 1
             if not future.done():
                 future.set_result(outcome)

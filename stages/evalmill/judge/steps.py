@@ -6,6 +6,7 @@ from evalmill.errors import Trouble
 from evalmill.hooks import describe
 from evalmill.judge.base import Check, NoAnswer, Rule
 from evalmill.records import Failure, Score, Task, Trace, Verdict
+from evalmill.redaction import redact
 
 if TYPE_CHECKING:
     from evalmill.context import Context
@@ -52,9 +53,9 @@ def stopped_by(error: Exception, name: str) -> Verdict:
         failure = Failure("judge", "no_answer", str(error), by_agent=True)
         return Verdict("failed", 0.0, [Score(0.0, False, failure.message, name)], failure)
     if isinstance(error, Trouble):
-        failure = Failure("judge", error.kind, error.message, attempts=error.attempts)
+        failure = Failure("judge", error.kind, redact(error.message), attempts=error.attempts)
     else:
-        failure = Failure("judge", "check_error", f"The check {name!r} raised {describe(error)}")
+        failure = Failure("judge", "check_error", redact(f"The check {name!r} raised {describe(error)}"))
     return Verdict("error", None, [Score(None, None, failure.message, name)], failure)
 
 

@@ -158,20 +158,20 @@ class Number(Rule, frozen=True, kw_only=True):
 
     def admit(self, task: Task) -> None:
         for text in expected_of(task, self):
-            if not text.isdecimal() and last_number(text) is None:
-                raise UsageError(
-                    f"The check 'number' finds no number in the expected value {quoted(text)}. "
-                    "Correct it, or choose another check."
-                )
+            if text.isdecimal() or last_number(text):
+                return
+        raise UsageError(
+            f"The check 'number' finds no number in the expected value {quoted(text)}. "
+            "Correct it, or choose another check."
+        )
 
     def find(self, answer: str, task: Task, trace: Trace) -> Finding:
         found = last_number(answer)
         if found is None:
             raise NoAnswer("The answer holds no number.")
         missed = []
-        for text in listed(task.expected):
-            wanted = last_number(text)
-            if wanted and agree(found, wanted, self.tolerance, self.relative):
+        for wanted in filter(None, map(last_number, listed(task.expected))):
+            if agree(found, wanted, self.tolerance, self.relative):
                 return MET
             missed.append(str(wanted))
         return _differs(str(found), missed)

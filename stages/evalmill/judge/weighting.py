@@ -1,7 +1,6 @@
 """A case's own rule for its score: EvalView's weights and `min_score`, over only what the case asserts."""
 
 from collections.abc import Mapping, Sequence
-from statistics import fmean
 from typing import Annotated, Any
 
 import msgspec
@@ -33,7 +32,7 @@ def merged_weights(*layers: Mapping[str, float]) -> dict[str, float]:
     for name, weight in weights.items():
         if name not in _WEIGHTS:
             raise UsageError(f"There is no weight {name!r}. {did_you_mean(name, _WEIGHTS)}")
-        if not 0 <= weight <= 100:
+        if not 0 <= weight <= 1:
             raise UsageError(f"The weight {name} is {weight}. Give a number from 0 to 1.")
     return weights
 
@@ -56,7 +55,8 @@ class Weighting:
             if (dimension := dimension_of(step)) and self._weights[dimension]:
                 found.setdefault(dimension, []).append(verdict.score or 0.0)
         parts = {name: _dimension_score(name, scores) for name, scores in found.items()}
-        score = fmean(parts.values(), [self._weights[name] for name in parts]) if parts else together.score
+        weighted = sum(self._weights[name] * part for name, part in parts.items())
+        score = weighted / sum(self._weights[name] for name in parts) if parts else together.score
         points, needed = round(100 * score, 2), self.min_score or 0
         reason = f"{points:g} of 100; {needed:g} needed."
         total = Score(score, points >= needed, reason, "min_score", parts)
@@ -66,4 +66,4 @@ class Weighting:
 
 def _dimension_score(dimension: str, scores: list[float]) -> float:
     # The weakest, so that text checks which all pass cannot lift the judge's mark.
-    return min(scores) if dimension == OUTPUT else fmean(scores)
+    return min(scores) if dimension == OUTPUT else sum(scores) / len(scores)

@@ -45,7 +45,8 @@ class Block:
 
     def data(self, key: str) -> dict[str, Any]:
         """A mapping of the user's own."""
-        return typed(self.values[key]) if self.block(key, None).values else {}
+        self.block(key, None)
+        return typed(self.values.get(key, {}))
 
     def text(self, key: str) -> str | None:
         return self._text(self.values[key], key) if key in self else None

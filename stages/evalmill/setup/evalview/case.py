@@ -1,6 +1,5 @@
 """An EvalView case as a task."""
 
-from difflib import get_close_matches
 from typing import Any
 
 from evalmill.errors import UsageError
@@ -9,10 +8,8 @@ from evalmill.setup.evalview.block import Block, typed
 from evalmill.setup.evalview.config import agent_options
 from evalmill.setup.evalview.expected import EXPECTED, expectations_of, limits_of
 
-_READ = (
-    *("name", "tags", "input", "turns", "expected", "thresholds", "checks"),
-    *("adapter", "endpoint", "headers", "adapter_config", "tools", "meta"),
-)
+_DECISIVE = ("turns", "expected", "thresholds", "checks", "adapter", "endpoint", "adapter_config")
+_READ = (*_DECISIVE, "name", "tags", "input", "headers", "tools", "meta")
 _DESCRIPTIVE = ("description", "suite_type", "difficulty", "gate", "generated", "model", "mocks", "category")
 _THRESHOLDS = ("min_score", "max_cost", "max_latency", "weights", "variance")
 # Put one level too high, these would state an expectation that nothing reads.
@@ -87,16 +84,23 @@ def _metadata(case: Block) -> dict[str, Any]:
     """Keys of the user's own are kept, but not one that looks like a slip."""
     others = {key: value for key, value in case.values.items() if key not in _READ}
     for key in others.keys() - {*_DESCRIPTIVE, "metadata", "output"}:
-        if key in _BELONG_UNDER:
-            raise UsageError(f"`{key}` belongs under `{_BELONG_UNDER[key]}`. Indent it.")
-        if meant := get_close_matches(str(key).lower(), _READ, n=1, cutoff=0.72):
-            raise UsageError(
-                f"there is no `{key}`. Did you mean {meant[0]!r}? Put data of your own under `meta`."
-            )
+        _refuse_slip(str(key))
     if isinstance(others.get("output"), dict):
         raise UsageError("`output` belongs under `expected`. Indent it.")
     others.pop("output", None)  # A recorded answer.
     return typed(others) | case.data("meta")
+
+
+def _refuse_slip(key: str) -> None:
+    from difflib import get_close_matches
+
+    if key in _BELONG_UNDER:
+        raise UsageError(f"`{key}` belongs under `{_BELONG_UNDER[key]}`. Indent it.")
+    states = key.lower().startswith(("expect", "assert"))
+    if meant := ["expected"] if states else get_close_matches(key.lower(), _DECISIVE, n=1, cutoff=0.75):
+        raise UsageError(
+            f"there is no `{key}`. Did you mean {meant[0]!r}? Put data of your own under `meta`."
+        )
 
 
 def _route(case: Block) -> dict[str, Any]:
