@@ -103,7 +103,7 @@ class Pacer:
             if mirror := self.mirrors.get(reading.name):
                 mirror.answered(reading, ticket)
             else:
-                self._mirror(reading, ticket, now)
+                self._mirror(reading, ticket, now, taken=True)
         if self._watch:
             first = self._watch.quickest == math.inf
             if first:
@@ -127,12 +127,12 @@ class Pacer:
         self._ramp.stop_scouting(now)
         explained = False
         for reading in readings:
-            mirror = self.mirrors.get(reading.name) or self._mirror(reading, ticket, now)
+            mirror = self.mirrors.get(reading.name) or self._mirror(reading, ticket, now, taken=False)
             explained |= mirror.refused(reading, ticket, now, self.sent)
         aside = 0.0
         if not explained:
             aside = self.prober.refused(self._describe(ticket, now, wait))
-            self._ramp.slow_down(self.prober.slots)
+            self._ramp.slow_down(0 if wait or self.prober.is_unsure else self.prober.slots)
         self.pause(wait or 0)
         self._land(ticket, now, 0)
         return aside
@@ -198,13 +198,13 @@ class Pacer:
             sent=self.sent,
             admitted=self.sent - self.refusals,
             fewest=max(0, ticket.others - (self.landed - ticket.landed)),
-            most=ticket.others,
+            most=ticket.others + self.sent - ticket.number,
             blur=3 * ticket.others * (now - ticket.sent_at) / (self.latency + _SOON),
             wait=wait,
         )
 
-    def _mirror(self, reading: Reading, ticket: Ticket, now: float) -> Mirror:
-        mirror = self.mirrors[reading.name] = Mirror(reading, ticket, now, self.sent)
+    def _mirror(self, reading: Reading, ticket: Ticket, now: float, *, taken: bool) -> Mirror:
+        mirror = self.mirrors[reading.name] = Mirror(reading, ticket, now, self.sent, taken=taken)
         self._free_below = 0
         return mirror
 
@@ -269,8 +269,7 @@ class Pacer:
         self.in_flight -= 1
         self.landed += 1
         if self.ceiling and ticket.marks:
-            (reserved,) = ticket.marks[self.ceiling.name]
-            self.ceiling.settle(reserved, used, now)
+            self.ceiling.settle(ticket.marks[self.ceiling.name].charge, used, now)
         if self._waiting:
             self._pump()
 

@@ -12,6 +12,7 @@ _USUAL_LEAST = 0.97
 """Requests a second. Few quotas are below 60 a minute, so a lower guess needs proof."""
 _CYCLE = 70
 """Requests to get through for each one that is refused in looking for more room."""
+_QUIET = 1.03
 _LONGEST_PAUSE = 8.0
 _DEAF_SECONDS = 10.0
 
@@ -65,17 +66,24 @@ class Prober:
         self._belief = self._earlier = Belief()
         self._event: Refusal | None = None
         self._event_size = self._event_busiest = 0
+        self._was_trying = True
         self._next_try = (0.0, 0.0, 0)
-        self._patience = 4
+        self._patience = 5
         self._deaf_until, self._unheard, self._heard = -math.inf, 0, 0
 
     def mark(self, now: float, admitted: int) -> None:
         self._marks.append((now, admitted))
         self.next_mark = now + _MARK_GAP
 
+    @property
+    def is_unsure(self) -> bool:
+        return self._belief.is_slots and not self._belief.agreeing
+
     def slots_delay(self, now: float, admitted: int) -> float:
         """Seconds until it is worth trying for more slots, which then lifts the limit."""
         soonest, latest, enough = self._next_try
+        if admitted - self._empty[-1][1] < 8:  # after a quiet second, a rate cannot be the cause
+            latest = max(latest, self._marks[-1][0] + _QUIET)
         delay = (soonest if admitted >= enough else latest) - now
         if delay <= 0:
             self.slots = math.inf
@@ -97,6 +105,7 @@ class Prober:
         else:
             event, self._earlier, self._event_size = refusal, self._belief, 1
             self._event_busiest, self.busiest = self.busiest, -1
+            self._was_trying = self.slots == math.inf
         self._event = event
         self._adopt(self._weigh(event, self._earlier), event)
         self._empty.append((event.at, event.admitted))
@@ -109,62 +118,74 @@ class Prober:
             belief = belief._replace(pace=None)
         self._belief, self.pace = belief, belief.pace
         self.slots = belief.level if belief.is_slots else math.inf
-        soonest = max(1.03, 10 * (event.wait or 0) * bool(belief.agreeing))
-        latest = max(soonest, (1.03, 15, 2 * MINUTE)[min(belief.agreeing, 2)])
+        soonest = max(_QUIET, 10 * (event.wait or 0) * bool(belief.agreeing))
+        latest = max(soonest, (_QUIET, 15, 2 * MINUTE)[min(belief.agreeing, 2)])
         self._next_try = (event.at + soonest, event.at + latest, event.admitted + _CYCLE * self._event_size)
 
     def _weigh(self, event: Refusal, before: Belief) -> Belief:
-        fewest, most = event.fewest, event.most
-        slack = before.level / 10 + (1 + event.blur if event.blur > 0.05 else 0)
-        agrees = fewest > 0 and fewest - slack <= before.level <= most + slack
-        if before.is_slots and most < before.level and self._is_sudden(event):
-            agrees = False
-        if not before.is_slots and self._event_busiest >= most + max(slack, 0.5) - 0.5:
+        fewest, level = event.fewest, before.level
+        if fewest and not self._empty:
+            return Belief(True, fewest)
+        if before.is_slots and not self._was_trying:
+            # Refused within the limit: once may be a miscount, but soon again it is not slots.
+            progress = event.ticket.admitted - self._empty[-1][1]
+            excusable = progress > 10 or (progress > 0 and event.blur > 0.05 and not before.surprises)
+            if excusable and level > 1 and fewest:
+                return before._replace(level=min(level - 1, event.most), surprises=1)
+            return self._as_rate(event, before)._replace(level=fewest)
+        slack = level / 50 + (1 + event.blur if event.blur > 0.05 else 0)
+        could_be_busy = fewest > 0 or (before.is_slots and event.ticket.others > 0)
+        agrees = could_be_busy and fewest - slack <= level <= event.most + slack
+        if not before.is_slots and self._event_busiest >= event.most + max(slack - 0.5, 0):
             agrees = False  # more than that have been at work at once
-        level, agreeing = (
-            (min(max(before.level, fewest), most), before.agreeing + 1) if agrees else (fewest, 0)
-        )
-        has_grown = before.is_slots and before.agreeing > 0 and fewest > before.level
-        is_first = fewest > 0 and not self._empty
-        if is_first or has_grown or (agrees and (before.is_slots or agreeing >= 2)):
-            return Belief(True, level, agreeing, depth=before.depth)
-        return self._as_rate(event, before)._replace(level=level, agreeing=agreeing)
-
-    def _is_sudden(self, event: Refusal) -> bool:
-        """Whether hardly anything has been admitted since the last refusal."""
-        return event.admitted - (event.sent - event.ticket.number) - self._empty[-1][1] <= 0
+        if not agrees:
+            if before.is_slots and before.agreeing and fewest > level:
+                return Belief(True, fewest)
+            return self._as_rate(event, before)._replace(level=fewest)
+        belief = Belief(True) if before.is_slots or before.agreeing else self._as_rate(event, before)
+        return belief._replace(level=min(max(level, fewest), event.most), agreeing=before.agreeing + 1)
 
     def _as_rate(self, event: Refusal, before: Belief) -> Belief:
-        at, admitted = event.ticket.sent_at, event.ticket.admitted
+        at, admitted, pace = event.ticket.sent_at, event.ticket.admitted, before.pace
         then, admitted_then = self._empty[-1] if self._empty else (at, admitted)
         progress, depth, surprises = admitted - admitted_then, before.depth, 0
-        if before.pace and before.pace.was_surprised():
-            surprises = before.surprises + (depth == MINUTE and progress > 0)
-            depth = MINUTE if admitted >= 0.8 * MINUTE else min(MINUTE, 2 * depth)
-        elif before.pace and before.pace.was_far_too_slow():
+        fruitless = before.fruitless + 1 if progress <= 0 and self._empty else 0
+        if pace and pace.was_surprised():
+            surprises = before.surprises + (depth > 1 and progress > 0)
+            depth = min(MINUTE, max(2 * depth, admitted if fruitless or admitted > 0.8 * MINUTE else 0))
+        elif pace and pace.was_far_too_slow():
             depth = 1.0
-        fruitless = before.fruitless + 1 if before.pace and progress <= 0 else 0
         low, high = self._bounds(at, admitted, depth)
-        if surprises >= 2 and progress > 0 and at > then:  # the quota has shrunk, and the past misleads
-            low = high = min(low, progress / (at - then))
+        if pace and surprises >= 3 and progress > 0 and at > then:  # the quota has shrunk
+            low = min(low, max(progress / (at - then), pace.low / 2))
+            high = 1.25 * low
+            self._forget(then)
         elif low < _USUAL_LEAST and (not self._empty or at - self._empty[0][0] < 10):
             low, high = _USUAL_LEAST, max(high, _USUAL_LEAST)
+        elif pace and not pace.was_surprised():
+            low = max(low, min(pace.low, high))
         if depth > before.depth:
             high = max(high, 1.25 * low)
-        pause = min(_LONGEST_PAUSE, (1 << min(fruitless - 1, 20)) / low) if fruitless > 1 else 0
+        pause = min(_LONGEST_PAUSE, ((1 << min(fruitless, 20)) - 1) / low) if pace else 0
         pace = Pace(low, high, event, pause, self._event_size)
         return Belief(pace=pace, depth=depth, surprises=surprises, fruitless=fruitless)
 
     def _bounds(self, now: float, admitted: int, depth: float) -> tuple[float, float]:
         """The bucket is empty now. It was at most full at any earlier time, and empty at each refusal."""
-        spans = [(now - at + depth, admitted - before) for at, before in self._marks if at <= now]
-        low = max((count / span for span, count in spans), default=0)
-        high = max(((count + 1) / span for span, count in spans), default=0)
+        marks = [(at, admitted - before) for at, before in self._marks if at <= now]
+        last = max((at for at, count in marks[-4:] if count == 1), default=now)
+        low = max((count / (last - at + depth) for at, count in marks if at <= last), default=0)
+        high = max(((count + 1) / (now - at + depth) for at, count in marks), default=0)
         for at, before in self._empty:
             if 0.2 < now - at < 2 * MINUTE:
                 low = max(low, (admitted - before - 1) / (now - at))
         low = max(low, 1 / MINUTE)
         return low, max(low, high)
+
+    def _forget(self, before: float) -> None:
+        for history in (self._marks, self._empty):
+            while len(history) > 1 and history[0][0] < before:
+                history.popleft()
 
     def _stays_deaf(self, refusal: Refusal) -> bool:
         """It hears again once nothing at all gets through."""
@@ -173,6 +194,7 @@ class Prober:
         if self._unheard >= 12:
             self._deaf_until, self._belief = -math.inf, Belief()
             self._patience *= 2
+            self._forget(refusal.at - 1)
         return self._unheard < 12
 
 
@@ -181,14 +203,13 @@ class Pace:
 
     def __init__(self, low: float, high: float, event: Refusal, pause: float, refused: int) -> None:
         is_sure = high < 1.2 * low
-        self._low, self._high = low, high * 1.01
+        self.low, self._high = low, low if is_sure else high
         self._start = self.rate = low * (0.94 if is_sure else 1)
         self._requests = _CYCLE * (1 + refused) / 2 if is_sure else _CYCLE / 7
         self._seconds = max(2.0, 5 * (event.wait or 0)) if is_sure else 0.5
         self._began = self._at = event.at
         self._level = -pause * self.rate if event.wait is None else 1.0
         self._sent = 0
-        self._progress = 0.0
 
     def delay(self, now: float) -> float:
         self._level = min(max(1.01, self.rate / 2), self._level + (now - self._at) * self.rate)
@@ -198,13 +219,13 @@ class Pace:
     def take(self, now: float) -> None:
         self._level -= 1
         self._sent += 1
-        progress = self._progress = min(self._sent / self._requests, (now - self._began) / self._seconds, 100)
+        progress = min(self._sent / self._requests, (now - self._began) / self._seconds, 100)
         beyond = max(0.0, progress - 1)
         self.rate = (self._start + (self._high - self._start) * progress) * (1 + 0.5 * beyond**3)
 
     def was_surprised(self) -> bool:
         """Whether a refusal now comes at a rate that seemed safe."""
-        return self._sent <= 1 or (self.rate <= self._low * 0.98 and self._progress < 0.4)
+        return self._sent <= 1 or (self.rate <= self.low * 0.98 and self._sent < _CYCLE / 5)
 
     def was_far_too_slow(self) -> bool:
         return self.rate > 2 * self._high

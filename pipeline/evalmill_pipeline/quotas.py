@@ -3,7 +3,7 @@
 import math
 from collections import deque
 
-from evalmill_pipeline.tickets import Reading, Ticket
+from evalmill_pipeline.tickets import Mark, Reading, Ticket
 
 MINUTE = 60.0
 JITTER = 0.025
@@ -17,25 +17,26 @@ class Mirror:
     was predicted for that moment, and only the difference is applied.
     """
 
-    def __init__(self, reading: Reading, ticket: Ticket, now: float, sent: int) -> None:
+    def __init__(self, reading: Reading, ticket: Ticket, now: float, sent: int, *, taken: bool) -> None:
         self.name = reading.name
         self.per_minute = reading.per_minute
         self.rate = reading.per_minute / MINUTE
         self._scale = 1.0  # what the server charges for each unit that we count
         self._size = self.rate  # a minute's quota may be enforced second by second
-        self._counted = self._charged = self._corrected = 0.0
-        self._lately, self._taken_at = 0.0, now
-        self._lesson = (0.0, 0.0, 0.0)
+        self._counted = self._charged = self._corrected = self._lately = 0.0
+        self._lesson: tuple[float, float, float] | None = None
         self._newest = sent
-        self._measure(reading, ticket)
-        charge = ticket.amount(self.name) * self._scale
-        # A first request is slowed by connecting, so it may have arrived well after it was sent.
-        age = max(0.0, now - ticket.sent_at - 10 * JITTER)
-        level = min(reading.remaining, self._size - charge) + age * self.rate
-        self._level = level - (sent - ticket.number) * charge
-        self._at = now
-        if sent > ticket.number and age:
-            self._level = min(self._level, self._size / 2 - charge)
+        self._at = self._taken_at = now
+        self._level = reading.remaining
+        if taken:
+            self._measure(reading, ticket)
+            charge = ticket.amount(self.name) * self._scale
+            # A first request is slowed by connecting, so it may have arrived well after it was sent.
+            refill = max(0.0, now - ticket.sent_at - 10 * JITTER) * self.rate
+            then, since = min(reading.remaining, self._size - charge), (sent - ticket.number) * charge
+            self._level = min(self._size, then + refill) - since
+            if since and charge <= self._size:  # none of those was refused, so they left no debt
+                self._level = max(0.0, self._level)
 
     def delay(self, ticket: Ticket, now: float) -> float:
         slack = self.rate * JITTER
@@ -46,15 +47,16 @@ class Mirror:
         reserve = max(slack, min((self._size - charge) / 2, self.rate))
         return (charge + reserve - self._level) / self.rate
 
-    def take(self, ticket: Ticket) -> tuple[float, ...]:
+    def take(self, ticket: Ticket) -> Mark:
         amount = ticket.amount(self.name)
+        charge = amount * self._scale
         # Requests sent close together arrive in any order, which blurs what each is told.
         blur = self._lately * math.exp((self._taken_at - self._at) / (4 * JITTER))
-        self._lately, self._taken_at = blur + amount * self._scale, self._at
+        self._lately, self._taken_at = blur + charge, self._at
         self._counted += amount
-        self._charged += amount * self._scale
-        self._level = min(self._level, self._size) - amount * self._scale
-        return self._level - self._corrected, blur, self._counted, self._charged
+        self._charged += charge
+        self._level = min(self._level, self._size) - charge
+        return Mark(charge, self._level - self._corrected, blur, self._counted, self._charged)
 
     def answered(self, reading: Reading, ticket: Ticket) -> None:
         self._measure(reading, ticket)
@@ -63,9 +65,9 @@ class Mirror:
             return
         if ticket.number > self._newest:
             self._newest = ticket.number
-            self._correct(reading.remaining, *mark)
+            self._correct(reading.remaining, mark)
         if (used := ticket.used(self.name)) is not None:
-            self._level += (ticket.amount(self.name) - used) * self._scale
+            self._level += mark.charge - used * self._scale
 
     def refused(self, reading: Reading, ticket: Ticket, now: float, sent: int) -> bool:
         """Whether this quota explains the refusal."""
@@ -73,11 +75,14 @@ class Mirror:
         charge = ticket.amount(self.name) * self._scale
         mark = ticket.marks and ticket.marks.get(self.name)
         if mark:
-            self._level += charge
+            self._level += mark.charge
+        # Our count of tokens is a guess, but one request is one request.
         if reading.remaining >= min(2 * charge, self._size) or reading.remaining >= charge == 1:
             return False
         if mark and ticket.number > self._newest:
-            self._correct(reading.remaining - charge, *mark)
+            self._correct(reading.remaining - charge, mark._replace(blur=0))
+            if mark.blur > self.rate / 4:  # a burst was too much, so the bucket is smaller than we thought
+                self._size = max(self._size / 2, min(self._size, charge))
         self._level = min(self._level, reading.remaining)
         self._newest = sent
         return True
@@ -86,35 +91,42 @@ class Mirror:
         if reading.per_minute != self.per_minute:
             self._size *= reading.per_minute / self.per_minute
             self.per_minute, self.rate = reading.per_minute, reading.per_minute / MINUTE
+        if not reading.remaining:
+            return
         amount = ticket.amount(self.name)
-        if reading.full_in and amount:
+        if reading.full_in and amount > 1:
             # What is missing from the bucket includes this request, so it cost no more than that.
-            missing = max((reading.full_in + 0.001) * self.rate * 1.1, 1)
-            if reading.remaining and missing < amount * self._scale:
-                self._scale = missing / 1.1 / amount
-        if reading.remaining:
-            size = reading.remaining + amount * min(1, self._scale)
-            self._size = max(self._size, min(size, max(self.per_minute, reading.remaining)))
+            missing = max((reading.full_in + 0.001) * self.rate, self._size - reading.remaining, 1)
+            if 1.1 * missing < amount * self._scale:
+                self._scale = missing / amount
+        size = reading.remaining + amount * min(1, self._scale)
+        self._size = max(self._size, min(size, max(self.per_minute, reading.remaining)))
 
-    def _correct(
-        self, remaining: float, predicted: float, blur: float, counted: float, charged: float
-    ) -> None:
-        predicted += self._corrected
+    def _correct(self, remaining: float, mark: Mark) -> None:
+        predicted = mark.level + self._corrected
         if predicted > remaining:
-            error = min(0.0, remaining + 1 + min(blur, remaining) - predicted)
+            error = min(0.0, remaining + 1 + min(mark.blur, max(0, remaining)) - predicted)
+        elif remaining > 0:  # 0 may stand for less; and a request that was slow to arrive found more
+            error = max(0.0, remaining - predicted - mark.blur - 4 * JITTER * self.rate)
         else:
-            # A request that was slow to arrive found more than we predicted; and 0 may stand for less.
-            error = max(0.0, remaining - predicted - blur - 4 * JITTER * self.rate) if remaining > 0 else 0.0
+            error = 0
         self._level += error
         self._corrected += error
-        counted_before, charged_before, errors = self._lesson
-        errors += error
-        if charged - charged_before < 2 * self.rate:
-            self._lesson = (counted_before, charged_before, errors)
-            return
-        implied = (charged - charged_before - errors) / (counted - counted_before)
-        self._scale = min(8, max(0.01, self._scale / 2, min(2 * self._scale, (self._scale + implied) / 2)))
-        self._lesson = (counted, charged, 0.0)
+        self._learn_scale(error, mark, is_full=remaining + mark.charge > 0.8 * self._size)
+
+    def _learn_scale(self, error: float, mark: Mark, *, is_full: bool) -> None:
+        """Errors that keep one sign mean that we miscount, or that someone else shares the quota."""
+        if self._lesson:
+            counted, charged, errors = self._lesson
+            errors, spent = errors + error, mark.charged - charged
+            if spent < max(2 * self.rate, 8 * mark.charge) or mark.counted <= counted:
+                self._lesson = (counted, charged, errors)
+                return
+            implied = (spent - errors) / (mark.counted - counted)
+            # Guessing too high wastes nothing until the bucket overflows.
+            least = max(0.01, self._scale / 2 if is_full else min(1, self._scale))
+            self._scale = max(least, min(8, 2 * self._scale, (self._scale + implied) / 2))
+        self._lesson = (mark.counted, mark.charged, 0.0)
 
 
 class Ceiling:
@@ -139,11 +151,11 @@ class Ceiling:
             return 0
         return self._uses[0][0] - now if self._uses else math.inf
 
-    def take(self, ticket: Ticket) -> tuple[float, ...]:
+    def take(self, ticket: Ticket) -> Mark:
         amount = ticket.amount(self.name)
         self._in_flight += 1
         self._reserved += amount
-        return (amount,)
+        return Mark(amount)
 
     def settle(self, reserved: float, used: float, now: float) -> None:
         self._in_flight -= 1

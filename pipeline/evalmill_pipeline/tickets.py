@@ -13,6 +13,16 @@ class Reading(NamedTuple):
     """Seconds until it is full again, where the server says so precisely."""
 
 
+class Mark(NamedTuple):
+    """A quota's note of what it charged for a request, and of its own state just after."""
+
+    charge: float
+    level: float = 0.0
+    blur: float = 0.0
+    counted: float = 0.0
+    charged: float = 0.0
+
+
 class Ticket:
     """One call, through all its attempts. Subclasses say how much it takes of each quota."""
 
@@ -37,8 +47,7 @@ class Ticket:
     """Calls that had come back."""
     admitted = 0
     """Calls that had been sent and not refused."""
-    marks: dict[str, tuple[float, ...]] | None = None
-    """Each quota's own notes."""
+    marks: dict[str, Mark] | None = None
 
     def amount(self, quota: str) -> float:
         """What it reserves of this quota."""

@@ -80,8 +80,6 @@ class Model:
             reply = await Purchase(spending, chat, self.transport.pack).make(channel.run, self._attempt)
         else:
             reply = await channel.run(self._attempt, chat)
-        if ceiling or channel.pacer.mirrors:
-            chat.habits.learn(chat.guess, reply.usage)
         return replace(reply, latency_s=chat.latency, attempts=chat.attempts)
 
     async def _attempt(self, chat: Chat) -> Reply:
@@ -92,6 +90,8 @@ class Model:
         if "service_tier" in chat.payload:
             price = self._price_at(data.get("service_tier") or chat.payload["service_tier"])
         usage = chat.usage = read_usage(data, price)
+        if chat.marks or chat.habits.replies < 16:  # else no quota has been seen that needs it
+            chat.habits.learn(chat.guess, usage)
         # Reasoning can use up the cap and leave no text, which some servers still call a normal stop.
         if not message["content"] and reason in ("stop", None) and chat.cap:
             reason = "length" if (usage.output_tokens or 0) >= chat.cap else reason

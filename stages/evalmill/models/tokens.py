@@ -20,17 +20,17 @@ class Habits:
         self.per_guess = 1.0
         """Input tokens billed for each one guessed."""
         self.output = float(_USUAL_REPLY)
-        self._replies = 0
+        self.replies = 0
         self._billed = self._guessed = 0.0
 
     def learn(self, guess: float, usage: Usage) -> None:
         if usage.input_tokens is None or usage.output_tokens is None:
             return
-        self._replies += 1
+        self.replies += 1
         self._billed = 0.95 * self._billed + usage.input_tokens
         self._guessed = 0.95 * self._guessed + guess
         self.per_guess = self._billed / self._guessed
-        self.output += (usage.output_tokens - self.output) / min(self._replies, 20)
+        self.output += (usage.output_tokens - self.output) / min(self.replies, 20)
 
 
 class Chat(Request):

@@ -1,0 +1,173 @@
+"""How much of a provider's quota evalmill uses with no limit option given, and the peers under a tight one.
+
+Quota used is the requests admitted over those that the provider would have admitted from the first request
+to the last, a full bucket at the start included. Under slots it is the calls completed in that time over
+those that ever-busy slots would have completed, at the mean reply time, so short runs scatter round the true
+share. Waiting for the last replies is left out, since no client can shorten it. Every count is the
+provider's. It exits 1 if a target is missed.
+"""
+
+import argparse
+import json
+import math
+import re
+import sys
+import tempfile
+import time
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from pathlib import Path
+
+import harness
+from entrants import ENTRANTS, prepare, run
+
+PROMPT_CHARACTERS, PROMPT_TOKENS = 384, 100
+MEAN_OVER_MEDIAN = math.exp(0.5**2 / 2)
+RACE_RPM, RACE_CONCURRENCY = 600, 64
+
+
+@dataclass(frozen=True)
+class Case:
+    wire: str = "openai"
+    rpm: int = 0
+    tpm: int = 0
+    slots: int = 0
+    burst: int = 1
+    latency: float = 0.05
+    headers: bool = True
+    shared: bool = False
+    """Agent and judge are one model."""
+    stretch: int = 1
+    """Where requests are few, the run is longer, since a single refusal would be a large share of them."""
+
+    @property
+    def label(self) -> str:
+        limit = (
+            f"{self.slots} slots"
+            if self.slots
+            else f"{self.rpm or self.tpm:,} {'rpm' if self.rpm else 'tpm'}"
+        )
+        notes = [] if self.slots else [f"burst {self.burst} s"] + ["no headers"] * (not self.headers)
+        return ", ".join([self.wire, limit, *notes, f"{self.latency:g} s", *["with judge"] * self.shared])
+
+    @property
+    def per_second(self) -> float:
+        if self.slots:
+            return self.slots / (self.latency * MEAN_OVER_MEDIAN)
+        return (self.rpm or self.tpm / PROMPT_TOKENS) / 60
+
+    @property
+    def at_once(self) -> float:
+        return self.slots or self.per_second * self.burst
+
+    @property
+    def targets(self) -> tuple[float, float]:
+        return (0.95, 0.01) if self.headers and not self.slots else (0.85, 0.05)
+
+
+CASES = [
+    *(Case(rpm=rpm, burst=burst) for rpm in (60, 600, 30_000) for burst in (1, 60)),
+    *(Case(rpm=rpm, latency=20, stretch=2) for rpm in (60, 600, 6000)),
+    Case(rpm=3000, latency=1),
+    Case(rpm=600, latency=1, shared=True),
+    *(Case(tpm=60_000, burst=burst, latency=1) for burst in (1, 60)),
+    *(Case("anthropic", rpm=rpm, burst=burst, latency=1) for rpm in (600, 3000) for burst in (1, 60)),
+    *(Case("anthropic", tpm=60_000, burst=burst) for burst in (1, 60)),
+    *(Case(rpm=60, burst=burst, latency=1, headers=False, stretch=3) for burst in (1, 60)),
+    *(Case(rpm=rpm, burst=burst, headers=False) for rpm in (600, 30_000) for burst in (1, 60)),
+    Case(rpm=600, latency=20, headers=False, stretch=2),
+    Case(tpm=60_000, latency=1, headers=False),
+    Case("anthropic", rpm=600, latency=1, headers=False),
+    Case(slots=8),
+    Case(slots=8, latency=1),
+    Case(slots=200, latency=1),
+    Case(slots=64, latency=20, stretch=2),
+    Case("anthropic", slots=16, latency=1),
+]
+
+
+def write_cases(path: Path, count: int) -> Path:
+    prompts = (f"What is {a} + 7?".ljust(PROMPT_CHARACTERS, ".") for a in range(count))
+    path.write_text("".join(json.dumps({"input": text, "expected": "7"}) + "\n" for text in prompts))
+    return path
+
+
+def measure(case: Case, seconds: float) -> dict[str, object]:
+    tasks = int(case.per_second * seconds * case.stretch + case.at_once) // (1 + case.shared)
+    calls = tasks * (1 + case.shared)
+    limits = {"rpm": case.rpm, "tpm": case.tpm, "burst": case.burst, "slots": case.slots or None}
+    # The stand-in gives verdicts under this name only.
+    model, check = (f"{case.wire}/judge", "judge") if case.shared else (f"{case.wire}/agent", "number")
+    with (
+        tempfile.TemporaryDirectory() as scratch,
+        harness.provider(latency=case.latency, no_headers=not case.headers, **limits) as server,
+        ThreadPoolExecutor(1) as pool,
+    ):
+        cases = write_cases(Path(scratch, "cases.jsonl"), tasks)
+        command = [harness.EVALMILL, "run", cases, "--model", model, "--check", check, "--json"]
+        running = pool.submit(harness.measure, command, server.env, cwd=Path(scratch), limit=20 * seconds)
+        began = ended = time.monotonic()
+        while not running.done():
+            stats, now = server.stats(), time.monotonic()
+            began = began if stats.get("requests") else now
+            ended = now
+            if stats.get("requests", 0) - stats.get("throttled", 0) >= calls:
+                break
+            time.sleep(0.1)
+        process, stats = running.result(), server.stats()
+    summary = json.loads(process.stdout)["variants"][0] if process.stdout else {"passed": 0, "failed": 0}
+    lost = tasks - summary["passed"] - summary["failed"]
+    used = calls / (case.per_second * (ended - began) + case.at_once)
+    refused = stats.get("throttled", 0) / max(1, stats.get("requests", 0))
+    row = {"Case": case.label, "Calls": calls, "Used %": 100 * used, "Refused %": 100 * refused, "Lost": lost}
+    row["Met"] = "yes" if used >= case.targets[0] and refused < case.targets[1] and not lost else "NO"
+    print(*row.values(), sep=" | ", file=sys.stderr)
+    return row
+
+
+def race(names: list[str], seconds: float) -> None:
+    """Each has a provider of its own and mostly waits, so they run at the same time."""
+    tasks = int(RACE_RPM / 60 * seconds)
+
+    def lap_row(name: str) -> dict[str, object]:
+        entrant = ENTRANTS[name]
+        concurrency = RACE_CONCURRENCY if entrant.is_peer else None
+        lap = run(entrant, tasks, concurrency, 4 * seconds, rpm=RACE_RPM, latency=0.5)
+        allowed = 2 * RACE_RPM / 60 * (lap.stats["busy_s"] + 1)
+        return {
+            "Entrant": entrant.label,
+            "Judged": lap.judged,
+            "Seconds": lap.process.wall_s,
+            "Used %": 100 * lap.stats["ok"] / allowed,
+            "Refused %": 100 * lap.stats["throttled"] / max(1, lap.stats["requests"]),
+        }
+
+    with ThreadPoolExecutor(3) as pool:
+        rows = list(pool.map(lap_row, names))
+    print(f"## {tasks} tasks, {RACE_RPM} requests a minute for each of two models, until the last reply\n")
+    harness.print_table(rows)
+
+
+def main() -> int:
+    field = [name for name in ENTRANTS if name != "floor"]
+    parser = argparse.ArgumentParser(description=__doc__)
+    add = parser.add_argument
+    add("--match", default="", metavar="REGEX", help="only the cases whose label matches")
+    add("--seconds", type=float, default=60, help="the length of a run; the targets are set for 60 or more")
+    add("--at-once", type=int, default=8, help="cases run at the same time")
+    add(
+        "--race", nargs="*", choices=field, metavar="NAME", help="race these entrants instead; by default all"
+    )
+    options = parser.parse_args()
+    if options.race is not None:
+        race([entrant.name for entrant in prepare(options.race or field)], options.seconds)
+        return 0
+    cases = [case for case in CASES if re.search(options.match, case.label)]
+    with ThreadPoolExecutor(options.at_once) as pool:
+        rows = list(pool.map(lambda case: measure(case, options.seconds), cases))
+    harness.print_table(rows)
+    return 0 if rows and all(row["Met"] == "yes" for row in rows) else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())
