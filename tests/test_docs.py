@@ -21,7 +21,7 @@ def has_examples(page):
     return any(is_example(language, notes) for language, notes, _ in BLOCK.findall(page.read_text()))
 
 
-@pytest.mark.parametrize("page", filter(has_examples, PAGES), ids=lambda page: page.name)
+@pytest.mark.parametrize("page", list(filter(has_examples, PAGES)), ids=lambda page: page.name)
 def test_examples_run(page, provider, tmp_path):
     provider()
     for language, notes, code in BLOCK.findall(page.read_text()):

@@ -41,9 +41,9 @@ async def invoke(order: Order, interrupts: Interrupts) -> Run:
     settings = order.settings
     folder = RunFolder.at(settings.out)
     is_new = folder.manifest() is None
-    check_outputs(settings)
     async with prepared(order) as work:
         names = [agent.name for agent in work.agents]
+        check_outputs(settings, names, order.case_names)
         decider = (
             Decider(settings, names, work.spool.count, settings.repeats) if settings.until_decided else None
         )

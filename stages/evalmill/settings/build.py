@@ -2,6 +2,7 @@
 
 import dataclasses
 import os
+import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, TypeVar, get_origin
@@ -65,6 +66,8 @@ def validated(field: dataclasses.Field[Any], value: Any, place: str = "") -> Any
         value = dict(_pair(text, field, place) for text in ([value] if isinstance(value, str) else value))
     elif field.type == str | None and isinstance(value, int | float):
         value = str(value)
+    elif isinstance(value, str) and re.fullmatch(r"\.\d+", value) and "float" in str(field.type):
+        value = float(value)
     try:
         return msgspec.convert(_as_text(value), field.type, strict=False)
     except msgspec.ValidationError as error:
