@@ -33,6 +33,10 @@ def test_an_id_comes_from_the_content_and_is_numbered_when_it_repeats():
     assert ids(read([{"id": second, "input": "c"}, "a", "a"])) == [second, a, third]
 
 
+def test_how_accents_and_spaces_are_stored_does_not_change_ids():
+    assert ids(read(["a\xa0cafe\u0301"])) == ids(read(["a café"]))
+
+
 def test_a_template_does_not_change_ids():
     assert ids(read(["a"], template="Say: {input}")) == ids(read(["a"]))
 
@@ -48,7 +52,7 @@ def test_recorded_tries_share_an_id():
         read([{"id": "x", "input": "a", "output": "b"}] * 2, recorded=True)
 
 
-@given(st.lists(st.tuples(st.text(max_size=2), st.integers(0, 2**39), st.booleans())))
+@given(st.lists(st.tuples(st.text(max_size=2), st.integers(0, 2**31), st.booleans())))
 def test_the_ledger_agrees_with_a_dict(entries):
     ledger, model = Ledger(), {}
     for text, number, replace in entries:

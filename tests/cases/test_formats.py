@@ -151,6 +151,7 @@ def test_two_lists_that_could_be_the_cases(monkeypatch, chunk):
         ("a.json", '{"a": {"b": [{"input": "a"}]}}', "--field rows=a.b"),
         ("a.json", "", "no cases in a.json"),
         ("a.yaml", "- input: a\n\texpected: b", r"a.yaml, line 2: invalid YAML.*'\\texpected: b'"),
+        ("a.yaml", "input:\xa0a", "plain space"),
         ("a.yaml", "input: a\ninput: b", "line 2: the key 'input' appears twice"),
         ("a.yaml", "- input: !!python/name:os.getcwd", "not a tag that cases can use"),
         ("a.yaml", "cases:\n- input: a\n- expected: b", "line 3: there is no input"),
@@ -218,6 +219,7 @@ def test_yaml_anchors_merges_and_documents():
         'question, answer\n"a, b", "1,5"\n',
         'Prompt\n\nExported,today\n\n question ,answer,\n,,\n"a, b","1,5",\n,,\n',
         '# note\nquestion,answer\r"a, b","1,5"\rquestion,answer\r',
+        'question,answer\n"a, b","1,5"\nTotal,"1,5"\n',
         ',question,answer,notes\n0,"a, b","1,5"\n',
     ],
 )
@@ -257,6 +259,15 @@ def test_a_file_without_a_header_keeps_its_first_row(name, options):
     assert pairs(read(name, **options)) == [("What does stdin carry?", "output"), ("b", "y")]
     with pytest.raises(UsageError, match=r"found no header.*--field input=1"):
         read(name)
+
+
+def test_without_a_header_what_is_ambiguous_is_refused():
+    by_position = {"fields": {"input": "1", "expected": "2"}}
+    for text in ("a;b\nc, d;e", 'a, b\n"c, d", e'):
+        assert pairs(read(save("a.csv", text), **by_position)) == [("a", "b"), ("c, d", "e")]
+    for text, message in (("Report,\n\na,b", "looks like a title"), ("a;1,5\nb;2,5", "',' or by ';'")):
+        with pytest.raises(UsageError, match=message):
+            read(save("a.csv", text), **by_position)
 
 
 def test_positions_never_make_a_case_of_a_header():

@@ -64,6 +64,12 @@ def test_what_would_be_misread_is_refused(row, fields, message):
         one(row, fields=fields)
 
 
+def test_a_named_column_must_be_in_every_table():
+    tables = save("a.csv", "input,gt\na,b"), save("b.csv", "input,truth\nc,d")
+    with pytest.raises(UsageError, match=r"b.csv, line 2: --field expected=gt finds nothing"):
+        read(*tables, fields={"expected": "gt"})
+
+
 def test_several_accepted_answers():
     assert one({"input": "a", "ideal": ["four", 4]}).expected == ["four", "4"]
     assert one({"input": "a", "ideal": "x; y;"}, split_expected=";").expected == ["x", "y"]
@@ -193,6 +199,12 @@ def test_maseval_tasks():
     row = {"id": "t1", "query": "a", "evaluation_data": {"n": 1}, "metadata": {"m": 2}, **context}
     (task,) = read(write("a.json", {"data": [row]}))
     assert (task.id, task.context, task.metadata) == ("t1", context, {"evaluation_data": {"n": 1}, "m": 2})
+
+
+def test_maseval_tasks_in_their_short_form():
+    task = one({"question": "a", "text": "t", "short_answer": "b"})
+    assert (task.expected, task.metadata) == ("b", {"evaluation_data": {"short_answer": "b"}})
+    assert task.context == {"environment_data": {"text_content": "t"}}
 
 
 def test_evalview_cases_go_to_their_own_reader():

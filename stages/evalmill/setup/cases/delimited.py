@@ -31,12 +31,13 @@ def _rows(path: Path, roles: Roles) -> Iterator[tuple[int, dict[str, str]]]:
             separators, sample[0] = declared[1], "\n"
         dialect, header = _layout(sample, separators, roles, str(path))
         parsed = _parse(chain(sample, lines), dialect, str(path))
-        yield from records(parsed, header, partial(_check_width, path, len(header.names), roles.recorded))
+        yield from records(
+            parsed, header, f"{path}, line", partial(_check_width, len(header.names), roles.recorded)
+        )
 
 
-def _check_width(path: Path, width: int, recorded: bool, number: int, cells: Cells) -> None:
+def _check_width(width: int, recorded: bool, place: str, cells: Cells) -> None:
     """People leave out empty cells at a row's end. A program that records answers does not."""
-    place = f"{path}, line {number}"
     if any(map(str.strip, cells[width:])):
         raise UsageError(
             f"{place}: {len(cells)} cells, where the table has {width} columns. Put double quotes around "
@@ -60,33 +61,40 @@ def _sample(lines: Iterator[str]) -> list[str]:
 
 def _layout(sample: list[str], separators: str, roles: Roles, name: str) -> tuple[Dialect, Header]:
     """The separator is the one under which a header appears, or without one, the rows line up."""
-    found, errors = [], []
+    found, fitting, errors = [], [], []
     for separator in separators:
-        dialect: Dialect = {"delimiter": separator}
-        if separator == "\t" and _has_bare_quotes(sample):
-            dialect |= {"quoting": csv.QUOTE_NONE}
+        dialect = _dialect(sample, separator)
         head = _head(sample, dialect)
+        widths = [len(cells) for _, cells in head if any(map(str.strip, cells))] or [0]
         try:
             header = find_header(head, roles, name)
         except NoHeader as error:
-            errors.append((_columns(head), error))
+            errors.append((max(widths, key=widths.count), error))
             continue
-        if header.cells and len(header.cells) > 1 and all(cell[:1] == " " for cell in header.cells[1:]):
-            dialect |= {"skipinitialspace": True}
-            header = find_header(_head(sample, dialect), roles, name)
-        found.append((len(header.cells) if header.cells else _columns(head), dialect, header))
-    if not found:
+        found.append((dialect, header))
+        if len(header.cells or ()) > 1 or (not header.cells and min(widths) == max(widths) > 1):
+            fitting.append((dialect, header))
+    marks = [dialect["delimiter"] for dialect, header in fitting if not header.cells]
+    if len(marks) == len(fitting) > 1 and marks[0] == ",":
+        raise UsageError(
+            f"{name} could be separated by {marks[0]!r} or by {marks[1]!r}. Say which in a first line, such "
+            "as sep=; or add a header."
+        )
+    if not fitting and not (found and found[0][0]["delimiter"] == separators[0]) and errors:
         raise max(errors, key=lambda error: error[0])[1]
-    return next((one for one in found if one[0] > 1), found[0])[1:]
+    return (fitting or found)[0]
+
+
+def _dialect(sample: list[str], separator: str) -> Dialect:
+    dialect: Dialect = {"delimiter": separator}
+    if separator == "\t" and _has_bare_quotes(sample):
+        dialect["quoting"] = csv.QUOTE_NONE
+    starts = [cells[1][:1] for _, cells in _head(sample, dialect) if len(cells) > 1 and cells[1]]
+    return dialect | {"skipinitialspace": starts.count(" ") > len(starts) / 2 and starts[0] == " "}
 
 
 def _head(sample: list[str], dialect: Dialect) -> list[Line]:
     return list(islice(_parse(sample, dialect, "", strict=False), HEAD))
-
-
-def _columns(head: list[Line]) -> int:
-    widths = {len(cells) for _, cells in head if any(cells)}
-    return widths.pop() if len(widths) == 1 else 0
 
 
 def _has_bare_quotes(sample: list[str]) -> bool:

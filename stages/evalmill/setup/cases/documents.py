@@ -19,8 +19,8 @@ class NoCases(UsageError):
     """The file is something else, such as a config. In a folder, that is no mistake."""
 
 
-def note_skipped(place: str) -> None:
-    print(f"Skipped {place}: it holds no cases.", file=sys.stderr)
+def note_skipped(place: str, why: str = "it holds no cases") -> None:
+    print(f"Skipped {place}: {why}.", file=sys.stderr)
 
 
 def cases_in(document: Any, path: Path, roles: Roles, below: str | None = None) -> list[Any] | None:
@@ -35,6 +35,10 @@ def cases_in(document: Any, path: Path, roles: Roles, below: str | None = None) 
         return _keyed(found, roles) or [found] if isinstance(found, dict) else found
     if isinstance(document, list):
         return None if is_messages(document) else document
+    if isinstance(document, str) and ":" in document:
+        raise UsageError(
+            f"{path} is one text, {document[:40]!r}. A key's colon needs a plain space after it."
+        )
     if not isinstance(document, dict):
         raise NoCases(f"{path} holds no cases. It should be a list of objects, each with an `input`.")
     if "skill" in document and "tests" in document:

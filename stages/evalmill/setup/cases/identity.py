@@ -3,31 +3,32 @@
 from bisect import bisect_right
 from collections.abc import Callable
 from typing import Any
+from unicodedata import normalize
 
+import msgspec
 from msgspec.structs import force_setattr
 from xxhash import xxh3_64_hexdigest, xxh3_128_digest
 
 from evalmill.errors import UsageError
-from evalmill.jsonio import fingerprint
 from evalmill.records import Task
 from evalmill.setup.cases.rows import Rows
 
-_KEY, _NUMBER = 8, 5
+_KEY, _NUMBER = 7, 4
 
 
 class Ledger:
-    """A map from text to a number in 13 bytes an entry, where a dict would take over 100.
+    """A map from text to a number in 11 bytes an entry, where a dict would take over 100.
 
-    A key is 78 bits of its digest: 14 choose a bucket, and 64 are stored there, followed by the number.
+    A key is 69 bits of its digest: 13 choose a bucket, and 56 are stored there, followed by the number.
     """
 
     def __init__(self) -> None:
-        self._buckets: list[bytes] = [b""] * 2**14
+        self._buckets: list[bytes] = [b""] * 2**13
 
     def add(self, text: str, number: int, *, replace: bool = False) -> int | None:
         """Enter the number if the text is new. Otherwise return the one that it has."""
         digest = xxh3_128_digest(text.encode())
-        key, index = digest[:_KEY], digest[8] << 6 | digest[9] >> 2
+        key, index = digest[:_KEY], digest[8] << 5 | digest[9] >> 3
         bucket = self._buckets[index]
         at = bucket.find(key)
         if at < 0:
@@ -83,4 +84,6 @@ class Ids:
 
 
 def _content_id(content: Any) -> str:
-    return xxh3_64_hexdigest(content.encode()) if type(content) is str else f"{fingerprint(content):016x}"
+    """Editors and operating systems change how accents and spaces are stored, which makes no new case."""
+    text = content if type(content) is str else msgspec.json.encode(content, order="sorted").decode()
+    return xxh3_64_hexdigest(normalize("NFC", text).replace("\xa0", " ").encode())

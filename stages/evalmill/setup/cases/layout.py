@@ -51,7 +51,10 @@ class Layout:
         self._nested = [key for key in keys if normal(key) in ("metadata", "evaluation_data", *_CONTEXT)]
         self._others = [key for key in keys if key not in self._taken]
         self._edits_expected = bool(roles.extract or roles.settings.split_expected)
-        self._has_extras = bool(self._nested or self._tags or self._image or self._turns)
+        self._is_short_form = "short_answer" in keys and "query" not in keys
+        self._has_extras = bool(
+            self._is_short_form or self._nested or self._tags or self._image or self._turns
+        )
 
     def build(self, row: Row) -> Built:
         given = content = self._input(row) if self._input else None
@@ -88,7 +91,7 @@ class Layout:
             return lambda row: self._file
         key, below = roles.locate(role, self._keys)
         if key is None:
-            if needed:
+            if needed or (self._cells and role in roles.paths):  # a table's rows all have its columns
                 raise UsageError(roles.missing(role, self._keys))
             return None
         if not below:
@@ -191,6 +194,10 @@ class Layout:
     def _add_extras(self, task: Task, content: Any, row: Row) -> Built:
         if self._nested:
             self._add_nested(task, row)
+        if self._is_short_form:  # MASEval's other way to write a task
+            task.metadata.setdefault("evaluation_data", {"short_answer": data(row["short_answer"])})
+            if "text" in task.metadata:
+                task.context.setdefault("environment_data", {"text_content": task.metadata.pop("text")})
         if self._tags:
             force_setattr(task, "tags", tags_of(self._tags(row)))
         if self._turns and (turns := turns_of(row[self._turns])):

@@ -1,9 +1,12 @@
 """A grid of cells, from a CSV file or a sheet: its header, and the rows below it."""
 
+import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from itertools import groupby
 
 from evalmill.errors import UsageError
+from evalmill.setup.cases.documents import note_skipped
 from evalmill.setup.cases.roles import FILE_NAME, INPUT_NAMES, ROLE_NAMES, Roles, listed, normal
 
 Cells = list[str]
@@ -11,6 +14,13 @@ Line = tuple[int, Cells]
 
 HEAD = 50
 """How many rows are searched for the header."""
+
+_TOTALS = frozenset(
+    spell(word) + colon
+    for word in ("total", "totals", "subtotal", "grand total")
+    for spell in (str.lower, str.upper, str.title, str.capitalize)
+    for colon in ("", ":")
+)
 
 
 class NoHeader(UsageError):
@@ -31,9 +41,11 @@ def find_header(head: Sequence[Line], roles: Roles, name: str) -> Header:
     filled = [(number, cells) for number, cells in head if any(map(str.strip, cells))]
     if not filled:
         return Header([], 0, None)
+    if roles.settings.columns or _is_positional(roles):
+        _refuse_title(head, name)
     if roles.settings.columns:
         return _given(filled[0], ",".join(roles.settings.columns).split(","), name)
-    if is_positional(roles):
+    if _is_positional(roles):
         return _positional(filled[0], roles, name)
     candidates = [line for line in filled if roles.has_input([cell.strip() for cell in line[1]])]
     # A title may read "Prompt" too.
@@ -48,8 +60,20 @@ def find_header(head: Sequence[Line], roles: Roles, name: str) -> Header:
     )
 
 
-def is_positional(roles: Roles) -> bool:
+def _is_positional(roles: Roles) -> bool:
     return bool(roles.input_paths) and all(path.isdecimal() for path in roles.input_paths)
+
+
+def _refuse_title(head: Sequence[Line], name: str) -> None:
+    """With no header to go by, a few short rows and then a blank one may be a title or may be cases."""
+    blocks = [list(rows) for filled, rows in groupby(head, lambda line: _width(line[1]) > 0) if filled]
+    if len(blocks) > 1 and len(blocks[0]) < 6:
+        first, below = (block[0][1] for block in blocks[:2])
+        if _width(first) < _width(below):
+            raise NoHeader(
+                f"{name}: the first row ({listed(filter(None, first))}) looks like a title. "
+                "Remove it, or if it is a case, remove the blank row below."
+            )
 
 
 def _only_titles_above(header: Line, head: Sequence[Line]) -> bool:
@@ -112,25 +136,31 @@ def _names(cells: Cells, place: str) -> list[str]:
     return names
 
 
+def _is_total(cells: Cells) -> bool:
+    _, *sums = filter(None, map(str.strip, cells))
+    return bool(sums) and all(re.fullmatch(r"[-+\d.,%$€£\s]+", cell) for cell in sums)
+
+
 def records(
-    lines: Iterable[Line], header: Header, check_width: Callable[[int, Cells], None] | None = None
+    lines: Iterable[Line], header: Header, place: str, check_width: Callable[[str, Cells], None] | None = None
 ) -> Iterator[tuple[int, dict[str, str]]]:
-    """The rows below the header, less blank ones and copies of the header, as where files were joined."""
+    """The rows below the header, less blank ones, totals, and copies of the header where files were joined."""
     keys = [name or f"column {position}" for position, name in enumerate(header.names, 1)]
     unnamed = [key for key, name in zip(keys, header.names, strict=True) if not name]
-    width, start, copy = len(keys), header.number, header.cells or [""]
+    width, start, copy = len(keys), header.number, header.cells
     for number, cells in lines:
         if number <= start or not cells:
             continue
-        first = cells[0]
-        if not first.strip() and not any(map(str.strip, cells)):
+        first = cells[0].strip() or next(filter(None, map(str.strip, cells)), "")
+        if first in _TOTALS and _is_total(cells):
+            note_skipped(f"{place} {number}", "it is a total")
             continue
-        if (first == copy[0] or first[:1] == "\ufeff") and [first.lstrip("\ufeff"), *cells[1:]] == copy:
+        if not first or cells == copy or (first[0] == "\ufeff" and [first[1:], *cells[1:]] == copy):
             continue
         row = dict(zip(keys, cells))  # noqa: B905, since the keyword doubles its cost
         if len(cells) != width:
             if check_width:
-                check_width(number, cells)
+                check_width(f"{place} {number}", cells)
             row |= dict.fromkeys(keys[len(cells) :], "")
             row |= {f"column {n}": cell for n, cell in enumerate(cells[width:], width + 1) if cell.strip()}
         for key in unnamed:

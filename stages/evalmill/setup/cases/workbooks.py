@@ -51,7 +51,9 @@ def read_workbook(path: Path, roles: Roles) -> Iterator[Rows]:
                 continue
             if header.names:
                 found = True
-                yield Rows(place, "row", records(chain(head, lines), header), path, cells=True)
+                yield Rows(
+                    place, "row", records(chain(head, lines), header, f"{place}, row"), path, cells=True
+                )
     for place, reason in skipped.items():
         if not found:
             raise reason
