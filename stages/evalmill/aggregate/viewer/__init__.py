@@ -1,0 +1,1 @@
+"""`evalmill view`: a local page over run folders."""
