@@ -2,7 +2,7 @@
 
 import asyncio
 import functools
-from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping
+from collections.abc import Awaitable, Callable, Coroutine, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Self, TypeVar
@@ -21,7 +21,8 @@ from evalmill.settings import Settings
 from evalmill.store.checkpoint import Checkpoint, PaidReply, Step
 
 if TYPE_CHECKING:
-    from evalmill.tools import Tool, Tools
+    from evalmill.toolbox import Tools
+    from evalmill.tools import Tool
 
 T = TypeVar("T")
 
@@ -156,7 +157,7 @@ class Context:
 
     @property
     def tools(self) -> "Tools":
-        from evalmill.tools import Tools
+        from evalmill.toolbox import Tools
 
         return Tools(self, self.activity.tools)
 
@@ -188,7 +189,9 @@ class Context:
         return self
 
     async def __aexit__(self, *_: object) -> None:
-        await self._announce("agent_end")
+        if self.session.announce:
+            with anyio.CancelScope(shield=True):  # An agent that timed out has ended too.
+                await self._announce("agent_end")
 
     def __enter__(self) -> Self:
         return self.wait_for(self.__aenter__)
@@ -280,7 +283,7 @@ class Context:
         """`use_tools`, for a sync agent."""
         return self.wait_for(functools.partial(self.use_tools, model, messages, **options))
 
-    def wait_for(self, work: Callable[[], Awaitable[T]]) -> T:
+    def wait_for(self, work: Callable[[], Coroutine[Any, Any, T]]) -> T:
         """From sync code: run an async function on the run's event loop."""
         running = None
         with suppress(RuntimeError):

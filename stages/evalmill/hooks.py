@@ -174,9 +174,11 @@ def describe(error: BaseException) -> str:
 def trouble_behind(error: BaseException) -> Trouble | UsageError | None:
     """The exception of ours that led to this one: frameworks wrap ours in theirs."""
     cause: BaseException | None = error
-    while cause and not isinstance(cause, Trouble | UsageError):
+    while cause:
+        if isinstance(cause, Trouble | UsageError):
+            return cause
         cause = cause.exceptions[0] if isinstance(cause, BaseExceptionGroup) else cause.__cause__
-    return cause
+    return None
 
 
 def definition_of(code: Any) -> Any:

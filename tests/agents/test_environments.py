@@ -14,6 +14,7 @@ import pytest
 
 from evalmill import Eval, Usage, UsageError, rejudge
 from evalmill.standin import Response
+from support.driving import wait_until
 from support.tool_use import always, asking, obedient, results, traced
 
 MODEL = "openai/agent"
@@ -276,10 +277,3 @@ def test_ctrl_c_closes_the_environments():
         process.send_signal(signal.SIGINT)
         process.communicate()
     assert (process.returncode, list(Path().glob("*.open"))) == (130, [])
-
-
-def wait_until(holds):
-    deadline = time.monotonic() + 60
-    while not holds():
-        assert time.monotonic() < deadline
-        time.sleep(0.02)

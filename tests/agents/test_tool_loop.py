@@ -160,10 +160,22 @@ def test_a_retry_repeats_neither_a_model_call_nor_a_tool_call(provider):
         )
 
     server = provider(script=script)
-    assert results(run_tools([asking(("charge", {}))], [charge], retries=0, max_outage=0.1)) is not None
+    assert run_tools([asking(("charge", {}))], [charge], retries=0, max_outage=0.1).exit_code == 3
     is_down[0], before = False, len(server.requests)
     assert results(run_tools([asking(("charge", {}))], [charge]))[0]["output"] == "1"
     assert (len(charged), len(server.requests) - before) == (1, 1)
+
+
+def test_a_tool_that_timed_out_is_called_again_once_the_limit_is_raised(provider):
+    async def slow():
+        await asyncio.sleep(0.3)
+        return "Here"
+
+    provider(script=obedient)
+    outputs = [
+        results(run_tools([asking(("slow", {}))], [slow], tool_timeout=s))[0]["output"] for s in (0.01, 30)
+    ]
+    assert [output[:14] for output in outputs] == ["Error: Timeout", "Here"]
 
 
 def test_an_edited_tool_runs_again_and_an_unedited_one_does_not(provider, evalmill):

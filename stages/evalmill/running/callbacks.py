@@ -1,6 +1,8 @@
 """Telling users' callbacks what happens. One that fails stops nothing, and is not passed over either."""
 
+import asyncio
 import functools
+from contextlib import nullcontext
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -37,6 +39,7 @@ class Callbacks:
         self._hooks: dict[str, list[Hook]] = {}
         self._failures: dict[tuple[str, str], dict[str, Any]] = {}
         self._thread = OwnThread()  # So that sync callbacks need no lock.
+        self._turn = asyncio.Lock()  # So that waiting for that thread does not count towards a timeout.
         for given in settings.callbacks:
             if is_continued and isinstance(given, str) and given.startswith("<"):
                 say(
@@ -83,8 +86,9 @@ class Callbacks:
         for hook in self._hooks.get(event, ()):
             call = functools.partial(hook.call_here, **facts)
             try:
-                with anyio.fail_after(self._timeout_s):
-                    await (call() if hook.is_async else in_thread(call, self._thread))
+                async with nullcontext() if hook.is_async else self._turn:
+                    with anyio.fail_after(self._timeout_s):
+                        await (call() if hook.is_async else in_thread(call, self._thread))
             except (Exception, SystemExit) as error:
                 self._report(name_of(hook.function), event, redact(describe(error)))
 

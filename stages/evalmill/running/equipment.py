@@ -64,9 +64,8 @@ class Equipment:
         reads_case = self._factory or self.user or any(tool.injected for tool in every)
         for agent in self._agents:
             agent.identity = agent.identity | identity
-            agent.concurrency = (
-                max(agent.concurrency, at_once) if agent.concurrency == 1 else agent.concurrency
-            )
+            if not agent.opaque:  # A model's quota alone would leave no room for tasks that wait on tools.
+                agent.concurrency = at_once
             if reads_case:
                 agent.sees = tuple(dict.fromkeys([*agent.sees, "category", "metadata", "context"]))
                 agent.identity |= {"seed": settings.seed} if settings.seed else {}
@@ -91,8 +90,9 @@ class Equipment:
     async def opened(self) -> AsyncIterator[None]:
         """Nothing is started until a task needs it."""
         async with AsyncExitStack() as stack:
-            for part in filter(None, (self._servers, self.environments)):
-                await stack.enter_async_context(part.opened())
+            for part in (self._servers, self.environments):
+                if part:
+                    await stack.enter_async_context(part.opened())
             yield
 
 

@@ -1,0 +1,129 @@
+"""A run's MCP servers: each is shared by all tasks, or started anew for each."""
+
+import functools
+import logging
+import os
+import re
+from collections import Counter
+from collections.abc import AsyncIterator, Collection, Iterable
+from contextlib import asynccontextmanager
+from importlib.util import find_spec
+from typing import TYPE_CHECKING, Any
+
+import anyio
+from anyio.abc import TaskGroup
+
+from evalmill.context import Context
+from evalmill.errors import Fault, UsageError
+from evalmill.jsonio import plain
+from evalmill.setup.environments import ToolSource
+from evalmill.setup.mcp.config import Server, read_servers
+from evalmill.tools import Tool
+
+if TYPE_CHECKING:
+    from evalmill.setup.mcp.connection import Connection
+
+
+class McpTool(Tool):
+    """The server checks the arguments."""
+
+    def __init__(
+        self, servers: "Servers", server: Server, name: str, listed: Any, own: "Connection | None" = None
+    ) -> None:
+        self.name, self.description = name, listed.description or ""
+        self.parameters = {"type": "object", "properties": {}} | plain(listed.input_schema)
+        self.stateful, self.injected = server.per_task, []
+        self._servers, self._server, self._listed, self._own = servers, server, listed, own
+
+    def through(self, own: "Connection") -> "McpTool":
+        return McpTool(self._servers, self._server, self.name, self._listed, own)
+
+    def identity(self) -> Any:
+        return self._server.settings
+
+    async def get_ready(self) -> None:
+        if not self._own:
+            await self._connection().close_if_hung()
+        await self._connection().ready()
+
+    async def run(self, arguments: dict[str, Any], ctx: Context) -> Any:
+        return await self._connection().call(self._listed.name, arguments)
+
+    def _connection(self) -> "Connection":
+        """A task's own server is not restarted, since its state would be gone."""
+        return self._own or self._servers.shared(self._server)
+
+
+class Servers:
+    def __init__(self, files: Iterable[str]) -> None:
+        self._servers = read_servers(files)
+        if not find_spec("mcp"):
+            raise UsageError("--mcp-servers needs the MCP client: pip install 'evalmill[mcp]'.")
+        # With no handler, it prints a traceback for each stray line of a server's. Faults reach us as exceptions.
+        if not (log := logging.getLogger("mcp")).handlers:
+            log.addHandler(logging.NullHandler())
+        self.config = {server.name: server.shown for server in self._servers}
+        self._tools: dict[str, list[McpTool]] = {}
+        self._shared: dict[str, Connection] = {}
+        self._starting = anyio.Semaphore(2 * (os.cpu_count() or 1))
+        self._owners: TaskGroup
+
+    @property
+    def per_task(self) -> list[ToolSource]:
+        return [functools.partial(self._own_tools, server) for server in self._servers if server.per_task]
+
+    @asynccontextmanager
+    async def opened(self) -> AsyncIterator[None]:
+        """However the block ends, it ends with every server stopped."""
+        async with anyio.create_task_group() as self._owners:
+            yield
+            self._owners.cancel_scope.cancel()
+        self._shared.clear()
+
+    async def list_tools(self, taken: Collection[str]) -> list[Tool]:
+        """Start each server, read its tools, and stop it. A name that clashes gets its server's in front."""
+        listed: list[tuple[Server, Any]] = []
+        fault = None
+        async with self.opened():
+            try:
+                for connection in [self._connect(server) for server in self._servers]:
+                    tools = {tool.name: tool for tool in await connection.list_tools()}
+                    listed += [(connection.server, tools[name]) for name in sorted(tools)]
+            except Fault as error:
+                fault = error
+        if fault:
+            raise UsageError(f"{fault} Mend it, or its entry in the --mcp-servers file.")
+        uses, given = Counter([*taken, *(_allowed(tool.name) for _, tool in listed)]), set(taken)
+        for server, tool in listed:
+            wanted = _allowed(tool.name if uses[_allowed(tool.name)] == 1 else f"{server.name}__{tool.name}")
+            names = (wanted if n == 1 else f"{wanted[:58]}_{n}" for n in range(1, len(given) + 2))
+            given.add(name := next(name for name in names if name not in given))
+            self._tools.setdefault(server.name, []).append(McpTool(self, server, name, tool))
+        return [tool for tools in self._tools.values() for tool in tools]
+
+    def shared(self, server: Server) -> "Connection":
+        if server.name not in self._shared or self._shared[server.name].is_down:
+            self._shared[server.name] = self._connect(server)
+        return self._shared[server.name]
+
+    def _connect(self, server: Server) -> "Connection":
+        from evalmill.setup.mcp.connection import Connection
+
+        connection = Connection(server)
+        self._owners.start_soon(connection.own, self._starting)
+        return connection
+
+    @asynccontextmanager
+    async def _own_tools(self, server: Server) -> AsyncIterator[list[Tool]]:
+        connection = self._connect(server)
+        try:
+            await connection.ready()
+            yield [tool.through(connection) for tool in self._tools.get(server.name, ())]
+        finally:
+            connection.close()
+            await connection.has_ended.wait()
+
+
+def _allowed(name: str) -> str:
+    """As providers accept it."""
+    return re.sub(r"[^A-Za-z0-9_-]", "_", name)[:64] or "tool"
