@@ -65,7 +65,11 @@ def _flag(field: dataclasses.Field[Any], section: str) -> Callable[[F], F]:
         help=f"{option.help} Default: {default}." if shows_default else option.help,
         metavar=option.metavar,
         callback=lambda ctx, parameter, value: None if value in ((), False) else value,
-        **(
-            {"is_flag": True} if field.type is bool else {"multiple": get_origin(field.type) in (tuple, dict)}
-        ),
+        **_arity(field.type),
     )
+
+
+def _arity(kind: Any) -> dict[str, Any]:
+    if kind == bool | str:  # A switch that may be given a value.
+        return {"is_flag": False, "flag_value": True, "type": click.UNPROCESSED}
+    return {"is_flag": True} if kind is bool else {"multiple": get_origin(kind) in (tuple, dict)}

@@ -2,8 +2,9 @@
 
 import shlex
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager, closing, suppress
+from contextlib import AsyncExitStack, asynccontextmanager, closing, suppress
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import anyio
 
@@ -17,17 +18,21 @@ from evalmill.running.provenance import next_manifest
 from evalmill.running.reuse import Reuse, describe_reuse, find_reuse
 from evalmill.running.supervisor import Supervisor
 from evalmill.running.work import Order, Work
+from evalmill.scale.shards import ShardSpool, as_shard, refuse_other_shard
 from evalmill.store.folder import LOG, RunFolder
 from evalmill.store.manifest import SUMMARY, Manifest, write_json, write_manifest
 from evalmill.store.spool import Spool, forget_other_tasks
 from evalmill.terminal import say
 from evalmill_pipeline.log import logger, logging_to
 
+if TYPE_CHECKING:
+    from evalmill.scale.crew import Crew
+
 
 @asynccontextmanager
 async def prepared(order: Order) -> AsyncIterator[Work]:
     register_environment()
-    with closing(Spool()) as spool:
+    with closing(ShardSpool(order.settings) if order.settings.shard is not None else Spool()) as spool:
         work = Work(order, spool)
         if order.waits_for_tasks:
             await anyio.to_thread.run_sync(work.take_tasks)
@@ -41,32 +46,46 @@ async def invoke(order: Order, interrupts: Interrupts) -> Run:
     settings = order.settings
     folder = RunFolder.at(settings.out)
     is_new = folder.manifest() is None
-    async with prepared(order) as work:
+    async with prepared(order) as work, AsyncExitStack() as stack:
         names = [agent.name for agent in work.agents]
         check_outputs(settings, names, order.case_names)
         decider = (
             Decider(settings, names, work.spool.count, settings.repeats) if settings.until_decided else None
         )
+        crew = None
         if is_new:  # Before the folder is made, so that bad usage leaves nothing behind.
             work.verify(agents_have_work=True)
+            crew = await _workers(work, stack)
         with folder.locked(), logging_to(lambda line: _append_log(folder.path / LOG, line)):
             previous = folder.manifest()
+            refuse_other_shard(settings, folder.path, previous)
             reuse = find_reuse(work, folder, previous)
             if previous and reuse.kept < reuse.total:
                 work.verify(agents_have_work=reuse.unanswered > 0)
+                crew = crew or await _workers(work, stack)
             if reuse.survey:
                 say(describe_reuse(reuse.as_data()))
             manifest = _begin(work, folder, previous, reuse)
             await work.callbacks.run_started(folder.path)
-            await Supervisor(work, folder, manifest, reuse, interrupts, decider).run()
-            run = Run(folder.path, summarize(folder.path, settings, settings.by))
+            await Supervisor(work, folder, manifest, reuse, interrupts, decider, crew).run()
+            run = Run(folder.path, as_shard(summarize(folder.path, settings, settings.by), settings))
             await work.callbacks.run_ended(run)
             with suppress(OSError):  # A full disk has been reported, and the summary is still printed.
                 write_json(folder.path / SUMMARY, run.summary)
     write_outputs(run, settings)
+    if settings.shard:
+        say(f"This is shard {run.summary['shard']}. Join the shards with: evalmill merge RUN... --out RUN")
     if not manifest.finished:
-        say(_how_to_resume(folder.path, manifest))
+        say(how_to_resume(folder.path, manifest))
     return run
+
+
+async def _workers(work: Work, stack: AsyncExitStack) -> "Crew | None":
+    if work.settings.ray is False or not work.spool.count:
+        return None
+    from evalmill.scale.crew import hired
+
+    return await stack.enter_async_context(hired(work))
 
 
 def _begin(work: Work, folder: RunFolder, previous: Manifest | None, reuse: Reuse) -> Manifest:
@@ -88,7 +107,7 @@ def _begin(work: Work, folder: RunFolder, previous: Manifest | None, reuse: Reus
     return manifest
 
 
-def _how_to_resume(path: Path, manifest: Manifest) -> str:
+def how_to_resume(path: Path, manifest: Manifest) -> str:
     if manifest.script:
         return f"To finish this run, run {manifest.script} again with {str(path)!r} as its folder."
     return f"To finish this run: evalmill resume {shlex.quote(str(path))}"

@@ -4,6 +4,7 @@ import os
 import signal
 from itertools import compress
 from time import monotonic, thread_time
+from typing import TYPE_CHECKING
 
 import anyio
 
@@ -29,6 +30,9 @@ from evalmill.store.writer import Writer
 from evalmill.terminal import say
 from evalmill_pipeline.log import logger
 
+if TYPE_CHECKING:
+    from evalmill.scale.crew import Crew
+
 _LOOK_EVERY_S = 0.02
 
 
@@ -41,6 +45,7 @@ class Supervisor:
         reuse: Reuse,
         interrupts: Interrupts,
         decider: Decider | None,
+        crew: "Crew | None" = None,
     ) -> None:
         self._work = work
         self._folder = folder
@@ -55,9 +60,13 @@ class Supervisor:
         if any(earlier.finished_at is None for earlier in manifest.invocations[-2:-1]):
             checkpoint.recount_spend()
         self._models.count_spent(sum(role.priced_usd for role in manifest.spend.values()))
-        self._flow = Flow(
-            work, Session(work.models, checkpoint, work.settings.seed), reuse.is_kept, self._aggregate
-        )
+        session = Session(work.models, checkpoint, work.settings.seed)
+        if crew:
+            from evalmill.scale.driver import RayFlow
+
+            self._flow: Flow = RayFlow(work, session, reuse, self._aggregate, crew)
+        else:
+            self._flow = Flow(work, session, reuse.is_kept, self._aggregate)
         self._abandon = anyio.CancelScope()
 
     async def run(self) -> None:

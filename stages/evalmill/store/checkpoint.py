@@ -48,25 +48,26 @@ class Checkpoint:
         self.spend = spend
 
     def reply(self, job: Job, key: int) -> PaidReply | None:
-        value = self.memory.get(job.row_key, key)
-        return _decode(value).reply if value else None
+        return entry.reply if (entry := self.entry(job, key)) else None
 
     def answer(self, job: Job) -> Trace | None:
-        value = self.memory.get(job.row_key, job.answer_key)
-        return _decode(value).answer if value else None
+        return entry.answer if (entry := self.entry(job, job.answer_key)) else None
 
     def step(self, job: Job, key: int) -> Step | None:
+        return entry.step if (entry := self.entry(job, key)) else None
+
+    def entry(self, job: Job, key: int) -> Entry | None:
         value = self.memory.get(job.row_key, key)
-        return _decode(value).step if value else None
+        return _decode(value) if value else None
 
     def keep_step(self, job: Job, key: int, step: Step) -> None:
-        self._keep(job, key, Entry(step=step))
+        self.keep(job, key, Entry(step=step))
 
     def keep_reply(self, job: Job, key: int, paid: PaidReply) -> None:
-        self._keep(job, key, Entry(reply=paid))
+        self.keep(job, key, Entry(reply=paid))
 
     def keep_answer(self, job: Job, trace: Trace) -> None:
-        self._keep(job, job.answer_key, Entry(answer=trace))
+        self.keep(job, job.answer_key, Entry(answer=trace))
 
     def recount_spend(self) -> None:
         """After a kill, the manifest's count is behind the journal."""
@@ -75,7 +76,7 @@ class Checkpoint:
             for value in part["value"].to_pylist():
                 self._count(_decode(value))
 
-    def _keep(self, job: Job, key: int, entry: Entry) -> None:
+    def keep(self, job: Job, key: int, entry: Entry) -> None:
         self.memory.put(job.row_key, key, redact_json(encode(entry)))
         self._count(entry)
 

@@ -17,7 +17,7 @@ from evalmill_pipeline.memory import Memory
 from evalmill_pipeline.parts import Parts
 
 LOG = "log.jsonl"
-_LOCK = ".lock"
+LOCK = ".lock"
 _SET_ASIDE = "set-aside"
 
 LEDGER = pa.schema([("row_key", pa.int64()), ("answer_key", pa.int64()), ("result_key", pa.int64())])
@@ -35,7 +35,7 @@ class RunFolder:
         self.history = Parts(path / "history", schemas.RESULTS, schemas.REPETITIVE)
         self.ledger = Parts(self.checkpoint / "ledger", LEDGER)
         self.memory = Memory(self.checkpoint)
-        self._tables = [self.results, self.traces, self.history, self.ledger, self.memory.parts]
+        self.tables = [self.results, self.traces, self.history, self.ledger, self.memory.parts]
 
     @classmethod
     def at(cls, out: str | None) -> "RunFolder":
@@ -59,7 +59,7 @@ class RunFolder:
         """The system holds the lock for this process, so a dead writer's needs no cleaning."""
         from filelock import FileLock, Timeout
 
-        lock = FileLock(self.path / _LOCK, blocking=False, thread_local=False)
+        lock = FileLock(self.path / LOCK, blocking=False, thread_local=False)
         try:
             self.path.mkdir(parents=True, exist_ok=True)
             lock.acquire()
@@ -79,18 +79,18 @@ class RunFolder:
 
     def inspect(self) -> list[str]:
         """Find what a crash or a bad disk left, and say what of it is damaged. Changes nothing."""
-        for table in self._tables:
+        for table in self.tables:
             table.verify()
         self.memory.recover()
         damage = [
-            str(path.relative_to(self.path)) for table in self._tables for path in sorted(table.damaged)
+            str(path.relative_to(self.path)) for table in self.tables for path in sorted(table.damaged)
         ]
         if torn := self.memory.journal.torn:
             damage.append(f"{torn} of the journal's entries")
         return damage
 
     def open_for_append(self) -> None:
-        for table in self._tables:
+        for table in self.tables:
             table.salvage(self.path / "damaged")
             if table is not self.history:
                 table.open_for_append()

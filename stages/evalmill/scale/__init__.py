@@ -1,0 +1,1 @@
+"""Past one process: shards and their merging, and Ray workers."""

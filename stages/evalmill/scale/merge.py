@@ -1,0 +1,213 @@
+"""Shards into one ordinary run folder."""
+
+import os
+import shutil
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import ExitStack, closing, contextmanager
+from itertools import islice
+from pathlib import Path
+from statistics import fmean
+from typing import Any
+
+import pyarrow as pa
+from msgspec.structs import astuple, replace
+
+from evalmill._version import __version__
+from evalmill.aggregate.reports import check_outputs, write_outputs
+from evalmill.aggregate.run import Run
+from evalmill.aggregate.summary import summarize
+from evalmill.errors import UsageError
+from evalmill.jsonio import fingerprint, plain
+from evalmill.redaction import register_environment
+from evalmill.running.provenance import now
+from evalmill.scale.matching import Piece, matching_pieces
+from evalmill.settings.build import build, canonical, fields_of, non_defaults
+from evalmill.settings.gates import GateSettings
+from evalmill.store.checkpoint import Checkpoint
+from evalmill.store.folder import LOCK, LOG, RunFolder
+from evalmill.store.manifest import (
+    MANIFEST,
+    SUMMARY,
+    Invocation,
+    Manifest,
+    Spend,
+    read_manifest,
+    write_json,
+    write_manifest,
+)
+from evalmill.store.spool import Spool
+from evalmill_pipeline.parts import FULL_PART_BYTES, Parts
+
+_DRAFT = ".merging"
+_MOST_NAMED = 20
+
+
+def merge(runs: Sequence[str | os.PathLike[str]], out: str | os.PathLike[str], **gates: Any) -> Run:
+    """Join shards into a new run folder. The gates default to the first shard's."""
+    register_environment()
+    pieces, target = matching_pieces([os.fspath(run) for run in runs]), RunFolder.at(os.fspath(out))
+    first = pieces[0].manifest
+    settings = build(GateSettings, canonical(GateSettings, gates), stored=first.settings)
+    check_outputs(settings, [variant.name for variant in first.variants], first.cases)
+    _refuse_used(target, pieces)
+    for piece in pieces:
+        with _at_rest(piece):
+            _refuse_damaged(piece)
+    with closing(Spool()) as tasks:
+        for task in pieces[0].tasks():
+            tasks.add(task)
+        with target.locked(), _drafted(target, pieces) as draft:
+            manifest = _joined_manifest(pieces, tasks.count, settings)
+            manifest.tasks_digest = tasks.save(draft.checkpoint)
+            _copy_work(pieces, draft, manifest)
+            run = Run(target.path, _conclude(draft, manifest, pieces, settings) | {"run": str(target.path)})
+            write_json(draft.path / SUMMARY, run.summary)
+    write_outputs(run, settings)
+    return run
+
+
+def _refuse_used(target: RunFolder, pieces: list[Piece]) -> None:
+    for piece in pieces:
+        if target.path.resolve().is_relative_to(piece.folder.path.resolve()):
+            raise UsageError(f"--out {target.path} is in the shard {piece}. Name a new folder elsewhere.")
+    if target.path.is_file() or any(not entry.name.startswith(".") for entry in target.path.glob("*")):
+        raise UsageError(f"--out {target.path} is in use, so it was left alone. Name a new or empty folder.")
+
+
+@contextmanager
+def _at_rest(piece: Piece) -> Iterator[None]:
+    """Keep writers out. A copy without the lock's file, or on a read-only disk, has none."""
+    busy = UsageError(f"{piece} is still being written. Wait for that shard, stop it, or leave it out.")
+    with ExitStack() as stack:
+        if os.access(piece.folder.path / LOCK, os.W_OK):
+            try:
+                stack.enter_context(piece.folder.locked())
+            except UsageError:
+                raise busy from None
+        if read_manifest(piece.folder.path) != piece.manifest:
+            raise busy
+        yield
+
+
+def _refuse_damaged(piece: Piece) -> None:
+    """A journal entry that a kill cut short is no damage: it is only work to do again."""
+    for table in piece.folder.tables:
+        table.verify()
+        for path in table.damaged:
+            raise UsageError(f"{path} is damaged. Mend it with: evalmill resume {piece}")
+
+
+@contextmanager
+def _drafted(target: RunFolder, pieces: list[Piece]) -> Iterator[RunFolder]:
+    """Built out of sight, so that a merge cut short is never taken for a run and can simply be repeated."""
+    _refuse_used(target, pieces)  # Again, now that the lock is held.
+    draft = RunFolder(target.path / _DRAFT)
+    shutil.rmtree(draft.path, ignore_errors=True)
+    try:
+        draft.open_for_append()
+        yield draft
+        for entry in sorted(draft.path.iterdir(), key=lambda entry: entry.name == MANIFEST):
+            entry.rename(target.path / entry.name)
+    finally:
+        shutil.rmtree(draft.path, ignore_errors=True)
+
+
+def _joined_manifest(pieces: list[Piece], tasks: int, gates: GateSettings) -> Manifest:
+    manifests = [piece.manifest for piece in pieces]
+    first, replaced = manifests[0], {"shard", *fields_of(GateSettings)}
+    settings = {name: value for name, value in first.settings.items() if name not in replaced}
+    settings |= plain(non_defaults(gates))
+    # Each shard had a budget of its own, and the run's counts what all of them spent.
+    if budgets := [each.settings["max_cost"] for each in manifests if "max_cost" in each.settings]:
+        settings["max_cost"] = fmean(budgets) * pieces[0].shard.of
+    invocations = sorted(
+        (one for each in manifests for one in each.invocations), key=lambda one: one.started_at
+    )
+    return replace(
+        first,
+        settings=settings,
+        variants=[replace(variant, total=tasks * settings.get("repeats", 1)) for variant in first.variants],
+        import_paths=list(dict.fromkeys(path for each in manifests for path in each.import_paths)),
+        spend={},
+        set_aside_usd=sum(each.set_aside_usd for each in manifests),
+        invocations=[*invocations, Invocation("merge", now(), {"evalmill": __version__})],
+    )
+
+
+class _Appender:
+    """Gathers small tables, since each append writes the last part anew."""
+
+    def __init__(self, parts: Parts) -> None:
+        self._parts = parts
+        self._tables: list[pa.Table] = []
+        self._bytes = 0
+
+    def extend(self, tables: Iterable[pa.Table]) -> None:
+        for table in filter(len, tables):
+            self._tables.append(table)
+            self._bytes += table.nbytes
+            if self._bytes >= FULL_PART_BYTES:
+                self.flush()
+
+    def flush(self) -> None:
+        if self._tables:
+            self._parts.folder.mkdir(exist_ok=True)
+            self._parts.append(pa.concat_tables(self._tables).combine_chunks())
+        self._tables, self._bytes = [], 0
+
+
+def _copy_work(pieces: list[Piece], draft: RunFolder, manifest: Manifest) -> None:
+    appenders = [_Appender(table) for table in draft.tables]
+    for piece in pieces:
+        folder = RunFolder(piece.folder.path)  # Let go after each shard, with the journal that it has read.
+        with _at_rest(piece):
+            memory = folder.memory
+            memory.recover()
+            for appender, table in zip(appenders, folder.tables, strict=True):
+                appender.extend(memory.scan(table.schema.names) if table is memory.parts else table.scan())
+            _append_file(folder.path / LOG, draft.path / LOG)
+            spend = dict(piece.manifest.spend)
+            if any(last.finished_at is None for last in piece.manifest.invocations[-1:]):
+                Checkpoint(memory, spend).recount_spend()
+        for role, spent in spend.items():
+            so_far = astuple(manifest.spend.get(role, Spend()))
+            manifest.spend[role] = Spend(*map(sum, zip(so_far, astuple(spent), strict=True)))
+    for appender in appenders:
+        appender.flush()
+
+
+def _append_file(source: Path, target: Path) -> None:
+    if source.exists():
+        with source.open("rb") as reader, target.open("ab") as writer:
+            shutil.copyfileobj(reader, writer)
+
+
+def _conclude(
+    draft: RunFolder, manifest: Manifest, pieces: list[Piece], gates: GateSettings
+) -> dict[str, Any]:
+    """Whether the run is finished is read from its rows: a shard that is missing may have been empty."""
+    this = manifest.invocations[-1]
+    this.finished_at = now()
+    if gaps := _gaps(pieces):
+        this.stopped = {"kind": "shards", "message": gaps}
+    write_manifest(draft.path, manifest)
+    summary = summarize(draft.path, gates)
+    manifest.finished = summary["complete"]
+    opaque = [fingerprint(variant.identity) for variant in manifest.variants if variant.opaque]
+    manifest.finished_opaque = opaque if manifest.finished else []
+    write_manifest(draft.path, manifest)
+    return summary
+
+
+def _gaps(pieces: list[Piece]) -> str:
+    count, given = pieces[0].shard.of, {piece.shard.number for piece in pieces}
+    gaps = {
+        "missing": (number for number in range(1, count + 1) if number not in given),
+        "unfinished": (piece.shard.number for piece in pieces if not piece.manifest.finished),
+    }
+    sentences = []
+    for state, numbers in gaps.items():
+        if names := [f"{number}/{count}" for number in islice(numbers, _MOST_NAMED + 1)]:
+            listed = ", ".join(names[:_MOST_NAMED]) + " and more" * (len(names) > _MOST_NAMED)
+            sentences.append(f"Shards {listed} are {state}." if names[1:] else f"Shard {listed} is {state}.")
+    return " ".join(sentences)
