@@ -4,13 +4,25 @@ from pathlib import Path
 from typing import Any
 
 from evalmill.errors import UsageError
+from evalmill.execute.remote.access import parse_headers
 from evalmill.hooks import search_first
 from evalmill.settings import Settings
 from evalmill.settings.build import canonical, fields_of, option_of, validated
 
 _MOST_BYTES = 1 << 20
 _CASE_KEYS = {"input", "turns", "question", "query", "expected"}
-_TELLING_KEYS = {"model", "models", "agent", "check", "checks", "judge_model", "field", "fields"}
+_TELLING_KEYS = {
+    "model",
+    "models",
+    "agent",
+    "check",
+    "checks",
+    "judge_model",
+    "field",
+    "fields",
+    "adapter",
+    "endpoint",
+}
 
 
 def read_config(path: Path) -> tuple[list[Any], dict[str, Any]] | None:
@@ -60,6 +72,8 @@ def _is_config(document: dict[str, Any]) -> bool:
 
 
 def _setting(name: str, value: Any, folder: Path, place: str) -> Any:
+    if name == "headers":  # Not through `validated`, whose message would quote them.
+        return parse_headers(value)
     field = fields_of(Settings)[name]
     option, value = option_of(field), validated(field, value, place)
     if option.path:

@@ -6,33 +6,35 @@ from pathlib import Path
 from typing import Any
 
 import anyio
+from msgspec.structs import replace
 
 from evalmill.errors import UsageError
-from evalmill.execute.agents import RECORDED
+from evalmill.execute.agents import RECORDED, is_remote
+from evalmill.execute.remote.names import NOTHING_TO_TEST
 from evalmill.hooks import search_first
 from evalmill.records import Task
-from evalmill.running.config import read_config
+from evalmill.running.project import THE_AGENTS, apply_project, is_path, options_in, tidied, usual_sources
 from evalmill.running.provenance import UNIMPORTABLE
+from evalmill.running.secrets import CASES, restored, sealed_tasks, with_case_secrets
 from evalmill.running.work import Order
 from evalmill.settings import CHANGEABLE, Settings
-from evalmill.settings.build import build, canonical, fields_of, flag_of, option_of, validated
+from evalmill.settings.build import build, canonical, fields_of, flag_of, option_of
 from evalmill.settings.judging import JudgeSettings
 from evalmill.setup.cases import read_tasks
 from evalmill.store.folder import RunFolder
-from evalmill.store.manifest import read_manifest
+from evalmill.store.manifest import Manifest, read_manifest
 from evalmill.store.spool import saved_tasks
 
 
 def order_to_run(cases: Any, options: Mapping[str, Any]) -> Order:
-    sources, configured = _apply_config(_as_sources(cases))
-    given = canonical(Settings, options)
-    for name in given.keys() & configured.keys():
-        if isinstance(configured[name], dict):  # KEY=VALUE flags add to the file's.
-            given[name] = configured[name] | validated(fields_of(Settings)[name], given[name])
-    settings = build(Settings, configured | given)
+    """With `()` for cases, as a command that names none gives, they are the project's."""
+    named = usual_sources() if isinstance(cases, tuple) and not cases else _as_sources(cases)
+    sources, chosen = apply_project(named, canonical(Settings, options))
+    settings = build(Settings, chosen)
     if not sources:
         raise UsageError(
-            "There are no cases. Name a cases file, or list some under `cases:` in the config file."
+            "There are no cases. Name a cases file, or list some under `cases:` in the config file. "
+            "`evalmill init` writes a starter."
         )
     if settings.fresh and settings.reuse:
         raise UsageError("--fresh and --reuse ask for opposite things. Keep one of them.")
@@ -40,8 +42,8 @@ def order_to_run(cases: Any, options: Mapping[str, Any]) -> Order:
     return Order(
         "run",
         settings,
-        lambda: read_tasks(pulled, settings, recorded=settings.agent == RECORDED),
-        [os.fspath(source) if _is_path(source) else f"<{type(source).__name__}>" for source in sources],
+        lambda: sealed_tasks(_tasks(pulled, settings), settings),
+        [os.fspath(source) if is_path(source) else f"<{type(source).__name__}>" for source in sources],
         waits_for_tasks=any(isinstance(source, AsyncIterable) for source in sources),
     )
 
@@ -56,8 +58,12 @@ def order_to_continue(command: str, path: str | os.PathLike[str], options: Mappi
         raise UsageError(f"`{command}` cannot change --{flag}. Use `evalmill run` with --out {folder.path}.")
     for import_path in reversed(manifest.import_paths):
         search_first(Path(import_path))
-    settings = build(Settings, given | {"out": folder.path}, stored=manifest.settings)
     stored_answers_only = command == "rejudge" or manifest.finished
+    stored, given = manifest.settings, tidied(given)
+    if not stored_answers_only:
+        stored = stored | restored(stored, given, options_in, folder.path)
+    given = {name: value for name, value in given.items() if name not in THE_AGENTS}
+    settings = build(Settings, given | {"out": folder.path}, stored=stored)
     for name, field in fields_of(Settings).items():
         is_needed = option_of(field).code and (name in fields_of(JudgeSettings) or not stored_answers_only)
         if is_needed and name not in given and UNIMPORTABLE in str(manifest.settings.get(name)):
@@ -68,7 +74,7 @@ def order_to_continue(command: str, path: str | os.PathLike[str], options: Mappi
     return Order(
         command,
         settings,
-        lambda: saved_tasks(folder.checkpoint, manifest.tasks_digest),
+        lambda: _saved_tasks(folder, manifest, settings, is_remote(settings) and not stored_answers_only),
         manifest.cases,
         continues=manifest,
         stored_answers_only=stored_answers_only,
@@ -76,30 +82,36 @@ def order_to_continue(command: str, path: str | os.PathLike[str], options: Mappi
     )
 
 
-def _is_path(source: Any) -> bool:
-    return isinstance(source, str | os.PathLike)
+def _tasks(sources: list[Any], settings: Settings) -> Iterator[Task]:
+    tasks = read_tasks(sources, settings, recorded=settings.agent == RECORDED)
+    return (_for_adapter(task, settings) for task in tasks) if is_remote(settings) else tasks
+
+
+def _for_adapter(task: Task, settings: Settings) -> Task:
+    if not (task.route or settings.agent or settings.adapter):
+        raise UsageError(NOTHING_TO_TEST)
+    context = task.metadata.get("context")
+    return replace(task, context=context) if isinstance(context, dict) and not task.context else task
+
+
+def _saved_tasks(
+    folder: RunFolder, manifest: Manifest, settings: Settings, needs_secrets: bool
+) -> Iterator[Task]:
+    def read_again() -> Iterator[Task]:
+        here = Path(settings.secret_sources.get(CASES, "."))
+        return read_tasks(
+            [here / Path(name).expanduser() for name in manifest.cases], settings, recorded=False
+        )
+
+    tasks = saved_tasks(folder.checkpoint, manifest.tasks_digest)
+    return with_case_secrets(tasks, settings, read_again, folder.path) if needs_secrets else tasks
 
 
 def _as_sources(cases: Any) -> list[Any]:
     """A list of paths is several sources, and a list of rows is one."""
-    if isinstance(cases, list | tuple) and all(map(_is_path, cases)):
+    if isinstance(cases, list | tuple) and all(map(is_path, cases)):
         return list(cases)
     return [[cases] if isinstance(cases, dict | Task) else cases]
-
-
-def _apply_config(sources: list[Any]) -> tuple[list[Any], dict[str, Any]]:
-    """Case files named beside a config file replace its own."""
-    # Few files, or else they are all cases: reading each of a thousand twice would be slow.
-    candidates = sources if len(sources) <= 8 else sources[:1]
-    configs = {
-        source: config for source in filter(_is_path, candidates) if (config := read_config(Path(source)))
-    }
-    if not configs:
-        return sources, {}
-    if len(configs) > 1:
-        raise UsageError(f"{' and '.join(map(str, configs))} are each a config file. Name only one.")
-    [(path, (cases, options))] = configs.items()
-    return [source for source in sources if source != path] or cases, options
 
 
 def _pull(rows: AsyncIterable[Any]) -> Iterator[Any]:

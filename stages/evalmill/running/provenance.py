@@ -11,10 +11,12 @@ from typing import Any
 import pyarrow
 
 from evalmill._version import __version__
+from evalmill.execute.remote.access import is_url
 from evalmill.hooks import name_of, project_folders
 from evalmill.jsonio import fingerprint, plain
 from evalmill.redaction import redact
 from evalmill.running.reuse import Reuse
+from evalmill.running.secrets import sealed
 from evalmill.running.work import Work
 from evalmill.settings import Settings
 from evalmill.settings.build import fields_of, non_defaults, option_of
@@ -31,7 +33,7 @@ def now() -> str:
 def next_manifest(work: Work, reuse: Reuse, previous: Manifest | None) -> Manifest:
     """This invocation's settings, over the history that the folder keeps."""
     grader, order = work.grader, work.order
-    settings = non_defaults(work.settings) | ({"checks": grader.specs} if grader.specs else {})
+    settings = sealed(non_defaults(work.settings)) | ({"checks": grader.specs} if grader.specs else {})
     unnamed: list[Any] = []
     for name, field in fields_of(Settings).items():
         if name in settings and option_of(field).code:
@@ -63,7 +65,7 @@ def _with_code_named(value: Any, unnamed: list[Any]) -> Any:
     if isinstance(value, list | tuple):
         return [_with_code_named(item, unnamed) for item in value]
     if isinstance(value, str | dict):
-        return redact(value) if isinstance(value, str) else value
+        return redact(value) if isinstance(value, str) and not is_url(value) else value
     module_name = name_of(value).partition(":")[0]
     module = sys.modules.get(module_name)
     names = [name for name, known in vars(module).items() if known is value] if module else []

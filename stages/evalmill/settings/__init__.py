@@ -32,7 +32,7 @@ class Settings(
 GROUPS = Settings.__bases__
 
 CHANGEABLE = {
-    "resume": (LimitSettings, ScaleSettings, GateSettings, DisplaySettings),
+    "resume": (RemoteSettings, LimitSettings, ScaleSettings, GateSettings, DisplaySettings),
     "rejudge": (JudgeSettings, LimitSettings, ScaleSettings, GateSettings, DisplaySettings),
 }
 """What each command that continues a run may change about it."""

@@ -15,7 +15,7 @@ class AgentSettings:
     )
     provider: str | None = option(None, "The provider of models that are named without one.", "NAME")
     agent: Any = option(
-        None, "module:attribute, or `recorded` to score each case's output.", "SPEC", code=True
+        None, "module:attribute, a URL, or `recorded` to score each case's output.", "SPEC", code=True
     )
     version: str | None = option(
         None, "The agent's version. Its answers are reused for as long as this stays the same.", "TEXT"

@@ -13,6 +13,7 @@ from evalmill.standin.exchange import Json, Request, Response, Script, error, te
 from evalmill.standin.formats import AnthropicMessages, OpenAIChat, WireFormat
 from evalmill.standin.options import Options
 from evalmill.standin.quota import Quota
+from evalmill.standin.responses import OpenAIResponses
 
 REQUESTS_KEPT = 1000
 COUNTS = (
@@ -37,6 +38,7 @@ class Provider:
             ("GET", "/stats"): lambda _, send: send(Response(body=self.stats())),
             ("POST", "/chat/completions"): partial(self._chat, OpenAIChat()),
             ("POST", "/messages"): partial(self._chat, AnthropicMessages()),
+            ("POST", "/responses"): OpenAIResponses(self._chat),
         }
         """Handlers by method and the end of the path, so that a client may put any prefix before it."""
         self.requests: deque[Json] = deque(maxlen=REQUESTS_KEPT)

@@ -1,0 +1,1 @@
+"""Agents that run elsewhere: behind HTTP, or behind a user's adapter."""

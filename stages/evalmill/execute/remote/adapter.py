@@ -1,0 +1,52 @@
+"""What a protocol's module provides."""
+
+from typing import Any
+from urllib.parse import urlsplit
+
+from evalmill.execute.remote.line import Line
+from evalmill.execute.remote.options import Options
+from evalmill.execute.remote.replies import OUTPUT_KEYS, read_reply
+from evalmill.execute.remote.templates import Paths, Template
+from evalmill.execute.remote.turn import Answer, Ask
+
+
+class Adapter:
+    """Speaks one protocol to one endpoint."""
+
+    def __init__(self, url: str, options: Options) -> None:
+        self.url = url
+        self.path = urlsplit(url).path.rstrip("/")
+        self.options = options
+        self.template = None if options.request is None else Template(options.request)
+        self.paths = None if options.response is None else Paths(options.response)
+
+    def at(self, path: str) -> str:
+        """Another path on the same server. The query stays, since it may hold the key."""
+        return urlsplit(self.url)._replace(path=path).geturl()
+
+    def admit(self, ask: Ask) -> None:
+        """Raise UsageError for a turn that cannot be sent."""
+        if self.template:
+            self.template.fill(ask)
+
+    def body(self, ask: Ask) -> Any:
+        return self.template.fill(ask) if self.template else self.usual_body(ask)
+
+    def usual_body(self, ask: Ask) -> Any:
+        return {
+            "query": ask.query,
+            "context": ask.full_context,
+            "enable_tracing": True,
+            **(ask.session or {}),
+        }
+
+    def read(self, reply: Any, ask: Ask, keys: tuple[str, ...] = OUTPUT_KEYS) -> Answer:
+        return self.paths.read(reply, ask.query) if self.paths else read_reply(reply, ask.query, keys)
+
+    async def take(self, ask: Ask, line: Line) -> Answer:
+        """Take one turn, unless an earlier invocation has."""
+        answer, _ = await line.once("turn", lambda: self.ask(ask, line), Answer)
+        return answer
+
+    async def ask(self, ask: Ask, line: Line) -> Answer:
+        return self.read(await line.post(self.url, self.body(ask)), ask)

@@ -1,0 +1,138 @@
+"""An agent that is reached through an adapter."""
+
+import os
+from typing import Any
+
+from msgspec.structs import replace
+
+from evalmill.context import Context
+from evalmill.errors import Trouble, UsageError
+from evalmill.execute.agent import Agent
+from evalmill.execute.model_agent import sampling_params
+from evalmill.execute.remote.access import options_digest, url_digest
+from evalmill.execute.remote.line import Line
+from evalmill.execute.remote.names import AT_OPENAI, find_adapter, is_built_in, usual_name
+from evalmill.execute.remote.options import NOT_SHAPING
+from evalmill.execute.remote.pricing import Allowance
+from evalmill.execute.remote.routes import Routes, default_url
+from evalmill.execute.remote.turn import Ask, first, objects
+from evalmill.hooks import definition_of
+from evalmill.jsonio import encode
+from evalmill.models import Models
+from evalmill.models.faults import excerpt
+from evalmill.records import Call, Task, Trace, text_of
+from evalmill.settings import Settings
+
+
+class RemoteAgent(Agent):
+    opaque = True
+    turn_by_turn = True
+
+    def __init__(self, settings: Settings, adapter: Any, url: str, model: str | None = None) -> None:
+        adapter = usual_name(adapter or ("http" if url else None))
+        url = default_url(adapter, url)
+        options = settings.adapter_options | (_as_options(settings, model) if adapter in AT_OPENAI else {})
+        self._routes = Routes(settings, adapter, url, options)
+        self._has_user = settings.user is not None
+        self._provider_models: set[str] = set()
+        self._allowance: Allowance | None = None
+        self.sees = ("context", "turns", "route", *(["metadata"] if b"metadata" in encode(options) else []))
+        self.name = adapter or "agent"
+        shaping = {"adapter": adapter, "version": settings.version, "endpoint": url and url_digest(url)}
+        if adapter and not is_built_in(adapter):
+            from evalmill.source import source_fingerprint
+
+            code = find_adapter(adapter)
+            self.name = (
+                adapter if isinstance(adapter, str) and ":" not in adapter else definition_of(code).__name__
+            )
+            shaping |= {"adapter": self.name, "source": source_fingerprint(code)}
+        self.name += f"@{model}" if model else ""
+        shaping["adapter_options"] = options_digest(_shaping(options, adapter))
+        self.identity = {name: value for name, value in shaping.items() if value}
+
+    def admit(self, task: Task) -> None:
+        route = self._routes.of(task)
+        if route.provider_model:
+            self._provider_models.add(route.provider_model)
+        if not isinstance(task.input, str):
+            _require_text(task)
+        route.adapter.admit(_ask(task, ""))
+        for turn in task.turns[1:]:
+            route.adapter.admit(
+                _ask(replace(task, input=turn.input, context=task.context | turn.context), "")
+            )
+
+    def verify(self, models: Models) -> None:
+        for name in self._provider_models:
+            models.get(name).verify({})
+
+    async def answer(self, task: Task, ctx: Context) -> Trace:
+        route, activity, scratch = self._routes.of(task), ctx.activity, ctx.scratch
+        line = Line(route.server, ctx, route.prices)
+        ask = _ask(task, scratch.get("thread_id") or os.urandom(16).hex())
+        ask.session = scratch.get("session")
+        ask.is_last = ctx.turn + 1 >= len(task.turns) and not self._has_user
+        activity.messages += task.messages[len(task.history) :]
+        allowance, calls_before = self._allowance_in(ctx.session.models), len(activity.calls)
+        reserved = await allowance.reserve(ctx) if allowance else 0.0
+        try:
+            if not (ask.is_last or ctx.turn):  # A resume must carry on under the same id.
+                ask.thread_id, _ = await line.once("thread", ask.own_thread_id)
+            answer = await route.adapter.take(ask, line)
+            line.note(answer)
+        except Trouble as trouble:
+            trouble.message = excerpt(trouble.message, route.server.secrets)
+            trouble.attempts = line.retries + 1
+            if any(call.role == "agent" for call in activity.calls) and not route.server.is_provider:
+                activity.calls.append(Call())  # The earlier turns' cost is not the whole.
+            raise
+        finally:
+            if allowance:
+                allowance.settle(reserved, activity.calls[calls_before:])
+        activity.messages.append({"role": "assistant", "content": answer.output})
+        scratch["thread_id"], scratch["session"] = ask.thread_id, answer.session or ask.session
+        first_token_s = scratch.setdefault("first_token_s", answer.first_token_s)
+        return Trace(answer.output, finish_reason=answer.finish_reason, first_token_s=first_token_s)
+
+    def _allowance_in(self, models: Models) -> Allowance | None:
+        if self._allowance is None and (budget := models._budget):
+            self._allowance = Allowance(budget)
+        return self._allowance
+
+
+def _ask(task: Task, thread_id: str) -> Ask:
+    context = task.context
+    if isinstance(task.input, str) and not task.history and "conversation_history" not in context:
+        return Ask(task.input, context, [], task, thread_id)
+    said = [*objects(context.get("conversation_history")), *task.messages]
+    *history, asked = [
+        {"role": first(message, "role") or "user", "content": text_of(message)} for message in said
+    ]
+    return Ask(asked["content"], context, history, task, thread_id)
+
+
+def _require_text(task: Task) -> None:
+    messages = task.messages
+    if messages[-1].get("role") != "user":
+        raise UsageError("Its input must end with the user's message, which is what the agent is asked.")
+    if any(part.get("type") != "text" for message in messages for part in objects(message.get("content"))):
+        raise UsageError(
+            "Its input holds more than text, and an adapter sends only text. Use a Python agent."
+        )
+
+
+def _as_options(settings: Settings, model: str | None) -> dict[str, Any]:
+    """The options for a model apply to one that is called through Responses too."""
+    params = sampling_params(settings)
+    stated = {"model": model, "instructions": settings.system, "max_tokens": params.pop("max_tokens", None)}
+    stated["params"] = settings.adapter_options.get("params", {}) | params or None
+    return {name: value for name, value in stated.items() if value is not None}
+
+
+def _shaping(options: dict[str, Any], adapter: Any) -> dict[str, Any]:
+    """To the other built-in adapters, `model` only says how to price tokens."""
+    shaping = {name: value for name, value in options.items() if name not in (*NOT_SHAPING, "model")}
+    if (model := options.get("model")) and (adapter in AT_OPENAI or not is_built_in(adapter or "http")):
+        shaping["model"] = first(model, "name") or model
+    return shaping

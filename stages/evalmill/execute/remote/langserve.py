@@ -1,0 +1,185 @@
+"""The `langserve` adapter: /invoke and /stream, with the input in the shape that the chain asks for."""
+
+from collections.abc import AsyncIterator
+from itertools import pairwise
+from typing import Any
+
+from evalmill.errors import Fault
+from evalmill.execute.remote.adapter import Adapter
+from evalmill.execute.remote.events import NOT_JSON, Event, decoded
+from evalmill.execute.remote.graphs import GraphState, is_update
+from evalmill.execute.remote.line import Line, Lookup
+from evalmill.execute.remote.messages import content_of, is_message
+from evalmill.execute.remote.options import Options
+from evalmill.execute.remote.replies import STATE_KEYS, read_value
+from evalmill.execute.remote.turn import (
+    Answer,
+    Ask,
+    BadReply,
+    broken_stream,
+    crash,
+    first,
+    objects,
+    raise_if_error,
+)
+from evalmill.execute.remote.usage import amount
+
+_QUERY_KEYS = ("input", "question", "query", "prompt", "text", "message")
+_HISTORY_KEYS = ("chat_history", "history", "conversation_history")
+
+
+class LangServe(Adapter):
+    def __init__(self, url: str, options: Options) -> None:
+        super().__init__(url, options)
+        self._streams = self.path.endswith("/stream") or (
+            options.streaming and not self.path.endswith("/invoke")
+        )
+        base = self.path.removesuffix("/stream" if self._streams else "/invoke")
+        self._target = self.at(f"{base}/{'stream' if self._streams else 'invoke'}")
+        self._schema = Lookup(self.at(f"{base}/input_schema"))
+
+    async def input_schema(self, line: Line) -> dict[str, Any] | None:
+        schema = await self._schema.get(line)
+        return schema if is_schema(schema) else None
+
+    async def ask(self, ask: Ask, line: Line) -> Answer:
+        if self.template:
+            body = self.template.fill(ask)
+        else:
+            body = {"input": _input(ask, await self.input_schema(line) or {}, self.options.input_key)}
+            configurable = {"session_id": ask.thread_id, "thread_id": ask.thread_id}
+            body["config"] = {"configurable": configurable} | self.options.graph_config
+        if self._streams:
+            return await line.stream(self._target, body, lambda events: self._read_stream(events, ask))
+        return self._read(await line.post(self._target, body), ask)
+
+    def _read(self, reply: Any, ask: Ask) -> Answer:
+        if self.paths:
+            return self.paths.read(reply, ask.query)
+        raise_if_error(reply if isinstance(reply, dict) else {})
+        if first(reply, "output") is None:
+            raise BadReply("The reply has no `output`, as LangServe's do.", reply)
+        return read_value(reply["output"], ask.query)
+
+    async def _read_stream(self, events: AsyncIterator[Event], ask: Ask) -> Answer:
+        chunks: list[Any] = []
+        first_token_s, last = None, ""
+        async for event in events:
+            last = event.text or last
+            if event.name == "error":
+                raise crash(event.text)
+            if event.name == "end":
+                answer = self._read({"output": _joined(chunks)}, ask)
+                answer.first_token_s = first_token_s
+                return answer
+            if event.name == "data":
+                chunks.append(event.text if event.data is NOT_JSON else event.data)
+                if first_token_s is None and _has_text(chunks[-1]):
+                    first_token_s = event.at_s
+        raise broken_stream("The stream closed without LangServe's `end` event.", last)
+
+
+def is_schema(value: Any) -> bool:
+    return isinstance(value, dict) and bool(value.keys() & {"title", "properties", "anyOf", "$ref"})
+
+
+def wants_input(refusal: str) -> bool:
+    """Whether the body of a 422 is LangServe's complaint that `input` is missing."""
+    detail = first(decoded(refusal), "detail")
+    places = [problem.get("loc") for problem in objects(detail)]
+    return any(place in (["input"], ["body", "input"]) for place in places) or "'input'" in str(detail)[:80]
+
+
+def _input(ask: Ask, schema: dict[str, Any], key: str | None) -> Any:
+    if "$ref" in schema:
+        schema = first(first(schema, "$defs", "definitions"), str(schema["$ref"]).rpartition("/")[2]) or {}
+    properties = schema["properties"] if isinstance(schema.get("properties"), dict) else {}
+    messages = [
+        {
+            "type": {"user": "human", "assistant": "ai"}.get(said["role"], said["role"]),
+            "content": said["content"],
+        }
+        for said in ask.messages
+    ]
+    if not (key or properties):
+        kinds = [choice.get("type") for choice in objects(schema.get("anyOf")) or [schema]]
+        if "array" in kinds and (ask.history or "string" not in kinds):
+            return messages
+        return {**ask.full_context, "input": ask.query} if kinds == ["object"] else ask.query
+    history = {name: messages[:-1] for name in _HISTORY_KEYS if name in properties}
+    key = key or _query_key(properties, schema.get("required") or [], {*ask.context, *history})
+    is_list = key == "messages" or first(properties.get(key), "type") == "array"
+    return ask.context | history | {key: messages if is_list else ask.query}
+
+
+def _query_key(properties: dict[str, Any], required: list[str], taken: set[str]) -> str:
+    unfilled = [name for name in required or properties if name not in taken]
+    if len(unfilled) == 1:
+        return unfilled[0]
+    for name in ("messages", *_QUERY_KEYS):
+        if name in properties:
+            return name
+    raise Fault(
+        "bad_request",
+        f"The chain takes {', '.join(properties)}. Say which gets the input, with --adapter-option input_key=NAME; "
+        "a case's `context` fills the others.",
+    )
+
+
+def _has_text(chunk: Any) -> bool:
+    return bool(chunk if isinstance(chunk, str) else first(chunk, *STATE_KEYS))
+
+
+def _joined(chunks: list[Any]) -> Any:
+    """What /invoke would have returned."""
+    parts = objects(chunks)
+    if len(parts) < len(chunks) or not chunks:
+        return (
+            "".join(chunks)
+            if chunks and all(isinstance(chunk, str) for chunk in chunks)
+            else [None, *chunks][-1]
+        )
+    if any(map(is_update, parts)):
+        graph = GraphState()
+        for part in parts:
+            graph.update(part)
+        return graph.state
+    if all(map(is_message, parts)):
+        return _joined_message(parts)
+    if all(part.keys() >= earlier.keys() for earlier, part in pairwise(parts)) and _grows(parts):
+        return parts[-1]  # A JSON parser, like a graph's `values`, sends the whole value so far each time.
+    keys = dict.fromkeys(key for part in parts for key in part)
+    return {key: _joined_field([part[key] for part in parts if key in part]) for key in keys}
+
+
+def _grows(parts: list[dict[str, Any]]) -> bool:
+    """Whether each text goes on from the one before, rather than being the next piece of it."""
+    pairs = ((earlier[key], part[key]) for earlier, part in pairwise(parts) for key in earlier)
+    return all(str(new).startswith(old) for old, new in pairs if isinstance(old, str))
+
+
+def _joined_field(values: list[Any]) -> Any:
+    if all(isinstance(value, list) for value in values):
+        return [item for value in values for item in value]
+    return _joined(values)
+
+
+def _joined_message(parts: list[dict[str, Any]]) -> dict[str, Any]:
+    calls: dict[str, dict[str, str]] = {}
+    for fragment in (fragment for part in parts for fragment in objects(part.get("tool_call_chunks"))):
+        call = calls.setdefault(str(fragment.get("index")), {"name": "", "args": "", "id": ""})
+        call |= {name: text + str(fragment.get(name) or "") for name, text in call.items()}
+    whole = {key: value for part in parts for key, value in part.items() if value}
+    about = {
+        key: value
+        for part in objects([part.get("response_metadata") for part in parts])
+        for key, value in part.items()
+    }
+    whole |= {"content": "".join(map(content_of, parts)), "response_metadata": about}
+    counts = objects([part.get("usage_metadata") for part in parts])
+    if len(counts) > 1:  # Anthropic's models count the input in the first chunk, and the output in the last.
+        names = ("input_tokens", "output_tokens")
+        whole["usage_metadata"] = {
+            name: sum(amount(count.get(name)) or 0 for count in counts) for name in names
+        }
+    return whole | ({"tool_calls": [*calls.values()]} if calls else {})
