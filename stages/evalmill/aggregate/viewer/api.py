@@ -2,6 +2,7 @@
 
 import threading
 from collections.abc import Callable, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from functools import lru_cache
 from pathlib import Path
 from typing import Any
@@ -46,6 +47,12 @@ class Api:
         except msgspec.ValidationError as error:
             raise UsageError(f"The address is not valid: {error}.") from None
         return answer(asked)
+
+    def prepare(self) -> None:
+        """Read the first run, so that a damaged one is refused now and the first screen need not wait."""
+        first = {"run": next(iter(self._runs.folders))}
+        with ThreadPoolExecutor() as threads:
+            list(threads.map(lambda route: self.answer(route, first), ("overview", "plots")))
 
     def _overview(self, asked: OfRun) -> Row:
         folder = self._runs.folder(asked.run)

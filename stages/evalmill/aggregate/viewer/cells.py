@@ -23,6 +23,15 @@ WORDS: dict[str, Callable[[Any], str]] = {
     "reasoning_tokens": layout.number,
 }
 
+PLACE = "(file_index::BIGINT << 32) + file_row_number"
+"""Where a row is: its part, and its number in that part."""
+
+PLACED = (
+    "variant, task_id, repeat, status, category, error_kind, score, latency_s, cost_usd, output_tokens, "
+    f"{PLACE} AS place"
+)
+"""All that the table filters and sorts by."""
+
 # Of a list of messages, the last one says the most.
 INPUT = """coalesce(CASE WHEN input ^@ '[{"' THEN try(input ->> '$[#-1].content') END, input)"""
 
@@ -30,6 +39,10 @@ INPUT = """coalesce(CASE WHEN input ^@ '[{"' THEN try(input ->> '$[#-1].content'
 def select(db: Connection, query: str) -> list[Row]:
     rows: list[Row] = db.sql(query).to_arrow_table().to_pylist()
     return rows
+
+
+def listed(numbers: Iterable[int]) -> str:
+    return ", ".join(map(str, numbers))
 
 
 def worded(row: Row) -> Row:

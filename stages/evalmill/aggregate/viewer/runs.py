@@ -44,10 +44,15 @@ class Runs:
 def stamp(folder: Path) -> str:
     """A token that changes whenever the run does. Take it before reading what it will stand for."""
     try:
-        facts = [file.stat() for file in (folder / MANIFEST, *list_parts(folder, "results"))]
+        versions = [version(file) for file in (folder / MANIFEST, *list_parts(folder, "results"))]
     except OSError:
         return f"unsteady-{time.monotonic_ns()}"
-    return f"{fingerprint([(each.st_ino, each.st_size, each.st_mtime_ns) for each in facts]):x}"
+    return f"{fingerprint(versions):x}"
+
+
+def version(file: Path) -> tuple[int, ...]:
+    facts = file.stat()
+    return facts.st_ino, facts.st_size, facts.st_mtime_ns
 
 
 def _state(folder: Path) -> dict[str, Any]:

@@ -54,12 +54,12 @@ def serving(paths: Sequence[str | os.PathLike[str]], port: int | None = None) ->
     runs = Runs(paths)
     with connect() as db, _listen(port) as server:
         server.api = Api(runs, db)
-        # Read now, so that a damaged run is refused here and the first screen has nothing to wait for.
-        server.api.answer("overview", {"run": next(iter(runs.folders))})
+        server.api.prepare()
         threading.Thread(target=server.serve_forever, args=[0.1], daemon=True).start()
         try:
             yield f"http://127.0.0.1:{server.server_address[1]}/"
         finally:
+            server.is_stopping = True
             server.shutdown()
             for _ in range(_QUESTIONS_AT_ONCE):  # DuckDB must not be closed under a query.
                 server.turns.acquire()
@@ -79,6 +79,7 @@ class _Server(socketserver.ThreadingTCPServer):
     """Not http.server's own, which looks the machine's name up as it starts."""
 
     api: Api
+    is_stopping = False
     daemon_threads = True
     allow_reuse_address = os.name != "nt"  # There it would let two servers share a port.
     request_queue_size = 64
@@ -100,7 +101,9 @@ class _Handler(BaseHTTPRequestHandler):
 
     def do_GET(self) -> None:
         path, _, query = self.path.partition("?")
-        if not _OWN_HOST.fullmatch(",".join(self.headers.get_all("Host", ()))):
+        if self.server.is_stopping:  # A browser keeps its connections open.
+            self._refuse(HTTPStatus.SERVICE_UNAVAILABLE, "The viewer has stopped.")
+        elif not _OWN_HOST.fullmatch(",".join(self.headers.get_all("Host", ()))):
             self._refuse(HTTPStatus.FORBIDDEN, "The viewer answers only as 127.0.0.1 or localhost.")
         elif file := _FILES.get(path):
             self._send(HTTPStatus.OK, _TYPES[file.suffix], file.read_bytes())

@@ -5,82 +5,81 @@ from pathlib import Path
 
 from evalmill.aggregate.parts import list_parts
 from evalmill.aggregate.reports.rows import why
-from evalmill.aggregate.sql import Connection, literal, source
-from evalmill.aggregate.viewer.cells import INPUT, PREVIEW_LENGTH, Row, preview, select, worded
+from evalmill.aggregate.sql import Connection, source
+from evalmill.aggregate.viewer.cells import (
+    INPUT,
+    PLACE,
+    PLACED,
+    PREVIEW_LENGTH,
+    Row,
+    listed,
+    preview,
+    select,
+    worded,
+)
 from evalmill.aggregate.viewer.questions import PAGE_ROWS, OfRows, paging
-from evalmill.aggregate.viewer.runs import stamp
+from evalmill.aggregate.viewer.search import Searches
 from evalmill.errors import UsageError
 
-_KEYS = ("variant", "task_id", "repeat")
-_SHORT = f"{', '.join(_KEYS)}, status, category, error_kind, score, latency_s, cost_usd, output_tokens"
-_SEARCHED = ("task_id", "input", "output", "expected", "category", "metadata", "error_kind", "error_message")
-_PLACE = "(file_index::BIGINT << 32) + file_row_number"
-
-# Digits count as numbers, so that task-9 comes before task-10.
-_ORDERS = {
-    "task_id": ["rtrim(task_id, '0123456789')", "length(task_id)", "task_id", "variant", "repeat"],
-}
+# Final digits count as a number, so that task-9 comes before task-10.
+_BY_TASK = ("rtrim(task_id, '0123456789')", "length(task_id)", "task_id", "variant", "repeat")
 
 
 class TaskTable:
-    """Keeps the rows that the latest search found, so that sorting and paging them reads no text again."""
-
     def __init__(self, db: Connection) -> None:
         self._db = db
+        self._searches = Searches(db)
         self._one_at_a_time = threading.Lock()
-        self._searched: tuple[Path, str, str] | None = None
 
     def page(self, folder: Path, asked: OfRows) -> Row:
+        """While `searched` is under 1, the rows are those found so far, and asking again goes on."""
         if not list_parts(folder, "results"):
-            return {**paging(0, 1), "rows": []}
+            return {**paging(0, 1), "searched": 1, "rows": []}
         with self._one_at_a_time:
-            now, results = stamp(folder), source(folder, "results")
-            rows = f"(SELECT {_SHORT}, {_PLACE} AS place FROM {results})"
-            if asked.search:
-                rows = self._search(results, (folder, now, asked.search))
-            chosen = f"FROM {rows} WHERE {' AND '.join(asked.conditions())}"
+            search = self._searches.of(folder, asked.search) if asked.search else None
+            searched = search.advance() if search else 1
+            results = source(folder, "results")
+            table = search.table if search else f"(SELECT {PLACED} FROM {results})"
+            chosen = f"FROM {table} WHERE {' AND '.join(asked.conditions())}"
             [(total,)] = self._db.execute(f"SELECT count(*) {chosen}").fetchall()
             pages = paging(total, asked.page)
-            listed = select(
-                self._db, f"{chosen} ORDER BY {_order(asked)} LIMIT {PAGE_ROWS} OFFSET {pages['start']}"
-            )
-            return {**pages, "rows": self._with_text(results, listed, asked.search) if listed else []}
+            rows = self._slice(chosen, asked, pages["start"], total)
+            shown = self._with_text(results, rows, asked.search) if rows else []
+        return {**pages, "searched": searched, "rows": shown}
 
-    def _search(self, results: str, key: tuple[Path, str, str]) -> str:
-        if key != self._searched:
-            holds = f"regexp_matches({{}}, {literal(key[-1])}, 'il')".split("{}", 1)
-            tests = [column.join(holds) for column in _SEARCHED]
-            tests.append(f"list_bool_or([{'s.reason'.join(holds)} FOR s IN scores])")
-            self._db.execute(f"""
-                CREATE OR REPLACE TEMP TABLE found AS
-                SELECT {_SHORT}, {_PLACE} AS place FROM {results} WHERE {" OR ".join(tests)}
-            """)
-            self._searched = key
-        return "found"
+    def _slice(self, chosen: str, asked: OfRows, start: int, total: int) -> list[Row]:
+        # Skipped rows have to be sorted too, so a late page is counted from the end.
+        end = min(total, start + PAGE_ROWS)
+        backwards = total - end < start
+        window = f"LIMIT {end - start} OFFSET {total - end if backwards else start}"
+        rows = select(self._db, f"{chosen} ORDER BY {_order(asked, backwards)} {window}")
+        return rows[::-1] if backwards else rows
 
-    def _with_text(self, results: str, listed: list[Row], search: str) -> list[Row]:
-        places = [row["place"] for row in listed]
+    def _with_text(self, results: str, rows: list[Row], search: str) -> list[Row]:
+        places = [row["place"] for row in rows]
         query = f"""
-            SELECT {", ".join(_KEYS)}, {preview(INPUT, search)} AS input, {preview("output", search)} AS output,
-                {preview("expected")} AS expected, error_message, scores
+            SELECT variant, task_id, repeat, error_message, scores,
+                {preview(INPUT, search)} AS input, {preview("output", search)} AS output
             FROM {results}
-            WHERE file_index IN ({", ".join(str(place >> 32) for place in places)})
-                AND {_PLACE} IN ({", ".join(map(str, places))})
+            WHERE file_index IN ({listed(place >> 32 for place in places)})
+                AND {PLACE} IN ({listed(places)})
         """
         texts = {_key(row): row for row in select(self._db, query)}
-        if any(_key(row) not in texts for row in listed):
+        if any(_key(row) not in texts for row in rows):
             raise UsageError("The run's rows moved as they were read. Reload the page.")
-        return [_shown(row | texts[_key(row)]) for row in listed]
+        return [_shown(row | texts[_key(row)]) for row in rows]
 
 
-def _order(asked: OfRows) -> str:
-    direction = "DESC" if asked.descending else "ASC"
-    terms = _ORDERS.get(asked.sort, [asked.sort])
-    return ", ".join([*(f"{term} {direction} NULLS LAST" for term in terms), "place"])
+def _order(asked: OfRows, backwards: bool) -> str:
+    direction = (
+        f"{'ASC' if asked.descending == backwards else 'DESC'} NULLS {'FIRST' if backwards else 'LAST'}"
+    )
+    terms = _BY_TASK if asked.sort == "task_id" else [asked.sort]
+    return ", ".join([*(f"{term} {direction}" for term in terms), "place DESC" if backwards else "place"])
 
 
 def _key(row: Row) -> tuple[object, ...]:
-    return tuple(row[name] for name in _KEYS)
+    return row["variant"], row["task_id"], row["repeat"]
 
 
 def _shown(row: Row) -> Row:

@@ -1,3 +1,4 @@
+import os
 import signal
 import sys
 import threading
@@ -31,8 +32,13 @@ def command(runs: tuple[str, ...], port: int | None, no_browser: bool) -> None:
             signal.signal(number, lambda *_: stop.set())
         print(url, flush=True)
         say("The viewer is open to this machine only. Ctrl-C stops it.")
-        if sys.stdout.isatty() and not no_browser:
+        if sys.stdout.isatty() and _has_a_screen() and not no_browser:
             # Some browsers' commands return only when the window is closed.
             threading.Thread(target=webbrowser.open, args=[url], daemon=True).start()
         while not stop.wait(0.2):  # A signal that lands in the server's thread does not end a wait.
             pass
+
+
+def _has_a_screen() -> bool:
+    """Without one, as over ssh, a text browser would take over the terminal."""
+    return sys.platform != "linux" or any(map(os.environ.get, ("DISPLAY", "WAYLAND_DISPLAY", "BROWSER")))

@@ -3,8 +3,8 @@
 import { fill, h } from "./dom.js";
 import { queryOf } from "./state.js";
 
-export async function ask(route, parameters = {}) {
-  const reply = await fetch(`api/${route}?${queryOf(parameters)}`);
+export async function ask(route, parameters = {}, signal = null) {
+  const reply = await fetch(`api/${route}?${queryOf(parameters)}`, { signal });
   const body = await reply.json();
   if (!reply.ok) throw new Error(body.error);
   return body;
@@ -36,9 +36,8 @@ export class Feed {
       this.data = null;
       this.container.setAttribute("aria-busy", "true");
     }
-    if (this.working) return;
-    if (this.#isCurrent()) this.#paint();
-    else this.working = this.#fetch();
+    this.#paint();
+    if (!this.#isCurrent()) this.working ??= this.#fetch();
   }
 
   #isCurrent() {
@@ -53,6 +52,7 @@ export class Feed {
       this.#asked = wish;
     } while (this.#asked.question !== this.#wish.question);
     this.working = null;
+    if (answer.searched < 1) this.#asked = { ...this.#asked, stamp: "partial" }; // Asking again goes on.
     this.container.setAttribute("aria-busy", "false");
     this.data = answer instanceof Error ? null : answer;
     if (answer instanceof Error) this.#complain(answer);
@@ -62,8 +62,9 @@ export class Feed {
   }
 
   #paint() {
+    if (!this.data) return;
     const key = JSON.stringify([this.data, this.#wish.question, this.#wish.look]);
-    if (!this.data || key === this.#shown) return;
+    if (key === this.#shown) return;
     this.#shown = key;
     fill(this.container, this.draw(this.data, this.#wish.parameters, this.#wish.look));
   }

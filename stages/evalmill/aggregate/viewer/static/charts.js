@@ -59,9 +59,10 @@ export function histogram(bars, link, isChosen) {
       pieces(bar, tallest).map(([status, y, height]) => svg(`rect.${status}`, { ...across, y, height })),
     );
   });
-  const every = Math.ceil(slots / (bars.at(-1).label.length > 6 ? 3 : 4));
+  const longest = Math.max(...bars.map((bar) => bar.label.length));
+  const every = [2, 5, 10].find((gap) => gap / slots > (longest + 2) / 32) ?? 10;
   const labels = bars.map((bar, at) => {
-    const fits = at % every === 0 && at / slots < 1 - bar.label.length / 36;
+    const fits = at % every === 0 && at / slots < 1 - bar.label.length / 32;
     return fits && svg("text", { x: percent((at + 0.06) / slots), y: HEIGHT + 15 }, bar.label);
   });
   const base = svg("line.rule", { x1: 0, x2: "100%", y1: HEIGHT + 0.5, y2: HEIGHT + 0.5 });

@@ -106,7 +106,7 @@ function changedTasks(data, asked, openTask) {
     h(
       "td.of-side",
       badge(status, tries > 1 ? `${passes}/${tries} passed` : status),
-      tools ? h("code", tools.join(" → ") || "(no tools)") : output,
+      tools ? h("code", tools.join(" → ") || "(no tools)") : h("span.said", output),
     );
   const line = ({ task_id, input, a, b }) => {
     const opening = { task: task_id, a_try: a.repeat || null, b_try: b.repeat || null };

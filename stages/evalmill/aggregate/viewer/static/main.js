@@ -9,6 +9,7 @@ import { runView } from "./run-view.js";
 import { onChange, state } from "./state.js";
 
 const POLL_MS = 1000;
+const PATIENCE_MS = 15_000;
 const REST_PER_WORK = 3; // Refreshing a large run must not take the machine from the run itself.
 
 const showRun = runView(draw);
@@ -31,7 +32,7 @@ function draw() {
 
 async function poll() {
   const began = performance.now();
-  const listed = await ask("runs").catch(() => null);
+  const listed = await ask("runs", {}, AbortSignal.timeout(PATIENCE_MS)).catch(() => null);
   isConnected = listed !== null;
   // Whatever failed during an outage is asked again after it.
   if (isConnected) runs = listed.map((run) => ({ ...run, stamp: `${run.stamp} ${outages}` }));

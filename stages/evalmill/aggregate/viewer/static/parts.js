@@ -58,7 +58,7 @@ export function taskRow(opening, name, isOpen, cells) {
   return h("tr", { onclick, "aria-current": isOpen && "true" }, cells(link));
 }
 
-export function pager({ total, start, page, pages, rows }, noun) {
+export function pager({ total, start, page, pages, rows, searched }, noun) {
   const turn = (label, sign, to) => {
     const onclick = () => go({ page: to === 1 ? null : to });
     const disabled = to < 1 || to > pages || to === page;
@@ -71,5 +71,8 @@ export function pager({ total, start, page, pages, rows }, noun) {
     turn("Next page", "›", page + 1),
     turn("Last page", "»", pages),
   ];
-  return h("div.pager", h("span.muted.total", { role: "status" }, range, counted(total, noun)), pages > 1 && buttons);
+  const words = [range, counted(total, noun), searched < 1 && [" so far. ", searching(searched)]];
+  return h("div.pager", h("span.muted.total", { role: "status" }, words), pages > 1 && buttons);
 }
+
+export const searching = (share) => h("span.flag.searching", `Searching, ${Math.floor(100 * share)}% read…`);

@@ -1,7 +1,7 @@
 // The task table and its filters.
 
 import { h, marked } from "./dom.js";
-import { badge, pager, segments, taskRow } from "./parts.js";
+import { badge, pager, searching, segments, taskRow } from "./parts.js";
 import { MEASURES, RANGE } from "./plots.js";
 import { cleared, filter, menu } from "./state.js";
 
@@ -29,6 +29,7 @@ export function filters(names, now) {
 
 export function table(data, asked, { several, repeated, categorized, open }) {
   if (!data.total) {
+    if (data.searched < 1) return h("p.empty", searching(data.searched));
     return h("p.empty", FILTERS.some((key) => asked[key] != null) ? "No result matches." : "No results yet.");
   }
   const text = (value) => marked(value, asked.search);
