@@ -87,7 +87,8 @@ CASES = [
 
 
 def write_cases(path: Path, count: int) -> Path:
-    prompts = (f"What is {a} + 7?".ljust(PROMPT_CHARACTERS, ".") for a in range(count))
+    # GRADE: keeps a model that is also the judge from answering with the very verdict it gives later.
+    prompts = (f"GRADE: What is {a} + 7?".ljust(PROMPT_CHARACTERS, ".") for a in range(count))
     path.write_text("".join(json.dumps({"input": text, "expected": "7"}) + "\n" for text in prompts))
     return path
 

@@ -3,7 +3,7 @@
 import asyncio
 import math
 import time
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from heapq import heappop, heappush
 from typing import TYPE_CHECKING
@@ -44,7 +44,7 @@ class Pacer:
         self.in_flight = self.sent = self.landed = self.refusals = 0
         self.mirrors: dict[str, Mirror] = {}
         self.prober = Prober()
-        self.held: Counter[str] = Counter()
+        self.held: dict[str, float] = defaultdict(float)
         """Seconds for which calls waited, by what held them."""
         self.latency = math.inf
         """Of the latest answer."""
@@ -112,7 +112,7 @@ class Pacer:
         if ticket.others > self.prober.busiest:
             self.prober.busiest = ticket.others
         if self.in_flight + 1 > self._ramp.height:
-            self._ramp.answered()
+            self._ramp.answered(ticket.latency, is_blind=not self.mirrors)
         self.latency = ticket.latency
         used = 0.0
         if self.ceiling:

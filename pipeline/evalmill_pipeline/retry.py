@@ -109,6 +109,6 @@ class Outage:
     def _all_fail(self) -> bool:
         if len(self._witnesses) < _WITNESSES:
             return False
-        numbers, calls = zip(*self._witnesses, strict=True)
+        numbers, calls = [number for number, _ in self._witnesses], [call for _, call in self._witnesses]
         # Failures come back sooner than answers, so the calls between them must have failed too.
         return min(numbers) > self.newest_answer and max(calls) - min(calls) < _WITNESSES + 4

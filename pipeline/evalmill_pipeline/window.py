@@ -4,8 +4,8 @@ import math
 
 from evalmill_pipeline.tickets import Ticket
 
-_SCOUT_GAPS = (1.25, 1.03)
-"""Seconds between the first requests, while none is answered. Even 60 a minute allows these."""
+_SCOUT_GAPS = (1.25, 1.03, 0.12)
+"""Seconds between the first requests, while none is answered. Even 60 a minute allows the first two."""
 _GENTLE, _STEEP = (25, 5), (500, 100)
 """Calls added a second, and more for each one in flight."""
 _HEADROOM = 3
@@ -18,6 +18,7 @@ class Ramp:
 
     def __init__(self, *, scout: bool, steep: bool) -> None:
         self.height = 0.0
+        self._growth: float
         self._base, self._growth = _STEEP if steep else _GENTLE
         self._eager_until = 64
         self._gaps = list(_SCOUT_GAPS) if scout else []
@@ -38,13 +39,16 @@ class Ramp:
         self._gaps.clear()
         self._next = min(self._next, now + 1 / self._base)
 
-    def answered(self) -> None:
-        """Quick replies need no waiting for: each one at full height raises it, until the first refusal."""
-        if self.height < self._eager_until:
+    def answered(self, latency: float, *, is_blind: bool) -> None:
+        """A call has come back at full height."""
+        if self._base == _GENTLE[0]:
+            # With quick replies each call in flight is many a second, and all would hit an unseen limit.
+            self._growth = min(_GENTLE[1], max(1, 20 * latency)) if is_blind else _GENTLE[1]
+        if self.height < (self._eager_until if latency < 0.01 else self._eager_until / 4):
             self.height += 0.5
 
     def slow_down(self, height: float) -> None:
-        self._base, self._growth = _GENTLE
+        self._base, self._growth = _GENTLE[0], min(self._growth, _GENTLE[1])
         self._eager_until = 0
         self.height = math.floor(min(self.height, height))
 
@@ -58,7 +62,7 @@ class QueueWatch:
 
     def __init__(self, timeout: float) -> None:
         self._timeout = timeout
-        self.limit = max(8.0, min(timeout / 4, 150))
+        self.limit = max(8.0, min(timeout / 2, 300))
         self.quickest = math.inf
         self._round_ends = 0
         self._proved = self._crowd = 0.0
@@ -73,7 +77,7 @@ class QueueWatch:
                 )
             self._round_quickest = latency
             self.quickest = min(self.quickest, latency)
-        proved = crowd - (landed - ticket.landed)
+        proved: float = crowd - (landed - ticket.landed)
         by_speed = crowd * (self.quickest + _HARMLESS_QUEUE) / (latency + _HARMLESS_QUEUE)
         if by_speed > proved:
             proved = by_speed

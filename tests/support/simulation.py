@@ -3,9 +3,14 @@
 import asyncio
 import random
 import selectors
+from contextlib import suppress
 from dataclasses import dataclass, field
 
-from evalmill_pipeline.tickets import Reading
+from evalmill.errors import Halted, Trouble
+from evalmill.models import Models
+from evalmill.models.channel import Request
+from evalmill.models.faults import sort_status
+from evalmill.settings.limits import LimitSettings
 
 
 class _Clock(selectors.DefaultSelector):
@@ -13,7 +18,7 @@ class _Clock(selectors.DefaultSelector):
 
     def select(self, timeout=None):
         assert timeout is not None, "every task is waiting for ever"
-        self.now += timeout
+        self.now += max(timeout, 1e-7)  # a real clock never stands still, and aiolimiter counts on that
         return []
 
 
@@ -53,6 +58,8 @@ class Server:
     latency: float = 0.05
     spread: float = 0.5
     headers: str | None = "openai"
+    """`openai`, `anthropic`, `retry-after` for that alone, or None."""
+    refusal_headers: dict = field(default_factory=dict)
     lag: float = 0.002
     """Mean seconds each way on the wire."""
     seed: int = 0
@@ -66,34 +73,42 @@ class Server:
         self.random = random.Random(self.seed)
         self.buckets = None
 
-    async def serve(self, tokens):
-        """Whether it was answered, the readings, and the Retry-After."""
+    async def attempt(self, request):
         await asyncio.sleep(self.random.expovariate(1 / self.lag))
-        if self.buckets is None:
-            limits = {"requests": self.rpm, "tokens": self.tpm}
-            self.buckets = {name: Bucket(limit, self.burst) for name, limit in limits.items() if limit}
-        price = {"requests": 1, "tokens": tokens}
-        wait = max((bucket.wait_for(price[name]) for name, bucket in self.buckets.items()), default=0)
-        readings = []
-        for name, bucket in self.buckets.items():
-            bucket.level -= 0 if wait else price[name]
-            full_in = round((bucket.size - bucket.level) / bucket.rate - 0.0005, 3)
-            remaining = max(0, int(bucket.level))
-            if self.headers in ("openai", "anthropic"):
-                readings.append(
-                    Reading(name, bucket.per_minute, remaining, full_in if self.headers == "openai" else None)
-                )
+        wait, headers = self._charge({"requests": 1, "tokens": request.tokens})
         answered = not wait and self.in_flight < self.slots
         if answered:
             seconds = self.latency * self.random.lognormvariate(0, self.spread)
-            self.admitted.append((now(), tokens, seconds))
+            self.admitted.append((now(), request.tokens, seconds))
             self.in_flight += 1
             self.peak = max(self.peak, self.in_flight)
             await asyncio.sleep(seconds)
             self.in_flight -= 1
         self.refused += not answered
         await asyncio.sleep(self.random.expovariate(1 / self.lag))
-        return answered, readings, int(wait) + 1 if wait and self.headers else None
+        if not answered:
+            raise sort_status(429, "Rate limit reached.", headers | self.refusal_headers)
+        request.headers = headers
+
+    def _charge(self, price):
+        if self.buckets is None:
+            limits = {"requests": self.rpm, "tokens": self.tpm}
+            self.buckets = {name: Bucket(limit, self.burst) for name, limit in limits.items() if limit}
+        wait = max((bucket.wait_for(price[name]) for name, bucket in self.buckets.items()), default=0)
+        headers = {"retry-after": str(int(wait) + 1)} if wait and self.headers else {}
+        for name, bucket in self.buckets.items():
+            bucket.level -= 0 if wait else price[name]
+            fields = {"limit": str(bucket.per_minute), "remaining": str(max(0, int(bucket.level)))}
+            if self.headers == "openai":
+                fields["reset"] = f"{int((bucket.size - bucket.level) / bucket.rate * 1000)}ms"
+                headers |= {f"x-ratelimit-{field}-{name}": value for field, value in fields.items()}
+            elif self.headers == "anthropic":
+                headers |= {f"anthropic-ratelimit-{name}-{field}": value for field, value in fields.items()}
+        return wait, headers
+
+    @property
+    def share_refused(self):
+        return self.refused / (self.refused + len(self.admitted))
 
     def used(self, start, end):
         """The share of the tightest limit that was used, a full bucket at the start included."""
@@ -105,3 +120,55 @@ class Server:
         if self.tpm:
             shares.append(sum(call[1] for call in calls) / (self.tpm / 60 * (span + self.burst)))
         return max(shares)
+
+
+class Sized(Request):
+    def __init__(self, tokens=100, role="agent"):
+        super().__init__(role)
+        self.tokens = tokens
+
+    def amount(self, quota):
+        return 1 if quota == "requests" else self.tokens
+
+
+def virtual_models(**settings):
+    return Models(LimitSettings(**settings), clock=now)
+
+
+async def keep_busy(models, server, seconds, size=lambda: 100):
+    """Offer as many calls as a stage would for this long. Returns the share of the quota used."""
+    channel, start, workers = models.channel("server"), now(), set()
+
+    async def work():
+        with suppress(Halted):
+            while len(workers) <= channel.width():
+                await channel.run(server.attempt, Sized(size()))
+        workers.discard(asyncio.current_task())
+
+    while now() - start < seconds:
+        workers.update(asyncio.create_task(work()) for _ in range(channel.width() - len(workers)))
+        await asyncio.sleep(0.1)
+    assert not models.halted
+    for worker in workers:
+        worker.cancel()
+    return server.used(start, now())
+
+
+async def run_tasks(channel, attempt, count):
+    """Make `count` calls, no more under way than the channel asks for. Returns each one's result or trouble."""
+    outcomes, todo, workers = {}, iter(range(count)), set()
+
+    async def work():
+        while len(workers) <= channel.width() and (task := next(todo, None)) is not None:
+            request = Sized()
+            request.task = task
+            try:
+                outcomes[task] = await channel.run(attempt, request)
+            except Trouble as trouble:
+                outcomes[task] = trouble
+        workers.discard(asyncio.current_task())
+
+    while len(outcomes) < count:
+        workers.update(asyncio.create_task(work()) for _ in range(channel.width() - len(workers)))
+        await asyncio.sleep(0.1)
+    return outcomes

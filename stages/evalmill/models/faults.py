@@ -44,6 +44,13 @@ class Throttled(Passing):
     headers: Mapping[str, str] = NO_HEADERS
 
 
+class Escape(BaseException):
+    """Carries trouble past litellm's handlers, which would rewrite it, slowly, and sometimes retry."""
+
+    def __init__(self, trouble: Trouble) -> None:
+        self.trouble = trouble
+
+
 def _any_of(*patterns: str) -> re.Pattern[str]:
     return re.compile("|".join(patterns), re.I)
 

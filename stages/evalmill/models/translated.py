@@ -2,7 +2,8 @@
 
 import asyncio
 import os
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from functools import cache
 from typing import TYPE_CHECKING, Any
 
@@ -10,7 +11,7 @@ import orjson
 
 from evalmill.errors import Halted, Rejected, Trouble, UsageError, did_you_mean
 from evalmill.jsonio import encode, plain
-from evalmill.models.faults import Passing, Unreachable, excerpt, sort_status
+from evalmill.models.faults import Escape, Passing, Unreachable, excerpt, sort_status
 from evalmill.models.http import timed_out
 from evalmill.models.replies import BROKEN
 from evalmill.models.transport import Transport
@@ -44,6 +45,17 @@ def _litellm() -> Any:
 
     litellm.suppress_debug_info = True
     return litellm
+
+
+@contextmanager
+def _unlogged() -> Iterator[None]:
+    """Keep a call from litellm's logging, which costs CPU, outlives the event loop and feeds callbacks."""
+    flag = _litellm().utils.is_internal_call
+    token = flag.set(True)
+    try:
+        yield
+    finally:
+        flag.reset(token)
 
 
 class Translated(Transport):
@@ -93,6 +105,8 @@ class Translated(Transport):
             self._options["api_base"] = self.url
             if self.provider.needs_key:
                 self._options["api_key"] = self.key or "none"  # litellm insists on one
+        if self.prefix not in _ON_OUR_POOL and self.prefix in _litellm().openai_compatible_providers:
+            self._options["allowed_openai_params"] = ["max_retries"]  # else some drop it, and retry unseen
         if self.prefix in _ON_OUR_POOL:
             self._wire = Wire(self.http, self.secrets)
             self._options["client"] = self._wire.client
@@ -110,24 +124,26 @@ class Translated(Transport):
                 response = await self._complete(orjson.loads(body))  # a copy, since litellm edits it
         except TimeoutError:
             raise timed_out(self.http.timeout) from None
+        except Escape as escape:
+            raise escape.trouble from None
         except Exception as error:
-            if exchange and exchange.trouble:
-                raise exchange.trouble from None
             if exchange and exchange.headers is not None:
                 raise Passing("bad_reply", f"The reply holds no answer: {exchange.shown()}") from None
             raise self._sort(error) from None
         data = plain(response.model_dump(include={"choices", "usage", "service_tier"}, warnings=False))
         for choice in data["choices"]:  # litellm reports an unknown reason as a normal stop
-            if choice["finish_reason"] == "stop":
-                native = (choice.get("provider_specific_fields") or {}).get("native_finish_reason")
-                choice["finish_reason"] = native if str(native).lower() in BROKEN else "stop"
+            native = (choice.get("provider_specific_fields") or {}).get("native_finish_reason")
+            native = native or (exchange and exchange.stop_reason())
+            if str(native).lower() in BROKEN:
+                choice["finish_reason"] = native
         if exchange and exchange.headers is not None:
             return data, exchange.headers
         raw = response._hidden_params.get("additional_headers") or {}
         return data, {name.removeprefix(_RAW): str(raw[name]) for name in raw if name.startswith(_RAW)}
 
     async def _complete(self, request: dict[str, Any]) -> Any:
-        return await _litellm().acompletion(**(request | self._options))
+        with _unlogged():
+            return await _litellm().acompletion(**(request | self._options))
 
     def _sort(self, error: BaseException) -> Trouble:
         """Find what was on the wire, since litellm's own statuses and classes lose it."""
@@ -153,12 +169,6 @@ class Translated(Transport):
             headers = getattr(error, "litellm_response_headers", None) or {}
             return sort_status(status, str(error), headers, self.secrets)
         return Passing("connection", text)
-
-    async def close(self) -> None:
-        if hasattr(self, "_options"):
-            from litellm.litellm_core_utils.logging_worker import GLOBAL_LOGGING_WORKER
-
-            await GLOBAL_LOGGING_WORKER.stop()
 
 
 def _is_real(error: BaseException, response: Any) -> bool:

@@ -72,5 +72,5 @@ class Transport(ABC):
     async def send(self, body: bytes) -> tuple[Any, Mapping[str, str]]:
         """The chat completion and the response's headers."""
 
-    @abstractmethod
-    async def close(self) -> None: ...
+    async def close(self) -> None:  # noqa: B027
+        """Stop whatever `open` started."""

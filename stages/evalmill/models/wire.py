@@ -1,5 +1,6 @@
 """Carries litellm's requests on our HTTP pool, so that limits, redirects and errors work as on the direct path."""
 
+import re
 from collections.abc import Awaitable, Callable, Iterable, Mapping
 from contextlib import suppress
 from contextvars import ContextVar
@@ -8,21 +9,26 @@ import httpx
 from litellm.llms.custom_httpx.http_handler import AsyncHTTPHandler
 
 from evalmill.errors import Trouble
-from evalmill.models.faults import excerpt
+from evalmill.models.faults import Escape, excerpt
 from evalmill.models.http import Http, check_status
 
+_STOP_REASON = re.compile(rb'"stop_reason"\s*:\s*"(\w+)"')
 _NOT_FORWARDED = ("host", "content-length", "accept-encoding", "connection")
 
 
 class Exchange:
     """What one attempt really met, before litellm rewrote it."""
 
-    trouble: Trouble | None = None
     headers: Mapping[str, str] | None = None
     content = b""
 
     def __init__(self, secrets: Iterable[str]) -> None:
         self.secrets = secrets
+
+    def stop_reason(self) -> str | None:
+        """Anthropic's own, as it was sent."""
+        found = _STOP_REASON.search(self.content)
+        return found[1].decode() if found else None
 
     def shown(self) -> str:
         return excerpt(self.content.decode(errors="replace"), self.secrets)
@@ -45,15 +51,13 @@ class Wire(httpx.AsyncBaseTransport):
     async def rehearse(self, call: Callable[[], Awaitable[object]]) -> None:
         """Make a call that is stopped short of the network, so that litellm's late imports delay no real one."""
         _exchange.set(None)
-        with suppress(Exception):
+        with suppress(Exception, Escape):
             await call()
 
     async def handle_async_request(self, request: httpx.Request) -> httpx.Response:
         exchange = _exchange.get()
         if exchange is None:
-            raise RuntimeError("This is a rehearsal.")
-        if exchange.trouble:  # litellm tries again by itself after some errors
-            raise exchange.trouble
+            raise Escape(Trouble("rehearsal", ""))
         headers = {name: value for name, value in request.headers.items() if name not in _NOT_FORWARDED}
         try:
             response, content = await self._http.send(
@@ -61,7 +65,6 @@ class Wire(httpx.AsyncBaseTransport):
             )
             check_status(response, content, self._secrets)
         except Trouble as trouble:
-            exchange.trouble = trouble
-            raise
+            raise Escape(trouble) from None
         exchange.headers, exchange.content = response.headers, content
         return httpx.Response(200, headers={"content-type": "application/json"}, content=content)
