@@ -282,3 +282,16 @@ def test_flipped_tasks_are_shown_by_a_try_that_tells_the_story(view):
     assert client.ask("changes", **PAIR, search="T0")["rows"] == flipped[:1]
     [changed] = client.ask("changes", **PAIR, change="tools")["rows"]
     assert (changed["a"]["tools"], changed["b"]["tools"]) == ([], ["find"])
+
+
+def test_a_comparison_with_a_run_that_has_no_rows_yet(view):
+    client = view(write_run("a", rows("PF")), write_run("b", [], total=2))
+    found = client.ask("comparison", **PAIR)
+    assert (found["paired"], found["interval"], found["verdict"]["tone"]) == (0, None, "warning")
+    assert client.ask("changes", **PAIR)["rows"] == []
+
+
+def test_a_list_of_messages_is_previewed_by_its_last(view):
+    chat = json.dumps([{"role": "system", "content": "Be brief."}, {"role": "user", "content": "Why?"}])
+    listed = view(write_run("run", [row(0, input=chat), row(1, input='[{"cut')])).ask("rows", run="run")
+    assert [each["input"] for each in listed["rows"]] == ["Why?", '[{"cut']

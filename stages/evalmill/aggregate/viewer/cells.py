@@ -1,5 +1,6 @@
 """Rows and figures as the page shows them. Figures are worded here, as they are in every report."""
 
+from collections import defaultdict
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -43,6 +44,20 @@ def select(db: Connection, query: str) -> list[Row]:
 
 def listed(numbers: Iterable[int]) -> str:
     return ", ".join(map(str, numbers))
+
+
+def read_at(db: Connection, results: str, columns: str, places: Iterable[int]) -> list[Row]:
+    """These rows of the results. Given a range in each part, DuckDB leaves the other pages compressed."""
+    parts = defaultdict(list)
+    for place in places:
+        part, number = divmod(place, 1 << 32)
+        parts[part].append(number)
+    scans = [
+        f"""FROM {results} WHERE file_index = {part} AND list_contains([{listed(numbers)}], file_row_number)
+            AND file_row_number BETWEEN {min(numbers)} AND {max(numbers)}"""
+        for part, numbers in parts.items()
+    ]
+    return select(db, f"SELECT {columns} FROM ({' UNION ALL '.join(scans)})") if scans else []
 
 
 def worded(row: Row) -> Row:

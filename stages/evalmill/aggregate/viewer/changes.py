@@ -4,10 +4,9 @@ from collections import defaultdict
 
 from evalmill.aggregate import layout
 from evalmill.aggregate.comparison_page import comparison_page
-from evalmill.aggregate.pairing import rows_of
 from evalmill.aggregate.side import Side
-from evalmill.aggregate.sql import connect, literal
-from evalmill.aggregate.viewer.cells import INPUT, Row, page_data, preview, select
+from evalmill.aggregate.sql import connect, literal, source
+from evalmill.aggregate.viewer.cells import INPUT, PLACE, Row, page_data, preview, read_at, select
 from evalmill.aggregate.viewer.questions import PAGE_ROWS, OfChanges, paging
 
 
@@ -58,13 +57,18 @@ def changed_tasks(a: Side, b: Side, found: Row, asked: OfChanges) -> Row:
 def _tries(side: Side, ids: list[str]) -> dict[str, list[Row]]:
     tries: dict[str, list[Row]] = defaultdict(list)
     if ids:
+        results = source(side.folder, "results")
         query = f"""
-            SELECT task_id, repeat, status, {preview(INPUT)} AS input, {preview("output")} AS output
-            FROM {rows_of(side)} WHERE task_id IN ({", ".join(map(literal, ids))}) AND status <> 'error'
-            ORDER BY repeat
+            SELECT {PLACE} AS place FROM {results} WHERE task_id IN ({", ".join(map(literal, ids))})
+                AND variant = {literal(side.variant)} AND status <> 'error'
         """
+        columns = (
+            f"variant, task_id, repeat, status, {preview(INPUT)} AS input, {preview('output')} AS output"
+        )
         with connect() as db:
-            for row in select(db, query):
+            rows = read_at(db, results, columns, (row["place"] for row in select(db, query)))
+        for row in sorted(rows, key=lambda row: row["repeat"]):
+            if row["variant"] == side.variant:  # A resume may have moved the rows in between.
                 tries[row["task_id"]].append(row)
     return tries
 

@@ -8,12 +8,11 @@ from evalmill.aggregate.reports.rows import why
 from evalmill.aggregate.sql import Connection, source
 from evalmill.aggregate.viewer.cells import (
     INPUT,
-    PLACE,
     PLACED,
     PREVIEW_LENGTH,
     Row,
-    listed,
     preview,
+    read_at,
     select,
     worded,
 )
@@ -44,7 +43,7 @@ class TaskTable:
             [(total,)] = self._db.execute(f"SELECT count(*) {chosen}").fetchall()
             pages = paging(total, asked.page)
             rows = self._slice(chosen, asked, pages["start"], total)
-            shown = self._with_text(results, rows, asked.search) if rows else []
+            shown = self._with_text(results, rows, asked.search)
         return {**pages, "searched": searched, "rows": shown}
 
     def _slice(self, chosen: str, asked: OfRows, start: int, total: int) -> list[Row]:
@@ -56,15 +55,11 @@ class TaskTable:
         return rows[::-1] if backwards else rows
 
     def _with_text(self, results: str, rows: list[Row], search: str) -> list[Row]:
-        places = [row["place"] for row in rows]
-        query = f"""
-            SELECT variant, task_id, repeat, error_message, scores,
-                {preview(INPUT, search)} AS input, {preview("output", search)} AS output
-            FROM {results}
-            WHERE file_index IN ({listed(place >> 32 for place in places)})
-                AND {PLACE} IN ({listed(places)})
-        """
-        texts = {_key(row): row for row in select(self._db, query)}
+        previews = f"{preview(INPUT, search)} AS input, {preview('output', search)} AS output"
+        columns = f"variant, task_id, repeat, error_message, scores, {previews}"
+        texts = {
+            _key(row): row for row in read_at(self._db, results, columns, (row["place"] for row in rows))
+        }
         if any(_key(row) not in texts for row in rows):
             raise UsageError("The run's rows moved as they were read. Reload the page.")
         return [_shown(row | texts[_key(row)]) for row in rows]

@@ -55,7 +55,7 @@ function chosenSides(all, run, now) {
 
 function coverage(letter, summary, variant) {
   const figures = summary?.variants.find((each) => each.variant === variant);
-  return figures ? [[letter, figures, summary.stand_in]] : [];
+  return figures ? [[letter, figures, figures.stand_in || summary.stand_in_judge]] : [];
 }
 
 function pickers(all, sides, severalRuns) {
