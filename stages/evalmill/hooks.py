@@ -18,6 +18,8 @@ import anyio
 
 from evalmill.errors import Trouble, UsageError, did_you_mean
 
+_STUCK_AFTER_S = 2.0
+
 
 class Hook:
     """A plain callable, sync or async, that gets the arguments it names, as pytest fixtures do.
@@ -87,8 +89,15 @@ class OwnThread:
 
     def __init__(self) -> None:
         self._queue: SimpleQueue[Callable[[], Any] | None] | None = None
+        self._abandoned: Future[Any] | None = None
 
     async def run(self, call: Callable[[], Any], if_abandoned: Callable[[], Any] | None = None) -> Any:
+        if abandoned := self._abandoned:
+            with anyio.move_on_after(_STUCK_AFTER_S):
+                await asyncio.wrap_future(abandoned)
+            if self._abandoned is abandoned and not abandoned.done():
+                self.close()
+            self._abandoned = None
         if self._queue is None:
             self._queue = SimpleQueue()
             threading.Thread(target=self._serve, args=[self._queue], daemon=True).start()
@@ -100,7 +109,7 @@ class OwnThread:
             if if_abandoned:
                 queue.put(if_abandoned)
             if queue is self._queue and not outcome.cancel():
-                self.close()
+                self._abandoned = outcome
             raise
         if error:
             raise error

@@ -117,7 +117,7 @@ class Tools(Mapping[str, Tool]):
         """In parallel, except that stateful tools keep their order, so that a resume rebuilds the same state."""
         calls = {place: self._parsed(call) for place, call in enumerate(asked)}
         in_order = [place for place, call in calls.items() if self._is_stateful(self._tools.get(call.name))]
-        lanes = [[place] for place in calls.keys() - in_order] + [in_order] * bool(in_order)
+        lanes = [[place] for place in sorted(calls.keys() - in_order)] + [in_order] * bool(in_order)
         troubles: list[Trouble] = []
         traced: dict[int, ToolCall] = {}
 

@@ -15,7 +15,7 @@ import pytest
 from evalmill import Eval, Usage, UsageError, rejudge
 from evalmill.standin import Response
 from support.driving import wait_until
-from support.tool_use import always, asking, obedient, results, traced
+from support.tool_use import DownAfterTools, always, asking, obedient, results, traced
 
 MODEL = "openai/agent"
 EVENTS = []
@@ -126,23 +126,29 @@ def test_each_task_has_its_own_state_which_is_stored_for_a_rejudge(provider):
 
 
 def test_a_retry_rebuilds_the_state_without_paying_again(provider):
-    is_down = [True]
-
-    def script(request):
-        return (
-            Response(500)
-            if is_down[0] and request.body["messages"][-1]["role"] == "tool"
-            else obedient(request)
-        )
-
-    server = provider(script=script)
+    server = provider(script=(model := DownAfterTools()))
     evaluation = Eval([asking(("book", {"amount": 7}))], model=MODEL, environment=Ledger, checks=[always])
     assert evaluation.run("run", retries=0, max_outage=0.1).exit_code == 3
-    is_down[0], before = False, len(server.requests)
+    model.is_down, before = False, len(server.requests)
     assert evaluation.plan("run")["calls"]["agent"] == 1
     assert EVENTS == ["open", "close"]
     assert traced(evaluation.run("run"), "state")[0]["content"] == "[7]"
     assert len(server.requests) - before == 1
+
+
+def test_a_timeout_in_the_midst_of_a_tool_call_is_still_the_agents_failure():
+    class SlowLedger(Ledger):
+        def book(self, amount: int):
+            time.sleep(0.2)
+            return super().book(amount)
+
+    async def agent(ctx):
+        while True:
+            await ctx.tools.call("book", {"amount": 1})
+
+    run = Eval(cases(1), agent=agent, environment=SlowLedger, checks=[always], timeout=1.1).run("run")
+    assert (results(run)[0]["status"], results(run)[0]["error_kind"]) == ("failed", "timeout")
+    assert EVENTS == ["open", "close"]
 
 
 def test_no_more_are_open_than_the_cap():

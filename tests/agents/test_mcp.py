@@ -7,6 +7,7 @@ import signal
 import socket
 import subprocess
 import sys
+from contextlib import contextmanager
 from pathlib import Path
 
 import anyio
@@ -21,6 +22,7 @@ pytest.importorskip("mcp")
 MODEL = "openai/agent"
 SERVER = str(Path(__file__).parent.parent / "support" / "mcp_server.py")
 SECRET = "pass-4815162342"
+KEY = {"Authorization": f"Bearer {SECRET}"}
 
 
 def local(*args, **more):
@@ -119,6 +121,7 @@ def test_a_server_that_hangs_is_replaced_before_it_fails_other_tasks():
     assert (stalled["output"][:14], served["output"]) == ("Error: Timeout", "1")
 
 
+@pytest.mark.heavy
 def test_a_server_with_state_is_started_for_each_task_and_clashing_names_are_told_apart(provider):
     def add():
         return "mine"
@@ -147,7 +150,8 @@ def test_a_server_gets_its_own_secrets_only_and_none_reaches_the_disk(provider, 
     assert not re.search(f"{SECRET}|ghp_", on_disk(run))
 
 
-def test_a_server_over_http_with_a_key_and_an_outage(provider):
+@contextmanager
+def served(*args):
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
 
@@ -155,29 +159,46 @@ def test_a_server_over_http_with_a_key_and_an_outage(provider):
         with socket.socket() as probe:
             return probe.connect_ex(("127.0.0.1", port)) == 0
 
-    async def agent(task, ctx):
-        if task.id == "b":
-            Path("outage").touch()
-        return (await ctx.tools.call("add", {"a": 1, "b": 2})).text
-
-    cases, url = [{"id": name, "input": "Go"} for name in "ab"], f"http://127.0.0.1:{port}/mcp"
-    with subprocess.Popen([sys.executable, SERVER, "--port", str(port)]) as process:
+    with subprocess.Popen([sys.executable, SERVER, *args, "--port", str(port)]) as process:
         try:
             wait_until(is_listening)
-            configure(web={"url": url})
-            with pytest.raises(UsageError, match="'web' failed: HTTP 401"):
-                evaluation(cases, agent=agent).run("run")
-            configure(web={"type": "http", "url": url, "headers": {"Authorization": f"Bearer {SECRET}"}})
-            run = evaluation(cases, agent=agent, concurrency=1).run("run")
+            yield f"http://127.0.0.1:{port}"
         finally:
             process.kill()
+
+
+async def adder(task, ctx):
+    if task.id == "b":
+        Path("outage").touch()
+    return (await ctx.tools.call("add", {"a": 1, "b": 2})).text
+
+
+def test_a_server_over_http_with_a_key_and_an_outage():
+    cases = [{"id": name, "input": "Go"} for name in "ab"]
+    with served() as origin:
+        configure(web={"url": f"{origin}/mcp"})
+        with pytest.raises(UsageError, match="'web' failed: HTTP 401"):
+            evaluation(cases, agent=adder).run("run")
+        configure(web={"type": "http", "url": f"{origin}/mcp", "headers": KEY})
+        run = evaluation(cases, agent=adder, concurrency=1).run("run")
     assert [(row["output"], row["status"]) for row in results(run)] == [("3", "passed"), (None, "error")]
     assert "HTTP 503" in results(run)[1]["error_message"]
     assert SECRET not in on_disk(run)
+    with pytest.raises(UsageError, match=r"'web' failed: .*[cC]onnect"):
+        evaluation(cases, agent=adder).run("other")
 
 
 @pytest.mark.heavy
-@pytest.mark.parametrize("signals", [[signal.SIGINT], [signal.SIGINT] * 2, [signal.SIGKILL]], ids=str)
+def test_a_server_on_the_older_sse_transport():
+    with served("--sse") as origin:
+        configure(web={"type": "sse", "url": f"{origin}/sse", "headers": KEY})
+        assert results(evaluation([{"id": "a", "input": "Go"}], agent=adder).run("run"))[0]["output"] == "3"
+
+
+@pytest.mark.heavy
+@pytest.mark.parametrize(
+    "signals", [[signal.SIGINT], [signal.SIGINT] * 2, [signal.SIGKILL]], ids=["once", "twice", "killed"]
+)
 def test_a_stubborn_server_and_its_child_do_not_outlive_the_run(provider, signals):
     provider(script=obedient)
     Path("cases.json").write_text(json.dumps([asking(("silent", {}))]))

@@ -9,7 +9,7 @@ import pytest
 
 from evalmill import Eval, Fault, Tool, UsageError, rejudge
 from evalmill.standin import Response
-from support.tool_use import always, asking, obedient, results, traced, wants
+from support.tool_use import DownAfterTools, always, asking, obedient, results, traced, wants
 
 if TYPE_CHECKING:
     from evalmill import Context
@@ -146,22 +146,15 @@ def test_a_task_that_goes_from_call_to_call_still_times_out(provider):
 
 
 def test_a_retry_repeats_neither_a_model_call_nor_a_tool_call(provider):
-    charged, is_down = [], [True]
+    charged = []
 
     def charge():
         charged.append(1)
         return len(charged)
 
-    def script(request):
-        return (
-            Response(500)
-            if is_down[0] and request.body["messages"][-1]["role"] == "tool"
-            else obedient(request)
-        )
-
-    server = provider(script=script)
+    server = provider(script=(model := DownAfterTools()))
     assert run_tools([asking(("charge", {}))], [charge], retries=0, max_outage=0.1).exit_code == 3
-    is_down[0], before = False, len(server.requests)
+    model.is_down, before = False, len(server.requests)
     assert results(run_tools([asking(("charge", {}))], [charge]))[0]["output"] == "1"
     assert (len(charged), len(server.requests) - before) == (1, 1)
 

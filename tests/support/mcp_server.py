@@ -1,4 +1,4 @@
-"""An MCP server for tests, on the real SDK: `mcp_server.py [--stubborn] [--port N]`.
+"""An MCP server for tests, on the real SDK: `mcp_server.py [--stubborn] [--sse] [--port N]`.
 
 It notes its processes in pids/.
 """
@@ -81,7 +81,7 @@ def serve_http(port):
     import uvicorn
     from starlette.responses import PlainTextResponse
 
-    app = server.streamable_http_app()
+    app = server.sse_app() if "--sse" in sys.argv else server.streamable_http_app()
 
     async def guarded(scope, receive, send):
         if (

@@ -2,6 +2,8 @@
 
 import json
 
+from evalmill.standin import Response
+
 
 def wants(*calls):
     """An assistant message that asks for these (name, arguments) calls."""
@@ -29,6 +31,16 @@ def obedient(request):
         return wants(*json.loads(request.prompt))
     last_ask = max(place for place, message in enumerate(messages) if message["role"] == "assistant")
     return " | ".join(message["content"] for message in messages[last_ask + 1 :])
+
+
+class DownAfterTools:
+    """The obedient model, out of service for any request that holds a tool's result until it is mended."""
+
+    is_down = True
+
+    def __call__(self, request):
+        has_result = request.body["messages"][-1]["role"] == "tool"
+        return Response(500) if self.is_down and has_result else obedient(request)
 
 
 def asking(*calls, **fields):

@@ -44,6 +44,7 @@ class PythonAgent(Agent):
             "model": model,
             "version": settings.version,
             "seed": settings.seed,
+            **settings.tool_limits,
         }
         self.identity = {name: value for name, value in shaping.items() if value}
 

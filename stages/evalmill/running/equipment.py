@@ -77,13 +77,11 @@ class Equipment:
         )
 
     def _identity(self, tools: list[Tool]) -> dict[str, Any]:
-        settings, defaults = self._settings, Settings()
-        limits = {name: getattr(settings, name) for name in ("max_turns", "tool_timeout")}
         return _given(
             tools=tools and fingerprint([(tool.key, tool.stateful) for tool in tools]),
             environment=self._factory and source_fingerprint(self._maker),
             user=self.user and fingerprint(self.user.config),
-            **{name: value for name, value in limits.items() if value != getattr(defaults, name)},
+            **self._settings.tool_limits,
         )
 
     @asynccontextmanager

@@ -24,3 +24,9 @@ class ToolSettings:
     callbacks: tuple[Any, ...] = option(
         (), "Hears of run, task, stage and agent events.", "MODULE:ATTR", flag="callback", code=True
     )
+
+    @property
+    def tool_limits(self) -> dict[str, Any]:
+        """Those that shape an answer, where they are not the defaults."""
+        limits = {name: getattr(self, name) for name in ("max_turns", "tool_timeout")}
+        return {name: value for name, value in limits.items() if value != getattr(ToolSettings, name)}

@@ -174,9 +174,8 @@ class Environments:
             elif lease.scope.cancelled_caught:
                 lease.fault = Fault("environment", f"The environment had not opened after {timeout_s:g} s.")
         except (Exception, SystemExit) as error:
-            fault = ctx.blame(
-                error, "environment", "The environment"
-            )  # It may be a task of its own that broke.
+            # Where a task of its own broke while the agent worked, this also voids the answer.
+            fault = ctx.blame(error, "environment", "The environment")
             if lease.released.is_set():
                 self._warn(ctx, describe(error))
             elif not lease.ready.is_set():
