@@ -3,8 +3,9 @@
 from collections import defaultdict
 from pathlib import Path
 
+from evalmill.aggregate.figures import is_stand_in
 from evalmill.aggregate.layout import Data, dollars, number, percent, seconds, span
-from evalmill.aggregate.summary import STAND_IN, summarize
+from evalmill.aggregate.summary import summarize
 from evalmill.aggregate.summary_page import summary_page
 from evalmill.aggregate.viewer.cells import Row, page_data
 
@@ -19,7 +20,7 @@ def overview(folder: Path) -> Row:
         **page_data(summary_page(summary, most_groups=100), without=("Results", "By category")),
         "coverage": {key: sum(each[key] for each in variants) for key in _COVERAGE},
         "stand_in": summary["stand_in"],
-        "stand_in_judge": any(model.startswith(STAND_IN) for model in summary["judge"]["models"]),
+        "stand_in_judge": any(map(is_stand_in, summary["judge"]["models"])),
         "variants": [_variant(each) for each in variants],
         "causes": sorted({cause["kind"] for each in variants for cause in each["causes"]} - {None}),
         "repeated": any(len(each["pass_at_k"]) > 1 for each in variants),

@@ -5,6 +5,7 @@ from typing import Any
 
 import msgspec
 
+from evalmill.aggregate.figures import is_stand_in
 from evalmill.aggregate.pairing import rows_of
 from evalmill.aggregate.parts import list_parts
 from evalmill.aggregate.side import Side
@@ -38,6 +39,9 @@ def transcript(side: Side, task: str, repeat: int | None) -> Row:
     checks = [worded(score) | {"metrics": _indented(score["metrics"])} for score in result["scores"] or ()]
     return {
         "result": worded(result) | {"scores": checks, "metadata": _indented(result["metadata"])},
+        "stand_in": any(
+            map(is_stand_in, [side.variant, *(call["name"] or "" for call in kinds["model_call"])])
+        ),
         "tries": [{key: row[key] for key in ("variant", "repeat", "status")} for row in tries],
         "conversation": conversation(kinds["message"] or _bare_exchange(result), kinds["tool_call"]),
         "model_calls": [worded(call) for call in kinds["model_call"]],

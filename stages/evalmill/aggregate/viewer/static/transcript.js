@@ -10,9 +10,8 @@ const ROLES = ["system", "user", "assistant", "tool"];
 export function transcript(data, asked, side) {
   const { result } = data;
   const name = side ? `${asked.run} · ${result.variant}` : result.variant;
-  const isStandIn = [result.variant, ...data.model_calls.map((call) => call.name)].some((model) => model?.includes("standin/"));
   return [
-    h("h3", side && h("span.letter", side.toUpperCase()), badge(result.status), h("span", name), isStandIn && standIn()),
+    h("h3", side && h("span.letter", side.toUpperCase()), badge(result.status), h("span", name), data.stand_in && standIn()),
     tries(data, side),
     h("dl.facts", facts(figures(data))),
     (result.error_kind || result.error_message) && trouble(result),
