@@ -68,7 +68,7 @@ class Prober:
         self._event_size = self._event_busiest = 0
         self._was_trying = True
         self._next_try = (0.0, 0.0, 0)
-        self._patience = 5
+        self._hasty, self._patience = 0, 8
         self._deaf_until, self._unheard, self._heard = -math.inf, 0, 0
 
     def mark(self, now: float, admitted: int) -> None:
@@ -106,16 +106,18 @@ class Prober:
             event, self._earlier, self._event_size = refusal, self._belief, 1
             self._event_busiest, self.busiest = self.busiest, -1
             self._was_trying = self.slots == math.inf
+            if self._empty and (progress := refusal.ticket.admitted - self._empty[-1][1]) > 0:
+                self._hasty = self._hasty + 1 if progress < _CYCLE / 5 else max(0, self._hasty - 1)
         self._event = event
         self._adopt(self._weigh(event, self._earlier), event)
         self._empty.append((event.at, event.admitted))
         return 0
 
     def _adopt(self, belief: Belief, event: Refusal) -> None:
-        if belief.surprises >= self._patience:
+        if self._hasty >= self._patience:
             # Slowing down has not helped, so these refusals are not about our pace.
             self._deaf_until, self._unheard = event.at + _DEAF_SECONDS, 0
-            belief = belief._replace(pace=None)
+            belief, self._hasty = Belief(), self._patience
         self._belief, self.pace = belief, belief.pace
         self.slots = belief.level if belief.is_slots else math.inf
         soonest = max(_QUIET, 10 * (event.wait or 0) * bool(belief.agreeing))
@@ -164,7 +166,11 @@ class Prober:
             low, high = _USUAL_LEAST, max(high, _USUAL_LEAST)
         elif pace and not pace.was_surprised():
             low = max(low, min(pace.low, high))
-        if depth > before.depth:
+        if fruitless and pace:  # the pause backs off, so that the pace need not recover afterwards
+            low = max(low, min(pace.low, _USUAL_LEAST))
+        if not admitted:  # nothing has been learnt
+            high = 100 * low
+        elif fruitless or depth > before.depth:
             high = max(high, 1.25 * low)
         pause = min(_LONGEST_PAUSE, ((1 << min(fruitless, 20)) - 1) / low) if pace else 0
         pace = Pace(low, high, event, pause, self._event_size)
@@ -193,7 +199,7 @@ class Prober:
         self._heard = refusal.admitted
         if self._unheard >= 12:
             self._deaf_until, self._belief = -math.inf, Belief()
-            self._patience *= 2
+            self._hasty, self._patience = 0, 2 * self._patience
             self._forget(refusal.at - 1)
         return self._unheard < 12
 

@@ -17,7 +17,9 @@ pytestmark = pytest.mark.anyio
 
 DIRECT, TRANSLATED, ON_LITELLMS_POOL = "openai/agent", "anthropic/agent", "deepinfra/agent"
 on_our_pool = pytest.mark.parametrize("name", [DIRECT, TRANSLATED])
-on_all = pytest.mark.parametrize("name", [DIRECT, TRANSLATED, ON_LITELLMS_POOL])
+on_all = pytest.mark.parametrize(
+    "name", [DIRECT, TRANSLATED, pytest.param(ON_LITELLMS_POOL, marks=pytest.mark.heavy)]
+)
 
 
 @pytest.fixture
@@ -153,7 +155,7 @@ async def test_a_passing_fault_is_retried(serve, name, fault):
     assert (reply.text, reply.attempts, len(server.requests)) == ("The answer is 3.", 2, 2)
 
 
-@on_all
+@pytest.mark.parametrize("name", [DIRECT, TRANSLATED, ON_LITELLMS_POOL])
 async def test_three_attempts_are_exactly_three_requests(serve, name):
     server = serve(error(500, "server_error", "Oops"))
     with pytest.raises(Fault, match="HTTP 500: Oops") as caught:
@@ -200,6 +202,15 @@ async def test_a_silent_or_trickling_server_times_out(serve, name, fault):
     with pytest.raises(Fault) as caught:
         await ask(name, timeout=0.4, retries=0)
     assert caught.value.kind == "timeout"
+
+
+@on_our_pool
+@pytest.mark.parametrize("fault", [Response(drop=True), Response(cut=True), Response(hang=True)])
+async def test_a_request_that_arrived_is_never_taken_for_one_that_did_not(serve, name, fault):
+    serve(fault)
+    with pytest.raises(Fault) as caught:
+        await ask(name, timeout=0.3, retries=0)
+    assert caught.value.maybe_done
 
 
 @on_all

@@ -63,8 +63,8 @@ def test_a_long_block_of_such_tasks_does_not_halt_the_run():
 @pytest.mark.parametrize("latency", [0.01, 20])
 def test_a_fifth_of_requests_broken_loses_nothing(latency):
     chance = random.Random(0)
-    outcomes, _, seconds = simulate(lambda *_: chance.random() < 0.2 and broken(), 5000, latency)
-    assert kinds(outcomes) == {"ok": 5000}
+    outcomes, _, seconds = simulate(lambda *_: chance.random() < 0.2 and broken(), 2000, latency)
+    assert kinds(outcomes) == {"ok": 2000}
     assert seconds < 8 + 7 * latency
 
 

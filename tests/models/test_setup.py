@@ -11,7 +11,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from evalmill.errors import Halted, UsageError
+from evalmill.errors import Halted, Rejected, UsageError
 from evalmill.models import Models, qualify
 from evalmill.models.headers import read_quotas, retry_after
 from evalmill.settings.limits import LimitSettings
@@ -55,6 +55,7 @@ def test_names_are_qualified(name, provider, full):
         ("hosted_vllm/x", {}, "HOSTED_VLLM_BASE_URL"),
         ("ollama/x", {"n": 3}, "--repeats"),
         ("ollama/x", {"stream": True}, "stream"),
+        ("ollama/x", {"max_tokens": "many"}, "whole number"),
     ],
 )
 def test_what_cannot_work_is_refused_before_any_call(name, params, hint):
@@ -78,6 +79,13 @@ def test_a_parameter_that_would_be_refused_or_dropped_is_named(name, params, mon
     model.verify({"max_tokens": 5})
     with pytest.raises(UsageError, match=next(iter(params))):
         model.verify(params)
+
+
+def test_an_agents_request_for_a_stream_is_rejected_unsent(provider):
+    server = provider()
+    with pytest.raises(Rejected, match="stream"):
+        ask(request=ASKED | {"stream": True})
+    assert not server.requests
 
 
 def test_an_endpoint_holds_no_secret(monkeypatch):

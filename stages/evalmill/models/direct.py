@@ -77,7 +77,7 @@ class Direct(Transport):
             raise self._bad_url() from None
 
     def pack(self, request: dict[str, Any]) -> bytes:
-        payload = {"model": self.bare_name, **request}
+        payload = {**request, "model": self.bare_name}
         if self._renames_cap and "max_tokens" in payload:
             payload.setdefault("max_completion_tokens", payload.pop("max_tokens"))
         try:

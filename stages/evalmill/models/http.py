@@ -6,7 +6,7 @@ from contextlib import suppress
 from datetime import timedelta
 
 from pyreqwest.client import Client, ClientBuilder
-from pyreqwest.exceptions import BuilderError, ConnectError, ConnectTimeoutError, PyreqwestError
+from pyreqwest.exceptions import BuilderError, PyreqwestError
 from pyreqwest.http import Url
 from pyreqwest.response import Response
 
@@ -64,7 +64,8 @@ class Http:
         cause = excerpt(causes[-1]["message"] if causes else error.message)
         if isinstance(error, BuilderError):
             return Halted("bad_endpoint", f"No request can be made: {cause}")
-        if isinstance(error, ConnectError | ConnectTimeoutError):
+        # pyreqwest's Connect errors also cover a server that took the request and then fell silent.
+        if any("(Connect)" in each["message"] for each in causes or ()):
             return Unreachable("unreachable", f"No connection: {cause}")
         if isinstance(error, TimeoutError):
             return timed_out(self.timeout)

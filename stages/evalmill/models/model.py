@@ -17,9 +17,9 @@ from evalmill.models.tokens import Chat, Habits
 from evalmill.models.transport import Transport
 from evalmill.records import Reply, Role, Usage
 
+_CAPS = ("max_tokens", "max_completion_tokens")
 _OURS = {
     "model": "Name the model with --model.",
-    "messages": "They come from the cases.",
     "stream": "Replies are read whole.",
     "n": "Use --repeats for several tries.",
 }
@@ -57,9 +57,10 @@ class Model:
                 f"--max-cost cannot be kept, since {self.name} has no known price. "
                 f"Give it in USD per million tokens: --price {self.name}=INPUT,OUTPUT."
             )
-        for name, instead in _OURS.items():
-            if params.get(name) not in (None, False, 1 if name == "n" else None):
-                raise UsageError(f"The parameter {name!r} cannot be set. {instead}")
+        if "messages" in params:
+            raise UsageError("The parameter 'messages' cannot be set. They come from the cases.")
+        if complaint := _complaint(params):
+            raise UsageError(complaint)
         self.transport.check_params(params)
 
     def estimate(self, request: dict[str, Any]) -> Usage:
@@ -72,6 +73,8 @@ class Model:
     async def call(self, request: dict[str, Any], role: Role) -> Reply:
         """Send a request in OpenAI's chat form, without `model`. Raises Fault, Rejected or Halted."""
         channel = self._channel or await self._open()
+        if len(request) > 1 and (complaint := _complaint(request)):
+            raise Rejected("bad_request", complaint)
         chat = Chat(request, self.transport.pack(request), role, self._habits[role])
         ceiling = channel.pacer.ceiling
         if ceiling and chat.tokens_in > ceiling.per_minute:
@@ -119,3 +122,13 @@ class Model:
     async def close(self) -> None:
         self._channel = None
         await self.transport.close()
+
+
+def _complaint(params: dict[str, Any]) -> str | None:
+    """About a parameter under which a reply could not be read, or its cost bounded."""
+    for name, value in params.items():
+        if name in _OURS and value and not (name == "n" and value == 1):
+            return f"The parameter {name!r} cannot be set. {_OURS[name]}"
+        if name in _CAPS and value is not None and (type(value) is not int or value < 1):
+            return f"The parameter {name!r} must be a whole number above 0, not {value!r}."
+    return None
