@@ -98,7 +98,7 @@ def measure_run(page: Page, run: Path, other: Path, rare: str, common: str) -> d
     duckdb.sql(f"SELECT max(strlen(output)) FROM '{run}/results/*.parquet'").fetchall()
     times = {"floor: DuckDB reads every answer": time.monotonic() - start}
     start = time.monotonic()
-    with viewer(run, other) as url:
+    with viewer(run, other) as url, page:
         times["command prints its URL"] = time.monotonic() - start
         for name, action in actions(page, url, rare, common).items():
             if action:

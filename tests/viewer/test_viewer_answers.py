@@ -259,7 +259,7 @@ def test_a_real_run_shows_the_judges_reasoning(view, evalmill, sums):
     assert [each["content"] for each in shown["conversation"]] == ["What is 1 + 7?", "The answer is 8."]
     assert "passes every answer" in shown["result"]["scores"][0]["reason"]
     assert [each["repeat"] for each in shown["tries"]] == [0, 1]
-    assert shown["stand_in"] and client.ask("overview", run="run")["stand_in_judge"]
+    assert shown["stand_in"] and client.ask("overview", run="run")["variants"][0]["used_stand_in"]
     assert not client.ask("runs")[0]["unfinished"]
 
 

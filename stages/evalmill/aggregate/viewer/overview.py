@@ -20,7 +20,6 @@ def overview(folder: Path) -> Row:
         **page_data(summary_page(summary, most_groups=100), without=("Results", "By category")),
         "coverage": {key: sum(each[key] for each in variants) for key in _COVERAGE},
         "stand_in": summary["stand_in"],
-        "stand_in_judge": any(map(is_stand_in, summary["judge"]["models"])),
         "variants": [_variant(each) for each in variants],
         "causes": sorted({cause["kind"] for each in variants for cause in each["causes"]} - {None}),
         "repeated": any(len(each["pass_at_k"]) > 1 for each in variants),
@@ -39,6 +38,7 @@ def _rate(figures: Data) -> Row:
 
 
 def _variant(figures: Data) -> Row:
+    called = [model for role in figures["usage"].values() for model in role["models"]]
     facts = {
         "mean score": number(figures["mean_score"], ".3f"),
         "median latency": seconds(figures["latency_s"]["p50"]),
@@ -49,6 +49,7 @@ def _variant(figures: Data) -> Row:
         **_rate(figures),
         "bounds": span(figures["bounds"]) if figures["errors"] or figures["pending"] else None,
         "facts": facts,
+        "used_stand_in": figures["stand_in"] or any(map(is_stand_in, called)),
     }
 
 

@@ -55,7 +55,7 @@ function chosenSides(all, run, now) {
 
 function coverage(letter, summary, variant) {
   const figures = summary?.variants.find((each) => each.variant === variant);
-  return figures ? [[letter, figures, figures.stand_in || summary.stand_in_judge]] : [];
+  return figures ? [[letter, figures, figures.used_stand_in]] : [];
 }
 
 function pickers(all, sides, severalRuns) {
