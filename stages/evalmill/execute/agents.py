@@ -1,6 +1,5 @@
 """Choosing the agent, and the two that only hand over answers."""
 
-import dataclasses
 import re
 from typing import Any
 
@@ -55,6 +54,16 @@ def is_remote(settings: Settings) -> bool:
 
 def build_agents(settings: Settings, endpoints: dict[str, str]) -> list[Agent]:
     """One agent for each variant. `endpoints` has each model under test, by its full name."""
+    agents = _agents(settings, endpoints)
+    if settings.verbose:
+        from evalmill.execute.remote.verbose import show_turns
+
+        for agent in agents:
+            show_turns(agent)
+    return agents
+
+
+def _agents(settings: Settings, endpoints: dict[str, str]) -> list[Agent]:
     is_model = settings.adapter in AT_OPENAI or (settings.agent is None and not settings.adapter)
     if not is_model and (settings.system is not None or sampling_params(settings)):
         raise UsageError(
@@ -70,7 +79,7 @@ def build_agents(settings: Settings, endpoints: dict[str, str]) -> list[Agent]:
         else settings.agent
     )
     if has_execute(code):
-        return _remote_agents(dataclasses.replace(settings, agent=None), code, [*endpoints])
+        return _remote_agents(settings, code, [*endpoints])
     if settings.headers or settings.adapter_options:
         raise UsageError(
             "--header and --adapter-option apply to an agent behind a URL or an adapter. Remove them."
@@ -90,9 +99,9 @@ def build_agents(settings: Settings, endpoints: dict[str, str]) -> list[Agent]:
 
 
 def _remote_agents(settings: Settings, adapter: Any, models: list[str]) -> list[Agent]:
-    from evalmill.execute.remote.agent import RemoteAgent
+    from evalmill.execute.remote.agent import NamedAdapter, RemoteAgent
 
-    if settings.agent is not None and not is_url(settings.agent):
+    if settings.adapter and settings.agent is not None and not is_url(settings.agent):
         raise UsageError(
             "--adapter says how to talk to an agent's URL. Give --agent URL, or remove --adapter."
         )
@@ -107,5 +116,7 @@ def _remote_agents(settings: Settings, adapter: Any, models: list[str]) -> list[
         )
     elif settings.tools or settings.mcp_servers:
         raise UsageError("An agent behind an adapter has its own tools. Remove --tool and --mcp-servers.")
+    if not is_remote(settings):
+        return [NamedAdapter(settings, adapter)]
     variants: list[str | None] = [*models] or [None]
     return [RemoteAgent(settings, adapter, settings.agent or "", model) for model in variants]

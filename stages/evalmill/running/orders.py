@@ -6,11 +6,10 @@ from pathlib import Path
 from typing import Any
 
 import anyio
-from msgspec.structs import replace
 
 from evalmill.errors import UsageError
 from evalmill.execute.agents import RECORDED, is_remote
-from evalmill.execute.remote.names import NOTHING_TO_TEST
+from evalmill.execute.remote.names import NOTHING_TO_TEST, with_context
 from evalmill.hooks import search_first
 from evalmill.records import Task
 from evalmill.running.project import THE_AGENTS, apply_project, is_path, options_in, tidied, usual_sources
@@ -90,8 +89,7 @@ def _tasks(sources: list[Any], settings: Settings) -> Iterator[Task]:
 def _for_adapter(task: Task, settings: Settings) -> Task:
     if not (task.route or settings.agent or settings.adapter):
         raise UsageError(NOTHING_TO_TEST)
-    context = task.metadata.get("context")
-    return replace(task, context=context) if isinstance(context, dict) and not task.context else task
+    return with_context(task)
 
 
 def _saved_tasks(

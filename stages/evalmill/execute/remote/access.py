@@ -17,7 +17,7 @@ _URL = re.compile(
     r"(?P<scheme>[^/?]*://)?(?:(?P<user>[^/?]*)@)?(?P<host>[^/?]*)(?P<path>[^?]*)(?P<query>.*)", re.S
 )
 _PARAMETER = re.compile(r"(?<=[?&])([^=&]*)=([^&]*)")
-_KEY_LIKE = re.compile(r"(?=[\w%=+~-]*\d)(?=[\w%=+~-]*[A-Za-z])(?<![\w%=+~{-])[\w%+~-][\w%=+~-]{19,}")
+_KEY_LIKE = re.compile(r"(?<![\w%=+~{-])(?=[\w%=+~-]*\d)(?=[\w%=+~-]*[A-Za-z])[\w%+~-][\w%=+~-]{19,}")
 _ONLY_REFERENCES = re.compile(r"((bearer|basic|token|key) )?(\$\{\w+\}:?)+", re.I)
 _HARMLESS_HEADERS = ("accept", "accept-language", "content-type", "user-agent")
 _HEADER = re.compile(r"\s*([^:=\s]+)\s*[:=](.*)", re.S)

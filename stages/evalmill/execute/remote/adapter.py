@@ -3,15 +3,21 @@
 from typing import Any
 from urllib.parse import urlsplit
 
+from evalmill.errors import UsageError
 from evalmill.execute.remote.line import Line
 from evalmill.execute.remote.options import Options
 from evalmill.execute.remote.replies import OUTPUT_KEYS, read_reply
 from evalmill.execute.remote.templates import Paths, Template
 from evalmill.execute.remote.turn import Answer, Ask
 
+_CONTINUING = ("history", "messages", "session_id", "thread_id")
+
 
 class Adapter:
     """Speaks one protocol to one endpoint."""
+
+    has_threads = False
+    """It keeps a conversation together outside the request template."""
 
     def __init__(self, url: str, options: Options) -> None:
         self.url = url
@@ -26,8 +32,14 @@ class Adapter:
 
     def admit(self, ask: Ask) -> None:
         """Raise UsageError for a turn that cannot be sent."""
-        if self.template:
-            self.template.fill(ask)
+        if not self.template:
+            return
+        self.template.fill(ask)
+        if len(ask.task.turns) > 1 and not (self.has_threads or self.template.names & {*_CONTINUING}):
+            raise UsageError(
+                "It has several turns, and the request template does not tell the agent of the earlier ones. "
+                f"Add one of {', '.join('{{' + name + '}}' for name in _CONTINUING)}."
+            )
 
     def body(self, ask: Ask) -> Any:
         return self.template.fill(ask) if self.template else self.usual_body(ask)

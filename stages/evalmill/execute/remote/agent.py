@@ -6,17 +6,18 @@ from typing import Any
 from msgspec.structs import replace
 
 from evalmill.context import Context
-from evalmill.errors import Trouble, UsageError
+from evalmill.errors import Fault, Trouble, UsageError
 from evalmill.execute.agent import Agent
 from evalmill.execute.model_agent import sampling_params
 from evalmill.execute.remote.access import options_digest, url_digest
+from evalmill.execute.remote.adapter import Adapter
 from evalmill.execute.remote.line import Line
-from evalmill.execute.remote.names import AT_OPENAI, find_adapter, is_built_in, usual_name
+from evalmill.execute.remote.names import AT_OPENAI, find_adapter, is_built_in, usual_name, with_context
 from evalmill.execute.remote.options import NOT_SHAPING
 from evalmill.execute.remote.pricing import Allowance
 from evalmill.execute.remote.routes import Routes, default_url
-from evalmill.execute.remote.turn import Ask, first, objects
-from evalmill.hooks import definition_of
+from evalmill.execute.remote.turn import Answer, Ask, first, objects
+from evalmill.hooks import definition_of, describe
 from evalmill.jsonio import encode
 from evalmill.models import Models
 from evalmill.models.faults import excerpt
@@ -27,6 +28,7 @@ from evalmill.settings import Settings
 class RemoteAgent(Agent):
     opaque = True
     turn_by_turn = True
+    shows_requests = True
 
     def __init__(self, settings: Settings, adapter: Any, url: str, model: str | None = None) -> None:
         adapter = usual_name(adapter or ("http" if url else None))
@@ -79,7 +81,7 @@ class RemoteAgent(Agent):
         try:
             if not (ask.is_last or ctx.turn):  # A resume must carry on under the same id.
                 ask.thread_id, _ = await line.once("thread", ask.own_thread_id)
-            answer = await route.adapter.take(ask, line)
+            answer = await _taken(route.adapter, ask, line)
             line.note(answer)
         except Trouble as trouble:
             trouble.message = excerpt(trouble.message, route.server.secrets)
@@ -99,6 +101,30 @@ class RemoteAgent(Agent):
         if self._allowance is None and (budget := models._budget):
             self._allowance = Allowance(budget)
         return self._allowance
+
+
+class NamedAdapter(RemoteAgent):
+    """An adapter that is named as the agent. Like a Python agent, it answers whatever server a case names."""
+
+    def __init__(self, settings: Settings, adapter: Any) -> None:
+        super().__init__(settings, adapter, "")
+        self.sees = ("context", "turns", "metadata")
+
+    def admit(self, task: Task) -> None:
+        super().admit(replace(task, route={}))
+
+    async def answer(self, task: Task, ctx: Context) -> Trace:
+        return await super().answer(with_context(replace(task, route={})), ctx)
+
+
+async def _taken(adapter: Adapter, ask: Ask, line: Line) -> Answer:
+    try:
+        return await adapter.take(ask, line)
+    except (TypeError, ValueError, LookupError, AttributeError, RecursionError) as error:
+        # Left alone, our own failure to read a reply would count as the agent's crash.
+        raise Fault(
+            "bad_reply", f"The agent's reply could not be read: {describe(error)}. See it with --verbose."
+        ) from None
 
 
 def _ask(task: Task, thread_id: str) -> Ask:

@@ -1,6 +1,7 @@
 """A user's own adapter: a function, or an object or class with EvalView's `execute(query, context)`."""
 
 import inspect
+import re
 from typing import Any
 
 from evalmill.errors import AgentFault, Fault, UsageError
@@ -51,7 +52,9 @@ class Custom(Adapter):
             if ctx.session.settings.verbose:
                 show_request(ctx, name_of(self._hook.function), {}, encode(asked), secrets)
             try:
-                return await self._hook(**self._given | asked, messages=ask.messages, thread_id=ask.thread_id)
+                return await self._hook(
+                    **self._given | asked | {"messages": ask.messages, "thread_id": ask.thread_id}
+                )
             except (Exception, SystemExit) as error:
                 raise _sorted(error, secrets) from None
 
@@ -63,8 +66,16 @@ class Custom(Adapter):
 
 def _instance(kind: type, given: dict[str, Any]) -> Any:
     hook = Hook(kind, [*given], "adapter")
-    # What is unset is left to the class's own defaults.
-    hook.wants = {parameter: name for parameter, name in hook.wants.items() if given[name] not in (None, "")}
+    for name, parameter in inspect.signature(kind).parameters.items():
+        # A first parameter of any name is offered the endpoint; with a default, it must sound like one.
+        wanted = hook.wants.get(name)
+        is_meant = wanted == name or re.search("url|endpoint|address", name)
+        if (
+            wanted
+            and parameter.default is not parameter.empty
+            and not (is_meant and given[wanted] is not None)
+        ):
+            del hook.wants[name]
     try:
         return hook.call_here(**given)
     except Exception as error:

@@ -1,5 +1,6 @@
 """Recognising what serves at an address: by GETs if they tell enough, and else by one test message."""
 
+import re
 from collections.abc import AsyncIterator, Callable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -29,6 +30,9 @@ _USUAL_PATHS = (
     "/crew",
     "/api/agent",
     "/chat",
+)
+_GRAPH_EVENT = re.compile(
+    rb'^event: ?(values|updates)|^data: ?.{0,99}"(type": ?"(step|message|metadata)"|messages")', re.M
 )
 _LOOK_S = 3.0
 _PROBE = {
@@ -142,7 +146,12 @@ class Detector:
                 )
             if reply is NOT_JSON or isinstance(reply, dict):
                 await read_stream(events(_as_chunks(content), 0), TEST_MESSAGE, None)
-                return Found("streaming", path, {})
+                is_graph = _GRAPH_EVENT.search(content)
+                return (
+                    Found("langgraph", path, {"streaming": True})
+                    if is_graph
+                    else Found("streaming", path, {})
+                )
         except Trouble as trouble:
             shown = excerpt(trouble.message, self.secrets)
         self.seen.append(f"POST {path}: {shown}")

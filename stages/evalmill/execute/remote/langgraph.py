@@ -2,9 +2,11 @@
 
 import re
 from collections.abc import AsyncIterator
+from contextlib import suppress
 from typing import Any
 from urllib.parse import quote
 
+from evalmill.errors import Halted
 from evalmill.execute.remote.adapter import Adapter
 from evalmill.execute.remote.events import Event
 from evalmill.execute.remote.graphs import GraphState
@@ -19,6 +21,8 @@ _SERVERS_ROUTE = re.compile(r"/(threads(/.*)?|runs/(wait|stream)|ok|info)$")
 
 
 class LangGraph(Adapter):
+    has_threads = True
+
     def __init__(self, url: str, options: Options) -> None:
         super().__init__(url, options)
         self._base = _SERVERS_ROUTE.sub("", self.path)
@@ -49,7 +53,7 @@ class LangGraph(Adapter):
             return await line.stream(
                 self.url, body, lambda events: read_stream(events, ask.query, self.paths), expected=expected
             )
-        return self.read(await line.post(self.url, body, expected=expected), ask)
+        return self.read(await line.post(self.url, body, expected=expected), ask, STATE_KEYS)
 
     async def _ask_server(self, ask: Ask, line: Line) -> Answer:
         if ask.session:
@@ -90,9 +94,17 @@ class LangGraph(Adapter):
             expected=expected,
         )
         answer.session = {"thread_id": session["thread_id"]}
-        if not ask.is_last:
-            checkpoint = first(await line.look(self.at(f"{thread}/state")), "checkpoint")
-            answer.session["checkpoint_id"] = first(checkpoint, "checkpoint_id")
+        # A graph may end on a tool, but so may a stream that closed early: the server sends no last event.
+        ends_on_tool = any(
+            (step["role"], step["content"]) == ("tool", answer.output) for step in answer.steps[-1:]
+        )
+        state = None
+        if ends_on_tool or not ask.is_last:
+            with suppress(Halted):  # The turn is paid for, and must be kept even so.
+                state = await line.look(self.at(f"{thread}/state"))
+        if ends_on_tool and first(state, "next") != []:
+            raise broken_stream("The run's stream closed before the graph had finished.", answer.steps[-1])
+        answer.session["checkpoint_id"] = first(first(state, "checkpoint"), "checkpoint_id")
         return answer
 
     async def _read_run(self, events: AsyncIterator[Event], ask: Ask) -> Answer:

@@ -148,8 +148,10 @@ def _joined(chunks: list[Any]) -> Any:
         return _joined_message(parts)
     if all(part.keys() >= earlier.keys() for earlier, part in pairwise(parts)) and _grows(parts):
         return parts[-1]  # A JSON parser, like a graph's `values`, sends the whole value so far each time.
-    keys = dict.fromkeys(key for part in parts for key in part)
-    return {key: _joined_field([part[key] for part in parts if key in part]) for key in keys}
+    fields: dict[str, list[Any]] = {}
+    for key, value in (item for part in parts for item in part.items()):
+        fields.setdefault(key, []).append(value)
+    return {key: _joined_field(values) for key, values in fields.items()}
 
 
 def _grows(parts: list[dict[str, Any]]) -> bool:

@@ -211,7 +211,9 @@ class Line:
             except TimeoutError:
                 failure: Passing = http.timed_out(limit_s)
             except Passing as passing:
-                failure = passing
+                # The client gives up connecting sooner, but reports its own deadline as if it had not connected.
+                is_late = monotonic() - started >= ctx.session.models.http.timeout
+                failure = http.timed_out(limit_s) if is_late else passing
             except (Halted, Rejected):
                 raise
             except (Trouble, Declined, _Moved) as outcome:  # As a value, since the server did answer.
@@ -272,7 +274,9 @@ class Line:
         if server.is_provider:
             return trouble
         # One case may well get a 403 or a 404 of its own, so only a refused key stops the run.
-        stops_run = server.is_main and (status in (401, 407) or trouble.kind == "no_credit")
+        stops_run = server.is_main and (
+            status in (401, 407) or (status in (402, 429) and trouble.kind == "no_credit")
+        )
         if isinstance(trouble, Halted) and not stops_run:
             trouble = Rejected("bad_request", trouble.message)
         return (

@@ -17,6 +17,8 @@ _FINISH = {
     **dict.fromkeys(("length", "max_tokens", "max_output_tokens"), "length"),
     **dict.fromkeys(("content_filter", "refusal", "safety"), "content_filter"),
 }
+_MOST_AT_ONCE = 256
+"""How far back a result looks for its call."""
 _TEXT_PARTS = (None, "text", "output_text", "input_text")
 
 
@@ -27,6 +29,8 @@ def read_messages(given: Any, query: str) -> Answer | None:
     start = max([place for place in asked if content_of(messages[place]) == query] or asked, default=-1)
     messages = messages[start + 1 :]
     if not messages or role_of(messages[-1]) not in ("assistant", "tool"):
+        return None
+    if not messages[-1].keys() & {"content", "tool_calls"}:
         return None
     answer, last = Answer(content_of(messages[-1])), messages[-1]
     for message in messages:
@@ -103,7 +107,8 @@ def error_of(step: dict[str, Any]) -> str | None:
 
 def fill_result(calls: list[ToolCall], call_id: Any, name: Any, result: Any, error: str | None) -> None:
     """Give a result to its call: by id, or else to the oldest call, of that tool, that has none."""
-    places = [place for place, call in enumerate(calls) if call.result is None and call.error is None]
+    recent = range(max(0, len(calls) - _MOST_AT_ONCE), len(calls))
+    places = [place for place in recent if calls[place].result is None and calls[place].error is None]
     if call_id is not None and any(calls[place].id for place in places):
         places = [place for place in places if calls[place].id == as_text(call_id)]
     elif name:

@@ -3,8 +3,11 @@
 from importlib import import_module
 from typing import Any
 
+from msgspec.structs import replace
+
 from evalmill.errors import UsageError, did_you_mean
 from evalmill.hooks import resolve
+from evalmill.records import Task
 
 ENTRY_POINTS = "evalmill.adapters"
 NOTHING_TO_TEST = "There is nothing to test. Give --model PROVIDER/NAME, or --agent."
@@ -37,6 +40,12 @@ def is_built_in(adapter: Any) -> bool:
 def has_execute(code: Any) -> bool:
     """Whether it is an adapter in EvalView's form, rather than an agent to be called."""
     return callable(getattr(code, "execute", None)) and (isinstance(code, type) or not callable(code))
+
+
+def with_context(task: Task) -> Task:
+    """A row's `context` object is what an adapter sends beside the query."""
+    context = task.metadata.get("context")
+    return replace(task, context=context) if isinstance(context, dict) and not task.context else task
 
 
 def find_adapter(adapter: Any) -> Any:

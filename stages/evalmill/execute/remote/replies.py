@@ -33,10 +33,13 @@ def find_answer(reply: Any, query: str, keys: tuple[str, ...] = OUTPUT_KEYS) -> 
     raise_if_error(reply)
     if str(reply.get("status")).lower() in _UNDER_WAY:
         raise BadReply("The agent replied before it had finished.", reply)
+    is_state = keys is STATE_KEYS
+    if is_state:  # A graph's state holds its input too.
+        keys = tuple(key for key in keys if key in OUTPUT_KEYS or reply.get(key) != query)
     answer, output = _from_messages(reply, query), first(reply, *keys)
     if answer is None and output is not None:
         answer = read_value(output, query)
-    elif answer is not None and output and isinstance(output, str):
+    elif answer is not None and output and isinstance(output, str) and not is_state:
         answer.output = output
     return answer and with_details(answer, reply)
 

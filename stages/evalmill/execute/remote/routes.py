@@ -26,6 +26,7 @@ from evalmill.models.direct import _ACCOUNT_HEADERS
 from evalmill.models.providers import provider_named
 from evalmill.records import Task
 from evalmill.settings import Settings
+from evalmill.terminal import say
 
 _MOST_KEPT = 1024
 
@@ -47,6 +48,7 @@ class Routes:
         self._origin = origin_of(expand(url)) if url else None
         self._trusted = {self._origin, *(origin_of(expand(given)) for given in settings.allow_origins)}
         self._kept: dict[bytes, Route] = {}
+        self._mentioned: set[str | None] = set()
         self._main: Route | None = None
 
     def of(self, task: Task) -> Route:
@@ -74,6 +76,11 @@ class Routes:
             raise UsageError(f"The {adapter} adapter needs the agent's URL. Give --agent URL.")
         origin = self._origin_allowed(url, case, adapter)
         is_home = origin == self._origin
+        if self._origin and origin not in self._trusted and origin not in self._mentioned:
+            self._mentioned.add(origin)
+            say(
+                f"Some cases name a server of their own, {origin}, and go there without the configured headers."
+            )
         inherits = is_home and (is_ours or adapter in AT_OPENAI)
         given = expanded({name: value for name, value in self._options.items() if inherits or name in COMMON})
         given |= {

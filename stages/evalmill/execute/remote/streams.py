@@ -68,7 +68,7 @@ class _Reader:
                 self._pieces.append("\n")
             return
         self._last, data = event, event.data
-        kind = str(first(data, "type", "event") or event.name or "").lower().replace("-", "_")
+        kind = str(first(data, "type", "event") or event.name or "")[:64].lower().replace("-", "_")
         if "error" in (kind, event.name):
             raise crash(event.text)
         if isinstance(data, dict):

@@ -65,6 +65,7 @@ _OUTAGE = re.compile(
     r"rate[ _-]?limit|too many requests|quota|credit[ _]balance|overloaded|(service|temporarily)[ _]?unavailable"
     r"|bad[ _]?gateway|gateway[ _]?time|internal[ _]?server[ _]?error|server_error|api[ _]?key|authentication[ _]?error"
     r"|(api|connect|read)[ _]?timeout|connect(ion)?[ _]?(error|refused|reset)"
+    r"|userinterrupt|userrollback|cancelled[ _]?error"
     r"|(code|status|http)\W{1,4}(401|402|429|5\d\d)\b",
     re.I,
 )

@@ -3,7 +3,9 @@
 from collections.abc import Iterable, Mapping
 
 from evalmill.context import Context
+from evalmill.execute.agent import Agent
 from evalmill.execute.remote.access import sealed_headers
+from evalmill.records import Task, Trace, text_of
 from evalmill.redaction import MASK
 from evalmill.terminal import say
 
@@ -20,6 +22,20 @@ def show_request(
 
 def show_reply(ctx: Context, status: int | str, body: bytes, secrets: Iterable[str]) -> None:
     _show(f"{ctx.task.id} <", f"{status}\n{body.decode(errors='replace')}", secrets)
+
+
+def show_turns(agent: Agent) -> None:
+    """For an agent that does not show its own requests."""
+    answer = agent.answer
+
+    async def shown(task: Task, ctx: Context) -> str | Trace:
+        _show(f"{task.id} >", text_of(task.messages[-1]), ())
+        told = await answer(task, ctx)
+        _show(f"{task.id} <", told if isinstance(told, str) else told.output or "", ())
+        return told
+
+    if not getattr(agent, "shows_requests", False):
+        agent.answer = shown  # type: ignore[method-assign]
 
 
 def _show(mark: str, text: str, secrets: Iterable[str]) -> None:
