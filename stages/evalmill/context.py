@@ -306,7 +306,7 @@ class Context:
 
     @contextmanager
     def off_the_clock(self) -> Iterator[anyio.CancelScope]:
-        """For work between the agent's turns, which gets a timeout of its own."""
+        """For work that is not the agent's, such as a simulated user's or a check's: it has its own timeout."""
         activity, agents_clock = self.activity, self.activity.clock
         agents_clock.call_started()
         with anyio.CancelScope() as scope:
@@ -353,6 +353,12 @@ class Context:
         try:
             reply = await model.call(request, self.role)
         except BaseException as error:
+            # Anything else that a transport raises is no doing of the agent's, so it must not read as its crash.
+            if isinstance(error, Exception) and trouble_behind(error) is None:
+                self._call_failed(
+                    fault := Fault("transport", f"Calling {model.name} raised {describe(error)}")
+                )
+                raise fault from error
             self._call_failed(error)
             raise
         work_s = self.activity.clock.call_ended(0 if self.role in _SIMULATORS else reply.latency_s)

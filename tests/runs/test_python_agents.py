@@ -248,3 +248,20 @@ def test_resume_says_what_to_run_when_the_agent_lives_in_a_script(evalmill, prov
     done = evalmill("resume", "run")
     assert done.returncode == 2
     assert "Run that again" in done.stderr
+
+
+def test_a_stuck_check_is_an_error_of_the_judge_stage():
+    release = threading.Event()
+    row = only_row(str.lower, check=lambda output: release.wait(60), timeout=0.3)
+    release.set()
+    assert (row["status"], row["error_stage"], row["error_kind"]) == ("error", "judge", "timeout")
+
+
+def test_a_fault_of_our_own_in_a_call_is_not_the_agents(provider, monkeypatch):
+    async def broken(model, request, role):
+        raise AttributeError("oops")
+
+    provider()
+    monkeypatch.setattr("evalmill.models.Model.call", broken)
+    row = only_row(lambda ctx: ctx.chat_sync("openai/agent", "hi"))
+    assert (row["status"], row["error_kind"]) == ("error", "transport")

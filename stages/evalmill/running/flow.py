@@ -10,7 +10,7 @@ from evalmill.context import Context, Session
 from evalmill.errors import Halted
 from evalmill.execute.agent import DEFAULT_CONCURRENCY
 from evalmill.execute.stage import Executor
-from evalmill.records import Job, Result, Trace
+from evalmill.records import Failure, Job, Result, Task, Trace, Verdict
 from evalmill.running.work import Work
 from evalmill.setup.jobs import Ticket, make_job
 from evalmill_pipeline.stages import Pipeline, Stage
@@ -24,6 +24,8 @@ class Flow:
         self._session = session
         session.settings = work.settings
         self._executor = Executor(work.agents, session, work.equipment.user if work.equipment else None)
+        # Built-in checks cannot hang: their calls and their patterns have timeouts of their own.
+        self._grade = self._grade_in_time if work.grader.runs_user_code else work.grader.grade
         stages = [
             Stage("setup", self._set_up),
             Stage("execute", self._executor.execute, self._executor.concurrency),
@@ -58,10 +60,17 @@ class Flow:
         ctx = Context(job, self._session, "judge")
         ctx.environment = environment
         try:
-            verdict = await self._work.grader.grade(job.task, trace, ctx)
+            verdict = await self._grade(job.task, trace, ctx)
         except Halted:
             return None
         return Result(job, trace, verdict, ctx.activity.calls)
+
+    async def _grade_in_time(self, task: Task, trace: Trace, ctx: Context) -> Verdict:
+        with ctx.off_the_clock():
+            return await self._work.grader.grade(task, trace, ctx)
+        ctx.activity.is_over = True
+        message = f"The checks had not finished after {self._work.settings.timeout:g} s of work."
+        return Verdict("error", failure=Failure("judge", "timeout", message))
 
     def _judge_concurrency(self) -> int:
         return max(

@@ -44,10 +44,10 @@ class Work:
         self.order = order
         self.spool = spool
         servers = tuple(str(Path(file).expanduser().resolve()) for file in order.settings.mcp_servers)
-        settings = _with_full_model_names(order.settings)
+        # With full names and paths, so that `resume` can be run from anywhere.
         self.settings = settings = dataclasses.replace(
-            settings, mcp_servers=servers
-        )  # For a resume elsewhere.
+            _with_full_model_names(order.settings), mcp_servers=servers
+        )
         self.models = Models(settings)
         self.agents = self._agents()
         self.grader = Grader(settings, next(iter(settings.models), None))
