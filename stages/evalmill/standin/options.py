@@ -25,6 +25,10 @@ class Options:
     replay: str | None = _option(None, str, 'JSON Lines of {"input", "output"} to answer from.')
     seed: int = _option(0, int, "Seed of the latencies and faults.")
     no_repeats: bool = _option(False, bool, "Don't count repeated prompts, which takes memory for each.")
+    batch_latency: float = _option(0, float, "Seconds before a batch is worked through.")
+    batch_finishes: int | None = _option(None, int, "Requests that a batch finishes before it expires.")
+    batch_queue: int | None = _option(None, int, "Queued requests beyond which an OpenAI batch fails.")
+    no_batches: bool = _option(False, bool, "Have no batch endpoints.")
 
     def __post_init__(self) -> None:
         for option in fields(self):

@@ -8,6 +8,7 @@ from dataclasses import replace
 from functools import partial
 
 from evalmill.standin.answers import Answers, verdict, wants_verdict
+from evalmill.standin.batches import Batches
 from evalmill.standin.connection import Handler, Send
 from evalmill.standin.exchange import Json, Request, Response, Script, error, text_of
 from evalmill.standin.formats import AnthropicMessages, OpenAIChat, WireFormat
@@ -19,6 +20,7 @@ REQUESTS_KEPT = 1000
 COUNTS = (
     *("requests", "ok", "throttled", "faults", "no_credit", "peak_in_flight"),
     *("agent_ok", "judge_ok", "agent_repeats", "judge_repeats"),
+    *("batches", "batch_requests"),
 )
 FAULTS = (
     *(error(status, "overloaded_error", "The stand-in broke on purpose.") for status in (500, 503, 529)),
@@ -49,6 +51,7 @@ class Provider:
         self._random = random.Random(options.seed)
         self._quotas: dict[str, Quota] = defaultdict(lambda: Quota(options.rpm, options.tpm, options.burst))
         self._count = dict.fromkeys(COUNTS, 0)
+        self.batches = Batches(options, self.handle, self._count)
         self._answered: set[int] = set()
         self._in_flight = 0
         self._first = self._last = 0.0
@@ -73,7 +76,7 @@ class Provider:
         for (method, ending), handler in self.routes.items():
             if request.method == method and request.path.endswith(ending):
                 return handler
-        return self._elsewhere
+        return self.batches.route(request) or self._elsewhere
 
     def _elsewhere(self, request: Request, send: Send) -> None:
         """A script may serve any other path, as long as it spells the response out."""

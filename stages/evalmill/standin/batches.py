@@ -1,0 +1,262 @@
+"""OpenAI's and Anthropic's batch endpoints. Each line of a batch is answered as an ordinary request is."""
+
+import asyncio
+import json
+import random
+import re
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from email.parser import BytesHeaderParser
+from functools import partial
+from urllib.parse import parse_qsl
+
+from evalmill.standin.connection import Handler, Send
+from evalmill.standin.exchange import Json, Request, Response, error
+from evalmill.standin.options import Options
+
+_PATH = re.compile(r"/(messages/batches|batches|files)(?:/([\w-]+))?(/\w+)?$")
+_ANTHROPIC_ID = re.compile(r"[\w-]{1,64}", re.ASCII)
+_ANTHROPIC_ERRORS = {
+    400: "invalid_request_error", 401: "authentication_error", 402: "billing_error",
+    403: "permission_error", 404: "not_found_error", 429: "rate_limit_error", 529: "overloaded_error",
+}
+_MOST_AT_OPENAI, _MOST_AT_ANTHROPIC = 50_000, 100_000
+_DAY = 86400
+
+
+@dataclass
+class Batch:
+    id: str
+    path: str
+    """The endpoint that answers its lines."""
+    bodies: dict[str, Json]
+    """By custom id."""
+    given: Json = field(default_factory=dict)
+    """OpenAI's parameters, which it echoes."""
+    created: float = field(default_factory=time.time)
+    responses: dict[str, Response] = field(default_factory=dict)
+    has_begun: bool = False
+    is_cancelled: bool = False
+    has_ended: bool = False
+    failure: Json | None = None
+
+    @property
+    def at_anthropic(self) -> bool:
+        return self.path == "/v1/messages"
+
+    @property
+    def succeeded(self) -> int:
+        return sum(response.status == 200 for response in self.responses.values())
+
+
+class Batches:
+    def __init__(self, options: Options, handle: Handler, count: dict[str, int]) -> None:
+        self._options = options
+        self._handle = handle
+        self._count = count
+        self._files: dict[str, bytes] = {}
+        self._batches: dict[str, Batch] = {}
+        self._random = random.Random(options.seed)
+
+    def route(self, request: Request) -> Handler | None:
+        found = None if self._options.no_batches else _PATH.search(request.path)
+        if not found:
+            return None
+        kind, name, action = found.groups()
+        answer = self._answerer(request.method, kind, name, action)
+        return lambda request, send: send(answer(request))
+
+    def _answerer(
+        self, method: str, kind: str, name: str | None, action: str | None
+    ) -> Callable[[Request], Response]:
+        batch = self._batches.get(name or "")
+        match method, kind, action:
+            case "POST", "files", None if not name:
+                return self._upload
+            case "GET", "files", "/content" if name in self._files:
+                return lambda _: Response(body=self._files[name or ""])
+            case "POST", _, None if not name:
+                return self._create_at_openai if kind == "batches" else self._create_at_anthropic
+            case "GET", "batches" | "messages/batches", None if not name:
+                return partial(self._list, kind != "batches")
+            case "GET", _, None if batch:
+                return lambda request: Response(body=self._describe(batch, request))
+            case "POST", _, "/cancel" if batch:
+                return partial(self._cancel, batch)
+            case "GET", _, "/results" if batch and batch.has_ended:
+                return lambda _: Response(body=self._files[batch.id])
+        return lambda request: error(404, "not_found_error", f"There is no {request.path}.")
+
+    def _upload(self, request: Request) -> Response:
+        boundary = request.headers["content-type"].partition("boundary=")[2].strip('"')
+        form = {}
+        for part in request.raw.split(f"--{boundary}".encode())[1:-1]:
+            head, _, content = part[2:-2].partition(b"\r\n\r\n")
+            form[BytesHeaderParser().parsebytes(head).get_param("name", "", "content-disposition")] = content
+        name = f"file-standin{len(self._files)}"
+        self._files[name] = form["file"]
+        facts = {"bytes": len(form["file"]), "created_at": int(time.time()), "filename": f"{name}.jsonl"}
+        purpose = form["purpose"].decode()
+        return Response(
+            body={"id": name, "object": "file", "purpose": purpose, "status": "processed"} | facts
+        )
+
+    def _create_at_openai(self, request: Request) -> Response:
+        given = request.body
+        lines = [json.loads(line) for line in self._files[given["input_file_id"]].split(b"\n") if line]
+        if given["completion_window"] != "24h":
+            return error(400, "invalid_request_error", "The completion window must be 24h.")
+        bodies = {line["custom_id"]: line["body"] for line in lines}
+        batch = Batch(f"batch_standin{len(self._batches)}", given["endpoint"], bodies, given)
+        queued = sum(len(other.bodies) for other in self._batches.values() if not other.has_ended)
+        room = self._options.batch_queue
+        for code, is_at_fault in {
+            "duplicate_custom_id": len(bodies) < len(lines),
+            "maximum_requests_exceeded": len(lines) > _MOST_AT_OPENAI,
+            "invalid_url": any((line["method"], line["url"]) != ("POST", batch.path) for line in lines),
+            "mismatched_model": len({body.get("model") for body in bodies.values()}) != 1,
+            "token_limit_exceeded": room is not None and queued + len(lines) > room,
+        }.items():
+            if is_at_fault:
+                batch.failure = {"code": code, "message": f"The batch is refused: {code}.", "line": None}
+        return self._accept(batch, request)
+
+    def _create_at_anthropic(self, request: Request) -> Response:
+        lines = request.body["requests"]
+        bodies = {line["custom_id"]: line["params"] for line in lines}
+        if "anthropic-version" not in request.headers:
+            return error(400, "invalid_request_error", "The anthropic-version header is required.")
+        if not (
+            0 < len(bodies) == len(lines) <= _MOST_AT_ANTHROPIC and all(map(_ANTHROPIC_ID.fullmatch, bodies))
+        ):
+            return error(400, "invalid_request_error", "requests: too many, or a bad or repeated custom_id.")
+        return self._accept(Batch(f"msgbatch_standin{len(self._batches)}", "/v1/messages", bodies), request)
+
+    def _accept(self, batch: Batch, request: Request) -> Response:
+        self._batches[batch.id] = batch
+        if batch.failure:
+            batch.has_ended = True
+        else:
+            self._count["batches"] += 1
+            self._count["batch_requests"] += len(batch.bodies)
+            asyncio.get_running_loop().call_later(self._options.batch_latency, self.work_through, batch)
+        return Response(body=self._describe(batch, request))
+
+    def _cancel(self, batch: Batch, request: Request) -> Response:
+        if not batch.has_begun:
+            batch.is_cancelled = True
+            asyncio.get_running_loop().call_soon(self.work_through, batch)
+        return Response(body=self._describe(batch, request))
+
+    def work_through(self, batch: Batch) -> None:
+        if batch.has_begun:
+            return
+        batch.has_begun = True
+        most = self._options.batch_finishes
+        names = self._shuffled(batch)[: (most or 0) if batch.is_cancelled else most]
+
+        def note(name: str, response: Response) -> None:
+            is_broken = not isinstance(response.body, dict) or (response.status < 300 and not response.sound)
+            batch.responses[name] = error(500, "api_error", "The request broke.") if is_broken else response
+            if len(batch.responses) == len(names):
+                self._end(batch)
+
+        for name in names:
+            send: Send = partial(note, name)
+            self._handle(Request("POST", batch.path, {"x-batch-id": batch.id}, batch.bodies[name]), send)
+        if not names:
+            self._end(batch)
+
+    def _shuffled(self, batch: Batch) -> list[str]:
+        return self._random.sample([*batch.bodies], len(batch.bodies))
+
+    def _end(self, batch: Batch) -> None:
+        files: dict[str, list[str]] = {}
+        for name in self._shuffled(batch):
+            file, line = (_anthropic_line if batch.at_anthropic else _openai_line)(batch, name)
+            files.setdefault(file, []).append(json.dumps({"custom_id": name, **line}) + "\n")
+        self._files |= {file: "".join(lines).encode() for file, lines in files.items()}
+        batch.has_ended = True
+
+    def _list(self, at_anthropic: bool, request: Request) -> Response:
+        query = dict(parse_qsl(request.query))
+        names = [
+            name for name, batch in reversed(self._batches.items()) if batch.at_anthropic == at_anthropic
+        ]
+        if after := query.get("after_id" if at_anthropic else "after"):
+            names = names[names.index(after) + 1 :]
+        page = names[: int(query.get("limit", 20))]
+        ends = {"first_id": page[0] if page else None, "last_id": page[-1] if page else None}
+        data = [self._describe(self._batches[name], request) for name in page]
+        return Response(body={"object": "list", "data": data, "has_more": len(names) > len(page)} | ends)
+
+    def _describe(self, batch: Batch, request: Request) -> Json:
+        if batch.at_anthropic:
+            return _anthropic_batch(batch, request.headers.get("host", ""))
+        files = {kind: f"file-{batch.id}-{kind}" for kind in ("output", "error")}
+        counts = {"completed": batch.succeeded, "failed": len(batch.responses) - batch.succeeded}
+        return {
+            **batch.given,
+            "id": batch.id,
+            "object": "batch",
+            "created_at": int(batch.created),
+            "status": _openai_status(batch),
+            "errors": batch.failure and {"object": "list", "data": [batch.failure]},
+            "request_counts": {"total": len(batch.bodies), **counts},
+            **{f"{kind}_file_id": name if name in self._files else None for kind, name in files.items()},
+        }
+
+
+def _openai_status(batch: Batch) -> str:
+    if batch.failure:
+        return "failed"
+    if batch.is_cancelled:
+        return "cancelled" if batch.has_ended else "cancelling"
+    if not batch.has_ended:
+        return "in_progress"
+    return "completed" if len(batch.responses) == len(batch.bodies) else "expired"
+
+
+def _openai_line(batch: Batch, name: str) -> tuple[str, Json]:
+    """The file that it belongs in, and the line."""
+    response, line_id = batch.responses.get(name), f"batch_req_{name}"
+    if response is None:
+        cause = {"code": f"batch_{'cancelled' if batch.is_cancelled else 'expired'}", "message": "Not run."}
+        return f"file-{batch.id}-error", {"id": line_id, "response": None, "error": cause}
+    sent = {"status_code": response.status, "request_id": line_id, "body": response.body}
+    kind = "output" if response.status == 200 else "error"
+    return f"file-{batch.id}-{kind}", {"id": line_id, "response": sent, "error": None}
+
+
+def _anthropic_line(batch: Batch, name: str) -> tuple[str, Json]:
+    response = batch.responses.get(name)
+    if response is None:
+        return batch.id, {"result": {"type": "canceled" if batch.is_cancelled else "expired"}}
+    if response.status == 200:
+        return batch.id, {"result": {"type": "succeeded", "message": response.body}}
+    assert isinstance(response.body, dict)
+    cause = response.body.get("error", {}) | {"type": _ANTHROPIC_ERRORS.get(response.status, "api_error")}
+    return batch.id, {"result": {"type": "errored", "error": {"type": "error", "error": cause}}}
+
+
+def _anthropic_batch(batch: Batch, host: str) -> Json:
+    def stamp(seconds: float) -> str:
+        return time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(seconds))
+
+    counts = dict.fromkeys(("processing", "succeeded", "errored", "canceled", "expired"), 0)
+    if batch.has_ended:
+        counts |= {"succeeded": batch.succeeded, "errored": len(batch.responses) - batch.succeeded}
+        counts["canceled" if batch.is_cancelled else "expired"] = len(batch.bodies) - len(batch.responses)
+    else:
+        counts["processing"] = len(batch.bodies)
+    status = "ended" if batch.has_ended else "canceling" if batch.is_cancelled else "in_progress"
+    return {
+        "id": batch.id,
+        "type": "message_batch",
+        "processing_status": status,
+        "request_counts": counts,
+        "created_at": stamp(batch.created),
+        "expires_at": stamp(batch.created + _DAY),
+        "results_url": f"http://{host}/v1/messages/batches/{batch.id}/results" if batch.has_ended else None,
+    }
