@@ -5,7 +5,7 @@ import functools
 from collections.abc import Awaitable, Callable, Coroutine, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, Self, TypeVar
+from typing import TYPE_CHECKING, Any, Protocol, Self, TypeVar
 
 import anyio
 from anyio.lowlevel import EventLoopToken, current_token
@@ -30,6 +30,16 @@ _SIMULATORS = ("user", "tool")
 _NO_TOOLS: Mapping[str, "Tool"] = {}
 
 
+class Relay(Protocol):
+    """The process that holds the quota and the checkpoint, as a worker sees it."""
+
+    async def call(self, job: Job, key: int, model: str, request: dict[str, Any], role: Role) -> Reply:
+        """Make the call, and remember its reply under this key."""
+
+    async def caught_up(self) -> None:
+        """Wait until all that the checkpoint has been given is journalled."""
+
+
 @dataclass
 class Session:
     """What all the tasks of one invocation share."""
@@ -45,6 +55,7 @@ class Session:
     """Each scope is cancelled once its clock has passed the timeout."""
     announce: Callable[..., Awaitable[None]] | None = None
     """Tells the callbacks of an event, given its name, its job and its other facts."""
+    relay: Relay | None = None
 
 
 class Activity:
@@ -335,8 +346,10 @@ class Context:
         except BaseException as error:
             self._call_failed(error)
             raise
-        charge_s = 0 if self.role in _SIMULATORS else latency_s
-        checkpoint.keep_step(self.job, key, Step(value, self.activity.clock.call_ended(charge_s)))
+        work_s = self.activity.clock.call_ended(charge_for(self.role, latency_s))
+        checkpoint.keep_step(self.job, key, Step(value, work_s))
+        if self.session.relay:
+            await self.session.relay.caught_up()
         return value
 
     async def _reply(self, model: Model, request: dict[str, Any]) -> Reply:
@@ -351,7 +364,10 @@ class Context:
             await self._time_out()
         self._pause_for_call()
         try:
-            reply = await model.call(request, self.role)
+            if relay := self.session.relay:
+                reply = await relay.call(self.job, key, model.name, request, self.role)
+            else:
+                reply = await model.call(request, self.role)
         except BaseException as error:
             # Anything else that a transport raises is no doing of the agent's, so it must not read as its crash.
             if isinstance(error, Exception) and trouble_behind(error) is None:
@@ -361,7 +377,7 @@ class Context:
                 raise fault from error
             self._call_failed(error)
             raise
-        work_s = self.activity.clock.call_ended(0 if self.role in _SIMULATORS else reply.latency_s)
+        work_s = self.activity.clock.call_ended(charge_for(self.role, reply.latency_s))
         checkpoint.keep_reply(self.job, key, PaidReply(self.role, model.name, reply, work_s))
         self.last_remembered = False
         return reply
@@ -392,6 +408,11 @@ class Context:
         may_adapt = isinstance(error, Rejected) and self.role not in _SIMULATORS
         if isinstance(error, Fault | Halted) and not may_adapt:
             self.activity.outage = self.activity.outage or error
+
+
+def charge_for(role: Role, latency_s: float) -> float:
+    """What a call adds to its task's clock."""
+    return 0 if role in _SIMULATORS else latency_s
 
 
 def timed_out(timeout_s: float) -> AgentFault:

@@ -192,7 +192,7 @@ def test_merge_writes_only_to_a_new_folder_and_refuses_damage(provider, sums):
 
     shutil.copytree(folders[1], "copy")
     Path("copy/results/part-000000.parquet").write_bytes(b"PAR1")
-    with pytest.raises(UsageError, match="damaged. Mend it with: evalmill resume copy"):
+    with pytest.raises(UsageError, match=r"damaged\. Mend it with: evalmill resume copy"):
         merge([folders[0], "copy"], "again")
     resume("copy")
     assert merge([folders[0], "copy"], "again").summary["complete"]

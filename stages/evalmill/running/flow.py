@@ -18,29 +18,42 @@ from evalmill_pipeline.stages import Pipeline, Stage
 
 class Flow:
     def __init__(
-        self, work: Work, session: Session, is_kept: bytes, aggregate: Callable[[Result], Awaitable[None]]
+        self,
+        work: Work,
+        session: Session,
+        is_kept: bytes,
+        aggregate: Callable[[Result], Awaitable[None]],
+        executor: Executor | None = None,
     ) -> None:
         self._work = work
         self._session = session
         session.settings = work.settings
-        self._executor = Executor(work.agents, session, work.equipment.user if work.equipment else None)
+        user = work.equipment.user if work.equipment else None
+        self._executor = executor or Executor(work.agents, session, user)
         # Built-in checks cannot hang: their calls and their patterns have timeouts of their own.
         self._grade = self._grade_in_time if work.grader.runs_user_code else work.grader.grade
         stages = [
             Stage("setup", self._set_up),
             Stage("execute", self._executor.execute, self._executor.concurrency),
-            Stage("judge", self._judge, self._judge_concurrency if work.grader.waits else 1),
+            Stage("judge", self.judge, self._judge_concurrency if work.grader.waits else 1),
             Stage("aggregate", aggregate),
         ]
         self._scenes = None
         if work.equipment or work.callbacks:
             from evalmill.running.scenes import Scenes
 
-            self._scenes = Scenes(work, session, self._executor, self._judge, aggregate)
+            self._scenes = Scenes(work, session, self._executor, self.judge, aggregate)
             stages = self._scenes.in_place_of(stages)
+        self.stages = stages
         self.pipeline = Pipeline(work.tickets(is_kept), stages)
 
     async def run(self, agents_have_work: bool) -> None:
+        async with self.opened(agents_have_work):
+            await self.pipeline.run()
+
+    @asynccontextmanager
+    async def opened(self, agents_have_work: bool) -> AsyncIterator[None]:
+        """The stages can work for as long as the block lasts."""
         models, work = self._session.models, self._work
         agents_have_work |= work.grader.needs_environment and not self._session.planned
         async with AsyncExitStack() as stack:
@@ -50,12 +63,12 @@ class Flow:
             if self._scenes:
                 await stack.enter_async_context(self._scenes.opened())
             async with alongside(self._executor.enforce_timeouts):
-                await self.pipeline.run()
+                yield
 
     async def _set_up(self, ticket: Ticket) -> Job:
         return make_job(ticket)
 
-    async def _judge(self, answered: tuple[Job, Trace], environment: Any = None) -> Result | None:
+    async def judge(self, answered: tuple[Job, Trace], environment: Any = None) -> Result | None:
         job, trace = answered
         ctx = Context(job, self._session, "judge")
         ctx.environment = environment

@@ -64,10 +64,10 @@ def _piece(path: str) -> Piece:
 def _shaping(piece: Piece) -> dict[str, Any]:
     """All that shapes the rows, the tasks aside. Limits, gates and paths may differ."""
     manifest = piece.manifest
-    facts = {"variants": sorted(variant.name for variant in manifest.variants)}
+    facts: dict[str, Any] = {"variants": sorted(variant.name for variant in manifest.variants)}
     for variant in manifest.variants:
         facts |= {f"{name} of {variant.name}": value for name, value in variant.identity.items()}
-    return facts | manifest.judge.get("identity", {}) | {"repeats": manifest.settings.get("repeats", 1)}
+    return {**facts, **manifest.judge.get("identity", {}), "repeats": manifest.settings.get("repeats", 1)}
 
 
 def _differences(one: dict[str, Any], other: dict[str, Any]) -> list[str]:
