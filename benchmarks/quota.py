@@ -23,6 +23,8 @@ from entrants import ENTRANTS, prepare, run
 
 PROMPT_CHARACTERS, PROMPT_TOKENS = 384, 100
 MEAN_OVER_MEDIAN = math.exp(0.5**2 / 2)
+NOT_A_VERDICT = 'response_format={"type": "json_schema", "json_schema": {"schema": {"type": "string"}}}'
+"""Otherwise the stand-in's judge, as an agent, answers with the very verdict that it gives later."""
 RACE_RPM, RACE_CONCURRENCY = 600, 64
 
 
@@ -87,8 +89,7 @@ CASES = [
 
 
 def write_cases(path: Path, count: int) -> Path:
-    # GRADE: keeps a model that is also the judge from answering with the very verdict it gives later.
-    prompts = (f"GRADE: What is {a} + 7?".ljust(PROMPT_CHARACTERS, ".") for a in range(count))
+    prompts = (f"What is {a} + 7?".ljust(PROMPT_CHARACTERS, ".") for a in range(count))
     path.write_text("".join(json.dumps({"input": text, "expected": "7"}) + "\n" for text in prompts))
     return path
 
@@ -106,6 +107,7 @@ def measure(case: Case, seconds: float) -> dict[str, object]:
     ):
         cases = write_cases(Path(scratch, "cases.jsonl"), tasks)
         command = [harness.EVALMILL, "run", cases, "--model", model, "--check", check, "--json"]
+        command += ["--param", NOT_A_VERDICT] if case.shared else []
         running = pool.submit(harness.measure, command, server.env, cwd=Path(scratch), limit=20 * seconds)
         began = ended = time.monotonic()
         while not running.done():

@@ -106,7 +106,7 @@ class Prober:
             event, self._earlier, self._event_size = refusal, self._belief, 1
             self._event_busiest, self.busiest = self.busiest, -1
             self._was_trying = self.slots == math.inf
-            if self._empty and (progress := refusal.ticket.admitted - self._empty[-1][1]) > 0:
+            if self.pace and (progress := refusal.ticket.admitted - self._empty[-1][1]) > 0:
                 self._hasty = self._hasty + 1 if progress < _CYCLE / 5 else max(0, self._hasty - 1)
         self._event = event
         self._adopt(self._weigh(event, self._earlier), event)
@@ -116,7 +116,7 @@ class Prober:
     def _adopt(self, belief: Belief, event: Refusal) -> None:
         if self._hasty >= self._patience:
             # Slowing down has not helped, so these refusals are not about our pace.
-            self._deaf_until, self._unheard = event.at + _DEAF_SECONDS, 0
+            self._deaf_until, self._unheard, self._heard = event.at + _DEAF_SECONDS, 0, event.admitted
             belief, self._hasty = Belief(), self._patience
         self._belief, self.pace = belief, belief.pace
         self.slots = belief.level if belief.is_slots else math.inf
@@ -131,7 +131,7 @@ class Prober:
         if before.is_slots and not self._was_trying:
             # Refused within the limit: once may be a miscount, but soon again it is not slots.
             progress = event.ticket.admitted - self._empty[-1][1]
-            excusable = progress > 10 or (progress > 0 and event.blur > 0.05 and not before.surprises)
+            excusable = progress > _CYCLE or (progress > 0 and event.blur > 0.05 and not before.surprises)
             if excusable and level > 1 and fewest:
                 return before._replace(level=min(level - 1, event.most), surprises=1)
             return self._as_rate(event, before)._replace(level=fewest)
@@ -194,14 +194,14 @@ class Prober:
                 history.popleft()
 
     def _stays_deaf(self, refusal: Refusal) -> bool:
-        """It hears again once nothing at all gets through."""
-        self._unheard = self._unheard + 1 if refusal.admitted <= self._heard else 0
-        self._heard = refusal.admitted
-        if self._unheard >= 12:
-            self._deaf_until, self._belief = -math.inf, Belief()
-            self._hasty, self._patience = 0, 2 * self._patience
-            self._forget(refusal.at - 1)
-        return self._unheard < 12
+        """It hears again once most requests are refused."""
+        self._unheard += 1
+        if self._unheard < max(8, refusal.admitted - self._heard):
+            return True
+        self._deaf_until = -math.inf
+        self._hasty, self._patience = 0, 2 * self._patience
+        self._forget(refusal.at - 1)
+        return False
 
 
 class Pace:

@@ -92,8 +92,8 @@ class QueueWatch:
     def _end_round(self, sent: int) -> None:
         if self._crowd > _HEADROOM * self._proved + 1:
             self.limit = max(_LEAST, self.limit / 2, _HEADROOM * self._proved)
-            if self.limit == _LEAST:  # slow with hardly any load: the work itself has become slower
-                self.quickest = self._round_quickest
+        if self._round_quickest > 1.5 * self._crowd * (self.quickest + _HARMLESS_QUEUE):
+            self.quickest = self._round_quickest  # no queue explains it: the work itself has become slower
         self._round_ends = sent + max(16, int(self._crowd))
         self._proved = self._crowd = 0.0
         self._round_quickest = math.inf

@@ -271,11 +271,11 @@ def test_a_server_that_queues_is_kept_busy_with_a_short_queue(workers, seconds, 
             latencies.append(now() - start)
 
         server.attempt = attempt
-        return await keep_busy(virtual_models(), server, 40 if workers > 100 else 300)
+        return await keep_busy(virtual_models(), server, {1: 500, 200: 40}.get(workers, 200))
 
     assert run_virtually(main) * (workers + 1) / workers > 0.9
     late = latencies[len(latencies) * 2 // 3 :]
-    assert sum(late) / len(late) < (16 if workers == 1 else 5) * seconds
+    assert sum(late) / len(late) < 5 * seconds
 
 
 @pytest.mark.parametrize("spread", [0, 0.5])
