@@ -11,10 +11,10 @@ ROOT = Path(__file__).parents[2]
 FRAMEWORKS = (
     "smolagents[openai]==1.26.0",
     "langgraph==1.3.6",
-    "langchain",
-    "langchain-openai",
+    "langchain==1.7.1",
+    "langchain-openai==1.8.11",
     "llama-index-core==0.14.26",
-    "llama-index-llms-openai-like",
+    "llama-index-llms-openai-like==0.8.1",
     "openai-agents==0.30.0",
     "pydantic-ai-slim[openai]==2.85.0",
 )
@@ -40,9 +40,11 @@ NO_TELEMETRY = {
 }
 """Add these to the environment of any process that imports a framework."""
 
+_TEST_TOOLS = ("httptools", "hypothesis", "pytest", "pytest-timeout")
+
 
 def python_env(name, *pins, evalmill=False):
-    """The interpreter of .envs/NAME, made on first use. `evalmill` installs this checkout in it too.
+    """The interpreter of .envs/NAME, made on first use. `evalmill` adds this checkout and pytest.
 
     Other pins under the same name make it anew.
     """
@@ -50,7 +52,7 @@ def python_env(name, *pins, evalmill=False):
     if evalmill:
         # Naming our dependencies makes a change to them a change of pins.
         needs = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"]
-        pins = (*pins, *needs, "--editable", str(ROOT))
+        pins = (*pins, *needs, *_TEST_TOOLS, "--editable", str(ROOT))
     harness["ENVS"].mkdir(exist_ok=True)
     with FileLock(harness["ENVS"] / f"{name}.lock"):
         return harness["python_env"](name, *pins)

@@ -1,0 +1,77 @@
+"""Frameworks' agents as AgentAdapters. Each keeps its conversation from one `run` to the next."""
+
+import functools
+from typing import Any, ClassVar
+
+from evalmill import frameworks
+from evalmill.benchmark import scope
+from evalmill.benchmark.components import AgentAdapter
+from evalmill.benchmark.history import MessageHistory
+from evalmill.benchmark.usage import Usage, costed, counts_of
+from evalmill.frameworks.adapter import Adapter, take_turn
+from evalmill.hooks import is_async
+from evalmill.records import ToolCall
+
+
+class FrameworkAdapter(AgentAdapter):
+    _framework: ClassVar[Adapter]
+
+    def __init__(
+        self, agent_instance: Any, name: str, *args: Any, config: Any = None, **options: Any
+    ) -> None:
+        super().__init__(agent_instance, name, *args, **options)
+        self._runner = self._framework.runner()(agent_instance, {"config": config} if config else {}, [])
+
+    @property
+    def model_id(self) -> str | None:
+        used = {call.model for call in self._runner.calls}
+        return self._model_id or (used.pop() if len(used) == 1 else None)
+
+    @property
+    def tool_calls(self) -> list[ToolCall]:
+        return self._runner.tool_calls
+
+    def _run_agent(self, query: str) -> Any:
+        if is_async(self._runner.reply):
+            return scope.settled(take_turn(self._runner, query))
+        # Here rather than in another thread, since its tools may hold a connection that this one opened.
+        self._runner.messages.append({"role": "user", "content": query})
+        return self._runner.reply(query)
+
+    def get_messages(self) -> MessageHistory:
+        return MessageHistory(self._runner.messages)
+
+    def _gather_usage(self) -> Usage:
+        usages: list[Usage] = [
+            costed(counts_of(call.usage), self._model_id or call.model, self._cost_calculator)
+            for call in self._runner.calls
+        ]
+        return functools.reduce(Usage.__add__, usages) if usages else Usage()
+
+
+class SmolAgentAdapter(FrameworkAdapter):
+    _framework = frameworks.smolagents
+
+
+class LangGraphAgentAdapter(FrameworkAdapter):
+    _framework = frameworks.langgraph
+
+
+class LlamaIndexAgentAdapter(FrameworkAdapter):
+    _framework = frameworks.llamaindex
+
+
+class CamelAgentAdapter(FrameworkAdapter):
+    _framework = frameworks.camel
+
+
+class CrewAIAgentAdapter(FrameworkAdapter):
+    _framework = frameworks.crewai
+
+
+class OpenAIAgentsAdapter(FrameworkAdapter):
+    _framework = frameworks.openai_agents
+
+
+class PydanticAIAgentAdapter(FrameworkAdapter):
+    _framework = frameworks.pydantic_ai

@@ -1,0 +1,224 @@
+"""The class that a benchmark subclasses."""
+
+import inspect
+import os
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Iterator
+from typing import TYPE_CHECKING, Any
+
+from evalmill.benchmark import scope, signatures
+from evalmill.benchmark.callbacks import Report
+from evalmill.benchmark.errors import MASEvalError, UserError
+from evalmill.benchmark.history import MessageHistory
+from evalmill.benchmark.launch import Launch
+from evalmill.benchmark.models import Model, ModelAdapter
+from evalmill.benchmark.queues import TaskQueue
+from evalmill.benchmark.reports import collect
+from evalmill.benchmark.seeds import DefaultSeedGenerator, SeedGenerator
+from evalmill.benchmark.tasks import Task
+from evalmill.benchmark.usage import Usage, UsageReporter
+from evalmill.benchmark.users import LLMUser
+from evalmill.errors import Trouble, UsageError
+
+if TYPE_CHECKING:
+    from evalmill.aggregate.run import Run
+
+Folder = str | os.PathLike[str]
+
+
+class Benchmark(ABC):
+    """Each hook may be sync or async, and may leave out arguments or add `ctx`."""
+
+    def __init__(
+        self,
+        *placed: Any,
+        agent_data: Any = None,
+        callbacks: Iterable[Any] | None = None,
+        n_task_repeats: int = 1,
+        max_invocations: int = 1,
+        num_workers: int = 1,
+        fail_on_setup_error: bool = False,
+        fail_on_task_error: bool = False,
+        fail_on_evaluation_error: bool = False,
+        progress_bar: bool | str = True,
+        seed: int | None = None,
+        seed_generator: SeedGenerator | None = None,
+    ) -> None:
+        if placed and _is_agent_data(placed[0]):  # It came first until MASEval 0.3.
+            agent_data, *rest = placed
+            placed = tuple(rest)
+        usual = (callbacks, n_task_repeats, max_invocations, num_workers)
+        if len(placed) > len(usual):
+            raise UsageError("Give a Benchmark's options after `num_workers` by name.")
+        callbacks, self.n_task_repeats, self.max_invocations, self.num_workers = (
+            *placed,
+            *usual[len(placed) :],
+        )
+        if seed is not None and seed_generator is not None:
+            raise ValueError("Give either seed or seed_generator.")
+        if min(self.n_task_repeats, self.max_invocations, self.num_workers) < 1:
+            raise ValueError("n_task_repeats, max_invocations and num_workers must each be at least 1.")
+        self.agent_data = agent_data
+        self.callbacks = list(callbacks or ())
+        self.fail_on_setup_error = fail_on_setup_error
+        self.fail_on_task_error = fail_on_task_error
+        self.fail_on_evaluation_error = fail_on_evaluation_error
+        self.progress_bar = progress_bar
+        self.seed_generator = seed_generator or DefaultSeedGenerator(seed)
+        self.tasks = TaskQueue()
+        self.reports: list[Report] = []
+        self.last_run: Run | None = None
+
+    def setup_environment(self, *_: Any, **__: Any) -> Any:
+        return None
+
+    def setup_user(self, *_: Any, **__: Any) -> Any:
+        return None
+
+    @abstractmethod
+    def setup_agents(self, *_: Any, **__: Any) -> Any:
+        """The agents to run, and a dict of all the agents by name."""
+
+    def setup_evaluators(self, *_: Any, **__: Any) -> Any:
+        return []
+
+    def get_model_adapter(self, model_id: str, **options: Any) -> ModelAdapter:
+        model = Model(model_id, seed=options.get("seed"))
+        if name := options.get("register_name"):
+            self.register(options.get("register_category", "models"), name, model)
+        return model
+
+    def run_agents(self, agents: Any, task: Task, environment: Any, query: str) -> Any:
+        answers = [agent.run(query) for agent in agents]
+        return answers[0] if len(answers) == 1 else answers
+
+    def evaluate(self, evaluators: Any, agents: Any, final_answer: Any, traces: dict[str, Any]) -> Any:
+        return [scope.settled(_evaluation(evaluator, final_answer, traces)) for evaluator in evaluators]
+
+    def execution_loop(self, agents: Any, task: Task, environment: Any, user: Any) -> Any:
+        """The user is asked only for replies that could reach the agent."""
+        offered = {"agents": agents, "task": task, "environment": environment, "ctx": _scope().ctx}
+        query, answer = task.query if user is None else _of_user(user.get_initial_query), None
+        for invocations_left in reversed(range(self.max_invocations)):
+            answer = signatures.call(self, "run_agents", query=query, **offered)
+            if user is None:
+                break
+            said, is_played = "" if answer is None else str(answer), isinstance(user, LLMUser)
+            if not invocations_left or _of_user(user.is_done) or (is_played and user.is_on_last_turn):
+                if is_played:
+                    user.hear_last(said)
+                break
+            query = _of_user(user.respond, said)
+            if _of_user(user.is_done):
+                break
+        return answer
+
+    def register(self, category: str, name: str, component: Any) -> Any:
+        """Have this component's traces, config and usage in the report of the repetition under way."""
+        registered = _scope().registered
+        if registered.setdefault((category, name), component) is not component:
+            raise ValueError(f"Another component is already registered as {category}:{name}.")
+        return component
+
+    def collect_all_traces(self) -> dict[str, Any]:
+        return collect(_scope(), "gather_traces")
+
+    def collect_all_configs(self) -> dict[str, Any]:
+        return collect(_scope(), "gather_config")
+
+    def collect_all_usage(self) -> dict[str, Any]:
+        return collect(_scope(), "gather_usage")
+
+    def add_callback(self, callback: Any) -> None:
+        self.callbacks.append(callback)
+
+    def run(
+        self,
+        tasks: Any,
+        agent_data: Any = None,
+        out: Folder | None = None,
+        *,
+        reports: bool = True,
+        **options: Any,
+    ) -> list[Report]:
+        """Run in the folder `out`, continuing it if it exists. Other keywords are `Eval`'s.
+
+        With `reports=False` none is loaded into memory, and `iter_reports` reads them from the folder.
+        """
+        launch = Launch(self, tasks, agent_data, out, options)
+        for evaluation in launch.evals():
+            self.last_run = evaluation.run()
+        return launch.finish(reports)
+
+    async def arun(
+        self,
+        tasks: Any,
+        agent_data: Any = None,
+        out: Folder | None = None,
+        *,
+        reports: bool = True,
+        **options: Any,
+    ) -> list[Report]:
+        """`run`, on the caller's event loop."""
+        launch = Launch(self, tasks, agent_data, out, options)
+        for evaluation in launch.evals():
+            self.last_run = await evaluation.arun()
+        return launch.finish(reports)
+
+    def iter_reports(self) -> Iterator[Report]:
+        """The last run's reports, read a few at a time and in no set order."""
+        from evalmill.benchmark.reports import stored_reports
+
+        if self.last_run is None:
+            raise UsageError("This benchmark has not been run yet.")
+        return stored_reports(self.last_run.path, {str(task.id): task for task in self.tasks})
+
+    @property
+    def usage(self) -> Usage:
+        return UsageReporter.from_reports(self.reports).total()
+
+    @property
+    def usage_by_component(self) -> dict[str, Usage]:
+        return UsageReporter.from_reports(self.reports).by_component()
+
+    def get_failed_tasks(
+        self, status_filter: Any = None, reports: Iterable[Report] | None = None
+    ) -> TaskQueue:
+        """The tasks with a repetition that had one of these statuses, or by default any but success."""
+        statuses = [status_filter] if isinstance(status_filter, str) else status_filter
+        failed = {
+            str(report["task_id"])
+            for report in (self.reports if reports is None else reports)
+            if (report["status"] != "success" if statuses is None else report["status"] in statuses)
+        }
+        return TaskQueue(task for task in self.tasks if str(task.id) in failed)
+
+
+def _is_agent_data(value: Any) -> bool:
+    first = value[0] if isinstance(value, list | tuple) and value else value
+    return isinstance(first, dict)
+
+
+def _scope() -> scope.Scope:
+    if current := scope.current.get():
+        return current
+    raise UsageError("This works only while a task runs. Call it from a hook, such as setup_agents.")
+
+
+def _of_user(method: Any, *arguments: Any) -> Any:
+    """Whatever goes wrong in the user is not the agent's failure."""
+    try:
+        with scope.acting_as("user"):
+            return scope.settled(method(*arguments))
+    except (MASEvalError, Trouble, UsageError):
+        raise
+    except Exception as error:
+        raise UserError(f"{type(error).__name__}: {error}") from error
+
+
+def _evaluation(evaluator: Any, final_answer: Any, traces: dict[str, Any]) -> Any:
+    if list(inspect.signature(evaluator).parameters) == ["trace"]:  # The first evaluators took messages.
+        return evaluator(
+            MessageHistory(each for agent in traces["agents"].values() for each in agent["messages"])
+        )
+    return evaluator(evaluator.filter_traces(traces), final_answer)

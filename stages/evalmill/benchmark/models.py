@@ -1,0 +1,275 @@
+"""Model adapters. Within a task each call is traced and remembered, and `Model`'s are paced as well."""
+
+import functools
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import anyio
+
+from evalmill import records
+from evalmill.benchmark import scope
+from evalmill.benchmark.components import ConfigurableMixin, TraceableMixin, UsageTrackableMixin
+from evalmill.benchmark.digests import digest
+from evalmill.benchmark.history import MessageHistory, now
+from evalmill.benchmark.usage import CostCalculator, TokenUsage, Usage, as_record, costed, counts_of
+from evalmill.context import Context
+from evalmill.errors import UsageError
+from evalmill.frameworks.accounts import priced
+from evalmill.hooks import in_thread
+from evalmill.jsonio import fingerprint, plain
+from evalmill.models.replies import read_choice, read_usage
+from evalmill.records import Call, Message, Reply
+from evalmill.store.checkpoint import Step
+
+
+@dataclass
+class ChatResponse:
+    content: str | None = None
+    tool_calls: list[Message] | None = None
+    role: str = "assistant"
+    usage: dict[str, Any] | None = None
+    model: str | None = None
+    stop_reason: str | None = None
+
+    def to_message(self) -> Message:
+        message = {"role": self.role, "content": self.content, "tool_calls": self.tool_calls or None}
+        return {key: value for key, value in message.items() if value is not None}
+
+
+class ModelAdapter(TraceableMixin, ConfigurableMixin, UsageTrackableMixin, ABC):
+    """Its logs and usage are those of the task that asks, so tasks may share one."""
+
+    _seed: int | None = None
+    _cost_calculator: CostCalculator | None = None
+
+    def __init__(self, seed: int | None = None, cost_calculator: CostCalculator | None = None) -> None:
+        self._seed, self._cost_calculator = seed, cost_calculator
+
+    @property
+    def seed(self) -> int | None:
+        return self._seed
+
+    @property
+    @abstractmethod
+    def model_id(self) -> str: ...
+
+    @property
+    def logs(self) -> list[dict[str, Any]]:
+        return self._ledger()[1]
+
+    def _chat_impl(self, messages: list[Message], **options: Any) -> Any:
+        """Return a ChatResponse. Sync or async."""
+        raise UsageError(f"{type(self).__name__} must define _chat_impl, which returns a ChatResponse.")
+
+    def chat(
+        self,
+        messages: list[Message],
+        generation_params: dict[str, Any] | None = None,
+        tools: list[Message] | None = None,
+        tool_choice: Any = None,
+        **kwargs: Any,
+    ) -> ChatResponse:
+        sent = messages.to_openai_format() if isinstance(messages, MessageHistory) else list(messages)
+        options = {
+            "generation_params": generation_params,
+            "tools": tools,
+            "tool_choice": tool_choice,
+            **kwargs,
+        }
+        _, logs, usages = self._ledger()
+        log = {"timestamp": now(), "message_count": len(sent), "generation_params": generation_params or {}}
+        started = time.monotonic()
+        try:
+            response, usage = self._call(sent, options)
+        except Exception as error:
+            failure = {"status": "error", "error": str(error), "error_type": type(error).__name__}
+            logs.append(log | failure | {"duration_seconds": time.monotonic() - started})
+            raise
+        sizes = {
+            "response_length": len(response.content or ""),
+            "tool_calls_count": len(response.tool_calls or ()),
+        }
+        logs.append(log | sizes | {"status": "success", "duration_seconds": time.monotonic() - started})
+        usages.append(usage)
+        return response
+
+    def generate(self, prompt: str, generation_params: dict[str, Any] | None = None, **kwargs: Any) -> str:
+        return self.chat([{"role": "user", "content": prompt}], generation_params, **kwargs).content or ""
+
+    async def achat(self, messages: list[Message], **options: Any) -> ChatResponse:
+        """`chat`, for an async hook."""
+        response: ChatResponse = await in_thread(functools.partial(self.chat, messages, **options))
+        return response
+
+    def gather_usage(self) -> Usage:
+        usages: list[Usage] = self._ledger()[2]
+        return functools.reduce(Usage.__add__, usages) if usages else Usage()
+
+    def gather_traces(self) -> dict[str, Any]:
+        logs = self.logs
+        failed = sum(log["status"] == "error" for log in logs)
+        seconds = sum(log["duration_seconds"] for log in logs)
+        return super().gather_traces() | {
+            "model_id": self.model_id,
+            "total_calls": len(logs),
+            "successful_calls": len(logs) - failed,
+            "failed_calls": failed,
+            "total_duration_seconds": seconds,
+            "average_duration_seconds": seconds / max(len(logs), 1),
+            "logs": logs,
+        }
+
+    def gather_config(self) -> dict[str, Any]:
+        about = {"model_id": self.model_id, "adapter_type": type(self).__name__, "seed": self.seed}
+        return super().gather_config() | about
+
+    def _ledger(self) -> tuple[Any, list[Any], list[Any]]:
+        current = scope.current.get()
+        ledgers = current.ledgers if current else vars(self).setdefault("_ledgers", {})
+        return ledgers.setdefault(id(self), (self, [], []))
+
+    def _call(self, messages: list[Message], options: dict[str, Any]) -> tuple[ChatResponse, TokenUsage]:
+        def ask() -> Any:
+            return scope.settled(self._chat_impl(messages, **options))
+
+        if not (current := scope.current.get()):
+            response = ask()
+            return response, costed(response.usage or {}, self.model_id, self._cost_calculator)
+        ctx = _callers_context(current)
+        request = digest(type(self).__qualname__, self.model_id, self.seed, ctx.role, messages, options)
+        response, seconds = _remembered(current, request, ask)
+        usage = costed(response.usage or {}, self.model_id, self._cost_calculator)
+        text = None if ctx.role == "agent" else response.content
+        call = Call(
+            ctx.role, self.model_id, as_record(usage), seconds, 1, response.stop_reason, ctx.agent, text
+        )
+        [call] = priced([call], ctx)
+        usage.cost = usage.cost if call.usage.cost_usd is None else call.usage.cost_usd
+        ctx.activity.calls.append(call)
+        if ctx.role == "agent":
+            ctx.activity.note_conversation(ctx.agent, [*messages, response.to_message()])
+        return response, usage
+
+
+def _callers_context(current: scope.Scope) -> Context:
+    current.check_in()
+    role, agent = scope.caller.get()
+    return current.ctx.as_agent(agent) if agent else current.ctx.as_role(role)
+
+
+def _remembered(current: scope.Scope, request: int, ask: Callable[[], Any]) -> tuple[ChatResponse, float]:
+    """Unlike `ctx.remember`, it keeps the call on the task's thread and its clock, so a hung one times out.
+
+    We cannot see into the adapter, so its reply is reused only by the very same task and code.
+    """
+    ctx, asked = current.ctx, current.ctx.activity.asked
+    asked[request] = count = asked.get(request, 0) + 1
+    key, checkpoint = fingerprint(ctx.job.answer_key, request, count), ctx.session.checkpoint
+
+    async def recall() -> Step | None:
+        if (step := checkpoint.step(ctx.job, key)) is None and (halted := ctx.session.models.halted):
+            ctx.activity.outage = halted
+            raise halted
+        return step
+
+    step = ctx.wait_for(recall)
+    current.last_remembered = step is not None
+    if step:
+        ctx.activity.clock.add(step.work_s)
+        return ChatResponse(**step.value), step.work_s
+    started = time.monotonic()
+    try:
+        response = ask()
+    except Exception as error:
+        current.provider_errors.append(error)
+        raise
+    step = Step(plain(vars(response)), time.monotonic() - started)
+    anyio.from_thread.run_sync(checkpoint.keep_step, ctx.job, key, step, token=ctx.session.loop)
+    return response, step.work_s
+
+
+class Model(ModelAdapter):
+    """Any model that evalmill can call, named as PROVIDER/NAME."""
+
+    def __init__(
+        self,
+        model_id: str,
+        default_generation_params: dict[str, Any] | None = None,
+        seed: int | None = None,
+        cost_calculator: CostCalculator | None = None,
+    ) -> None:
+        super().__init__(seed, cost_calculator)
+        self._model_id, self._defaults = model_id, default_generation_params or {}
+
+    @property
+    def model_id(self) -> str:
+        return self._model_id
+
+    def _chat_impl(self, messages: list[Message], **options: Any) -> Any:
+        raise UsageError(
+            f"{self.model_id} was called outside a task. A thread that a hook starts needs the hook's context: "
+            "start it with contextvars.copy_context().run."
+        )
+
+    def _name_in(self, ctx: Context) -> str | None:
+        """Its name to evalmill, or None if only `_chat_impl` can reach it."""
+        return self._model_id
+
+    def _params(self, options: dict[str, Any]) -> dict[str, Any]:
+        params = {"seed": self.seed, **self._defaults, **(options.get("generation_params") or {})}
+        params |= {name: value for name, value in options.items() if value is not None}
+        return {
+            name: value for name, value in params.items() if value is not None and name != "generation_params"
+        }
+
+    def _call(self, messages: list[Message], options: dict[str, Any]) -> tuple[ChatResponse, TokenUsage]:
+        current = scope.current.get()
+        if current is None or (name := self._name_in(current.ctx)) is None:
+            return super()._call(messages, options)
+        ctx = _callers_context(current)
+        response = self._response(ctx.chat_sync(name, messages, **self._params(options)))
+        current.last_remembered = ctx.last_remembered
+        usage = costed(response.usage or {}, self.model_id, None)
+        if self._cost_calculator and (cost := self._cost_calculator.calculate_cost(usage, self.model_id)):
+            usage.cost = cost
+        return response, usage
+
+    def _response(self, reply: Reply) -> ChatResponse:
+        message, usage = reply.message, counts_of(reply.usage) or None
+        return ChatResponse(
+            message.get("content"),
+            message.get("tool_calls"),
+            "assistant",
+            usage,
+            self.model_id,
+            reply.finish_reason,
+        )
+
+
+class OpenAIModelAdapter(Model):
+    """Where its client has the environment's base URL and key, evalmill makes the call in the client's place."""
+
+    def __init__(self, client: Any, model_id: str, *args: Any, **options: Any) -> None:
+        super().__init__(model_id, *args, **options)
+        self._client = client
+
+    def _name_in(self, ctx: Context) -> str | None:
+        from evalmill.models.providers import provider_named
+
+        client, ours = self._client, provider_named("openai")
+        is_plain = type(client).__name__ == "OpenAI" and not getattr(client, "_custom_headers", None)
+        is_ours = is_plain and (str(client.base_url).rstrip("/"), client.api_key) == (
+            (ours.url or "").rstrip("/"),
+            ours.key,
+        )
+        return f"openai/{self.model_id}" if is_ours else None
+
+    def _chat_impl(self, messages: list[Message], **options: Any) -> Any:
+        create = self._client.chat.completions.create
+        data = plain(scope.settled(create(model=self.model_id, messages=messages, **self._params(options))))
+        message, finish_reason = read_choice(data, ())
+        usage: records.Usage = read_usage(data, None)
+        return self._response(Reply(message, finish_reason, usage))

@@ -1,0 +1,59 @@
+"""Calling a hook with the arguments that it takes, whichever version of MASEval it was written for."""
+
+import functools
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+from evalmill.benchmark.scope import settled
+from evalmill.errors import UsageError, did_you_mean
+
+ARGUMENTS = {
+    "setup_environment": ("agent_data", "task", "seed_generator"),
+    "setup_user": ("agent_data", "environment", "task", "seed_generator"),
+    "setup_agents": ("agent_data", "environment", "task", "user", "seed_generator"),
+    "setup_evaluators": ("environment", "task", "agents", "user", "seed_generator"),
+    "execution_loop": ("agents", "task", "environment", "user"),
+    "run_agents": ("agents", "task", "environment", "query"),
+    "evaluate": ("evaluators", "agents", "final_answer", "traces"),
+}
+
+
+def call(owner: Any, hook: str, **offered: Any) -> Any:
+    method = getattr(owner, hook)
+    by_place, by_name = wanted(method, hook)
+    return settled(method(*[offered[name] for name in by_place], **{name: offered[name] for name in by_name}))
+
+
+def wanted(method: Callable[..., Any], hook: str) -> tuple[list[str], list[str]]:
+    """The arguments to pass by place, and those to pass by name."""
+    function = getattr(method, "__func__", method)
+    return _wanted(function, hook, is_bound=function is not method)
+
+
+@functools.lru_cache(256)
+def _wanted(function: Callable[..., Any], hook: str, *, is_bound: bool) -> tuple[list[str], list[str]]:
+    """A parameter gets the argument of its name, or else the one that MASEval passes in its place."""
+    usual, known = ARGUMENTS[hook], (*ARGUMENTS[hook], "ctx")
+    parameters = list(inspect.signature(function).parameters.values())[is_bound:]
+    unnamed = [name for name in usual if name not in {parameter.name for parameter in parameters}]
+    by_place, by_name = list[str](), list[str]()
+    for place, parameter in enumerate(parameters):
+        left = [name for name in unnamed if name not in by_place]
+        if parameter.kind is parameter.VAR_POSITIONAL:
+            by_place += [name for name in left if name != "seed_generator"]
+        elif parameter.kind is parameter.VAR_KEYWORD:
+            by_name += left
+        elif parameter.name in known:
+            has_place = parameter.kind is not parameter.KEYWORD_ONLY and place == len(by_place)
+            (by_place if has_place else by_name).append(parameter.name)
+        elif parameter.default is not parameter.empty:
+            continue
+        elif parameter.kind is not parameter.KEYWORD_ONLY and place < len(usual) and usual[place] in left:
+            by_place.append(usual[place])
+        else:
+            raise UsageError(
+                f"{function.__qualname__} asks for {parameter.name!r}, which evalmill does not pass. "
+                f"{did_you_mean(parameter.name, known)}"
+            )
+    return by_place, by_name

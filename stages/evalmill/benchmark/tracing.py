@@ -1,0 +1,95 @@
+"""A finished repetition as evalmill's Trace."""
+
+from typing import Any
+
+import msgspec
+from msgspec.structs import replace
+
+from evalmill.benchmark.adapters import FrameworkAdapter
+from evalmill.benchmark.repetition import Repetition
+from evalmill.frameworks.accounts import priced, unseen
+from evalmill.frameworks.runners.base import Transcript, as_text
+from evalmill.jsonio import encode, well_formed
+from evalmill.records import Call, Message, ToolCall, Trace, Usage
+
+
+def trace_of(repetition: Repetition, report: dict[str, Any]) -> Trace:
+    """Its state holds the report, and the evaluators' model calls, which the judge stage takes as its own."""
+    activity = repetition.ctx.activity
+    report = msgspec.json.decode(encode(report))
+    state, traces = {"report": report}, report["traces"]
+    if judge_calls := [call for call in activity.calls if call.role == "judge"]:
+        state["judge_calls"] = msgspec.to_builtins(judge_calls)
+        activity.calls = [call for call in activity.calls if call.role != "judge"]
+    output = None if repetition.answer is None else well_formed(as_text(repetition.answer))
+    dialogue = _messages(traces["user"]) or [{"role": "user", "content": repetition.ctx.task.input}]
+    told = {name: messages for name, each in traces["agents"].items() if (messages := _messages(each))}
+    heard = [message for message in activity.messages if message.get("agent") not in told]
+    transcript = _transcript(repetition, told)
+    messages = [*dialogue, *heard, *transcript.messages]
+    if output is not None and not any(m.get("content") == output for m in dialogue[1:][-2:]):
+        messages.append({"role": "assistant", "content": output})
+    tool_calls = activity.tool_calls + transcript.tool_calls
+    tool_calls += _invocations(traces, {call.name for call in tool_calls})
+    calls = _reported_calls(repetition, report["usage"]["agents"])
+    return Trace(output or "", messages, tool_calls, calls, state=state, failure=repetition.failure)
+
+
+def _messages(traces: Any) -> list[Message]:
+    """A user's own `get_messages` may give anything."""
+    messages = traces.get("messages") if isinstance(traces, dict) else None
+    return [_well_shaped(each) for each in messages] if isinstance(messages, list) else []
+
+
+def _well_shaped(message: Any) -> Message:
+    if not isinstance(message, dict):
+        return {"role": "assistant", "content": as_text(message)}
+    content = message.get("content")
+    is_parts = isinstance(content, list) and all(
+        isinstance(part, dict) and "type" in part for part in content
+    )
+    return message if isinstance(content, str | None) or is_parts else message | {"content": as_text(content)}
+
+
+def _transcript(repetition: Repetition, told: dict[str, list[Message]]) -> Transcript:
+    transcript = Transcript()
+    for name, messages in told.items():
+        adapter, before = repetition.registered.get(("agents", name)), len(transcript.tool_calls)
+        for message in messages:
+            transcript.note(message, name)
+        if isinstance(adapter, FrameworkAdapter):
+            transcript.tool_calls[before:] = [replace(call, agent=name) for call in adapter.tool_calls]
+    return transcript
+
+
+def _invocations(traces: dict[str, Any], known: set[str]) -> list[ToolCall]:
+    """What tools recorded for themselves, of those whose calls no agent's messages show."""
+    in_environment = (traces["environment"] or {}).get("tools")
+    tools = (in_environment if isinstance(in_environment, dict) else {}) | traces["tools"]
+    return [
+        ToolCall(name, each.get("inputs"), each.get("outputs"), _error(each))
+        for name, tool in tools.items()
+        if name not in known and isinstance(tool, dict) and isinstance(tool.get("invocations"), list)
+        for each in tool["invocations"]
+        if isinstance(each, dict)
+    ]
+
+
+def _error(invocation: dict[str, Any]) -> str | None:
+    status = str(invocation.get("status"))
+    return status if "error" in status.lower() or "fail" in status.lower() else None
+
+
+def _reported_calls(repetition: Repetition, usages: dict[str, Any]) -> list[Call]:
+    """What agents say they used, beyond the calls that their model adapters have shown."""
+    ctx, calls = repetition.ctx, list[Call]()
+    for name, used in usages.items():
+        if used.get("input_tokens") or used.get("output_tokens") or used.get("cost"):
+            counts = (used.get(f"{kind}_tokens") for kind in ("input", "output", "cached_input", "reasoning"))
+            adapter = repetition.registered["agents", name]
+            total = Call(
+                "agent", getattr(adapter, "model_id", None), Usage(*counts, None, used["cost"]), agent=name
+            )
+            seen = [call for call in ctx.activity.calls if call.agent == getattr(adapter, "name", name)]
+            calls += unseen([total], seen, are_totals=True)
+    return priced(calls, ctx)

@@ -1,0 +1,113 @@
+"""What each framework's runner does: drive one agent through one conversation, and note what it did."""
+
+import json
+from abc import ABC, abstractmethod
+from typing import Any, ClassVar
+
+from evalmill.context import Context
+from evalmill.jsonio import encode
+from evalmill.records import Call, Message, ToolCall, Usage, text_of
+from evalmill.tools import Tool
+
+
+class TaskTool:
+    """One of the task's tools, to be called with keywords."""
+
+    def __init__(self, ctx: Context, tool: Tool) -> None:
+        self._tools = ctx.tools
+        self.name, self.description, self.parameters = tool.name, tool.description, tool.parameters
+
+    async def call(self, /, **arguments: Any) -> str:
+        return await self.call_with(arguments)
+
+    async def call_with(self, arguments: dict[str, Any] | str) -> str:
+        return (await self._tools.call(self.name, arguments)).text
+
+    def call_sync(self, /, **arguments: Any) -> str:
+        return self.outcome(arguments).text
+
+    def outcome(self, arguments: dict[str, Any]) -> ToolCall:
+        """Frameworks pass None for what the model left out."""
+        needed = self.parameters.get("required", ())
+        given = {name: value for name, value in arguments.items() if value is not None or name in needed}
+        return self._tools.call_sync(self.name, given)
+
+
+class Transcript:
+    """Messages in OpenAI's form, and the tool calls that they hold."""
+
+    def __init__(self) -> None:
+        self.messages: list[Message] = []
+        self.tool_calls: list[ToolCall] = []
+        self._asked: dict[str, tuple[str, Any, str | None]] = {}
+
+    def note(self, message: Message, agent: str | None = None, *, failed: bool = False) -> None:
+        """Add a message in OpenAI's form. A tool's result completes the call that asked for it."""
+        self.messages.append(message | {"agent": agent} if agent else message)
+        for ask in message.get("tool_calls") or ():
+            match ask:
+                case {"id": str(call_id), "function": {"name": str(name), "arguments": arguments}}:
+                    self._asked[call_id] = name, _decoded(arguments), agent
+        if asked := self._asked.pop(str(message.get("tool_call_id")), None):
+            (name, arguments, asker), text = asked, text_of(message)
+            result, error = (None, text) if failed else (text, None)
+            self.tool_calls.append(
+                ToolCall(name, arguments, result, error, message["tool_call_id"], agent=asker)
+            )
+
+
+class Runner(Transcript, ABC):
+    keeps_state: ClassVar[bool] = False
+    """The agent object holds its conversation, so two tasks must never share one."""
+    reports_totals: ClassVar[bool] = False
+    """Its `calls` are sums over several model calls."""
+    takes_images: ClassVar[bool] = False
+
+    def __init__(self, agent: Any, options: dict[str, Any], history: list[Message]) -> None:
+        super().__init__()
+        self.agent = agent
+        self.options = options
+        """Keywords for the framework's own run method."""
+        self.messages += history
+        self.calls: list[Call] = []
+        self.start(history)
+
+    def start(self, history: list[Message]) -> None:
+        """Prepare the agent, given what was said before its first turn."""
+
+    @staticmethod
+    @abstractmethod
+    def native_tool(tool: TaskTool) -> Any:
+        """The tool, as the framework's agents take one."""
+
+    @abstractmethod
+    def reply(self, content: Any) -> Any:
+        """The agent's answer to the user's message, which `messages` already ends with. Sync or async."""
+
+    def said(self, text: str | None, asks: list[Message] | None = None, agent: str | None = None) -> None:
+        self.note({"role": "assistant", "content": text, **({"tool_calls": asks} if asks else {})}, agent)
+
+    def tool_gave(self, call_id: str, result: Any, *, failed: bool = False, agent: str | None = None) -> None:
+        message = {"role": "tool", "tool_call_id": call_id, "content": as_text(result)}
+        self.note(message, agent, failed=failed)
+
+    def used(self, model: Any, *tokens: int | None, agent: str | None = None) -> None:
+        """Tokens in, out, cached and reasoning. Frameworks give zeros where the provider gave no count."""
+        usage = Usage(*tokens) if any(tokens) else Usage()
+        self.calls.append(Call("agent", None if model is None else str(model), usage, agent=agent))
+
+
+def ask(call_id: str, name: str, arguments: Any) -> Message:
+    """One entry of a message's `tool_calls`."""
+    return {"id": call_id, "type": "function", "function": {"name": name, "arguments": as_text(arguments)}}
+
+
+def as_text(value: Any) -> str:
+    return str(value) if isinstance(value, str) else encode(value).decode()
+
+
+def _decoded(arguments: Any) -> Any:
+    try:
+        return json.loads(arguments)
+    except (TypeError, ValueError):
+        return arguments
