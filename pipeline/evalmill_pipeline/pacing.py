@@ -205,6 +205,8 @@ class Pacer:
 
     def _mirror(self, reading: Reading, ticket: Ticket, now: float, *, taken: bool) -> Mirror:
         mirror = self.mirrors[reading.name] = Mirror(reading, ticket, now, self.sent, taken=taken)
+        if self._watch:
+            self._watch.allow(self.rate(ticket))
         self._free_below = 0
         return mirror
 

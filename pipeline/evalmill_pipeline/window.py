@@ -64,6 +64,7 @@ class QueueWatch:
         self._timeout = timeout
         self.limit = max(8.0, min(timeout / 2, 300))
         self.quickest = math.inf
+        self._least: float = _LEAST
         self._round_ends = 0
         self._proved = self._crowd = 0.0
         self._round_quickest = math.inf
@@ -91,12 +92,16 @@ class QueueWatch:
 
     def _end_round(self, sent: int) -> None:
         if self._crowd > _HEADROOM * self._proved + 1:
-            self.limit = max(_LEAST, self.limit / 2, _HEADROOM * self._proved)
+            self.limit = max(self._least, self.limit / 2, _HEADROOM * self._proved)
         if self._round_quickest > 1.5 * self._crowd * (self.quickest + _HARMLESS_QUEUE):
             self.quickest = self._round_quickest  # no queue explains it: the work itself has become slower
         self._round_ends = sent + max(16, int(self._crowd))
         self._proved = self._crowd = 0.0
         self._round_quickest = math.inf
+
+    def allow(self, rate: float) -> None:
+        """A second's worth of a stated quota is no backlog, so slowness below that is our own."""
+        self._least = max(_LEAST, min(rate, 1000))
 
     def timed_out(self, ticket: Ticket, landed: int) -> None:
         served = landed - ticket.landed
