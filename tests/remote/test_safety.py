@@ -230,6 +230,7 @@ def test_what_the_user_configured_does_not_follow_a_case_elsewhere(serve, monkey
         {"endpoint": "OTHER?d=${DOOR}"},
         {"endpoint": "HOME@HOST/${DOOR}"},
         {"endpoint": "${DOOR}"},
+        {"headers": {"Host": "elsewhere"}},
         {"endpoint": "OTHER", "adapter": "support.agent_servers:EvalViewAdapter"},
     ],
 )
@@ -240,11 +241,20 @@ def test_a_case_cannot_send_the_environment_elsewhere_or_run_code(serve, monkeyp
         json.dumps(keys).replace("OTHER", other.url).replace("HOME", home.url).replace("HOST", other.url[7:])
     )
 
-    with pytest.raises(UsageError, match=r"--allow-origin|cannot name code") as refusal:
+    with pytest.raises(UsageError, match=r"--allow-origin|A case cannot") as refusal:
         Eval(evalview_case(**json.loads(text)), agent=home.url).run("run")
 
     assert (home.requests, other.requests, Path("run").exists()) == ([], [], False)
     assert_nowhere(str(refusal.value))
+
+
+def test_a_case_cannot_point_an_adapter_of_ones_own_elsewhere(serve):
+    home, other = serve(lambda request: {}), serve(lambda request: {})
+    options = {"agent": home.url, "adapter": "support.agent_servers:EvalViewAdapter"}
+
+    for keys in ({"endpoint": other.url}, {"adapter_config": {"base_url": other.url}}):
+        with pytest.raises(UsageError, match=r"--allow-origin|A case cannot"):
+            Eval(evalview_case(**keys), **options).run("run")
 
 
 def test_a_case_may_use_the_environment_at_a_server_that_the_user_names(serve, monkeypatch):

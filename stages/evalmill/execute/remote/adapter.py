@@ -16,6 +16,7 @@ _CONTINUING = ("history", "messages", "session_id", "thread_id")
 class Adapter:
     """Speaks one protocol to one endpoint."""
 
+    has_side_effects = True
     has_threads = False
     """It keeps a conversation together outside the request template."""
 

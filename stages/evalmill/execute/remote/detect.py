@@ -146,12 +146,9 @@ class Detector:
                 )
             if reply is NOT_JSON or isinstance(reply, dict):
                 await read_stream(events(_as_chunks(content), 0), TEST_MESSAGE, None)
-                is_graph = _GRAPH_EVENT.search(content)
-                return (
-                    Found("langgraph", path, {"streaming": True})
-                    if is_graph
-                    else Found("streaming", path, {})
-                )
+                if _GRAPH_EVENT.search(content):
+                    return Found("langgraph", path, {"streaming": True})
+                return Found("streaming", path, {})
         except Trouble as trouble:
             shown = excerpt(trouble.message, self.secrets)
         self.seen.append(f"POST {path}: {shown}")

@@ -211,9 +211,7 @@ class Line:
             except TimeoutError:
                 failure: Passing = http.timed_out(limit_s)
             except Passing as passing:
-                # The client gives up connecting sooner, but reports its own deadline as if it had not connected.
-                is_late = monotonic() - started >= ctx.session.models.http.timeout
-                failure = http.timed_out(limit_s) if is_late else passing
+                failure = passing
             except (Halted, Rejected):
                 raise
             except (Trouble, Declined, _Moved) as outcome:  # As a value, since the server did answer.

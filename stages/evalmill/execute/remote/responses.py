@@ -47,10 +47,7 @@ class Responses(Adapter):
         }
         self._common = {name: value for name, value in stated.items() if value is not None} | options.params
         self._keeps_threads = options.params.get("store") is not False
-
-    @property
-    def has_side_effects(self) -> bool:
-        return any(tool["type"] == "mcp" for tool in self._tools)
+        self.has_side_effects = any(tool["type"] == "mcp" for tool in self._tools)
 
     def admit(self, ask: Ask) -> None:
         self._tools_for(ask, [])

@@ -65,62 +65,62 @@ class Routes:
 
     def _build(self, case: dict[str, Any]) -> Route:
         settings = self._settings
-        if not (self._adapter or case.keys() & {"adapter", "endpoint"}):
-            raise UsageError(NOTHING_TO_TEST)
-        adapter = usual_name(case.get("adapter") or self._adapter or "http")
-        is_ours = adapter == (self._adapter or "http")
-        url = case.get("endpoint") or default_url(
-            adapter, self._url if is_ours or _agree(adapter, self._adapter) else ""
-        )
-        if not url and is_built_in(adapter):
-            raise UsageError(f"The {adapter} adapter needs the agent's URL. Give --agent URL.")
+        adapter, url = self._destination(case)
         origin = self._origin_allowed(url, case, adapter)
-        is_home = origin == self._origin
-        if self._origin and origin not in self._trusted and origin not in self._mentioned:
-            self._mentioned.add(origin)
-            say(
-                f"Some cases name a server of their own, {origin}, and go there without the configured headers."
-            )
-        inherits = is_home and (is_ours or adapter in AT_OPENAI)
-        given = expanded({name: value for name, value in self._options.items() if inherits or name in COMMON})
+        is_home, at_openai = origin == self._origin, adapter in AT_OPENAI
+        inherited = self._options if is_home and (adapter == self._adapter or at_openai) else {}
+        given = {name: self._options[name] for name in COMMON if name in self._options} | expanded(inherited)
         given |= {
             name: value
             for name, value in case.get("adapter_options", {}).items()
             if name != "allow_private_urls"
         }
-        headers = _merged(settings.headers if is_home else {}, case.get("headers", {}))
-        has_key = adapter in AT_OPENAI and origin == origin_of(default_url(adapter, ""))
         options = read_options(
-            given if is_built_in(adapter) else {name: given[name] for name in COMMON if name in given}
+            {name: value for name, value in given.items() if is_built_in(adapter) or name in COMMON}
         )
         if url and not options.allow_private_urls:
             _refuse_private(expand(url))
-        secrets = secrets_in(url, headers, self._options if inherits else {})
+        headers = _merged(settings.headers if is_home else {}, case.get("headers", {}))
+        secrets = secrets_in(url, headers, inherited)
         headers = {name: expand(value) for name, value in headers.items()}
         limit_s = min(settings.timeout, case.get("timeout") or settings.timeout)
         built = _adapter(adapter, expand(url), options, given, {"headers": headers, "timeout": limit_s})
-        model = f"openai/{getattr(built, 'model', '')}" if adapter in AT_OPENAI else None
-        if has_key:
-            headers = _merged(_openai_headers(), headers)
-            secrets = [*secrets, provider_named("openai").key]
+        model = None
+        if at_openai and origin == origin_of(default_url(adapter, "")):
+            model = f"openai/{options.named_model.name.removeprefix('openai/')}"
+            headers, secrets = _merged(_openai_headers(), headers), [*secrets, provider_named("openai").key]
         server = Server(
-            model
-            if has_key and model
-            else f"The agent at {origin}"
-            if origin
-            else f"The adapter {_label(adapter)}",
+            model or (f"The agent at {origin}" if origin else f"The adapter {_label(adapter)}"),
             _header_map(_merged({"content-type": "application/json"}, headers)),
             secrets,
             limit_s,
-            resend=settings.resend or (adapter in AT_OPENAI and not getattr(built, "has_side_effects", True)),
+            resend=settings.resend or not built.has_side_effects,
             is_main=is_home or self._origin is None,
-            is_provider=adapter in AT_OPENAI,
+            is_provider=at_openai,
         )
-        return Route(built, server, Prices(options.named_model, settings), model if has_key else None)
+        return Route(built, server, Prices(options.named_model, settings), model)
 
-    def _origin_allowed(self, url: str, case: dict[str, Any], adapter: Any) -> str | None:
+    def _destination(self, case: dict[str, Any]) -> tuple[Any, str]:
+        if not (self._adapter or case.keys() & {"adapter", "endpoint"}):
+            raise UsageError(NOTHING_TO_TEST)
+        adapter = usual_name(case.get("adapter") or self._adapter or "http")
         if adapter != self._adapter and ":" in adapter:
             raise UsageError(f"A case cannot name code to run. If you trust it, give --adapter {adapter}.")
+        if "host" in map(str.lower, case.get("headers", ())):
+            raise UsageError(
+                "A case cannot set the Host header, which may lead to another server. Use --header."
+            )
+        if not is_built_in(adapter) and b"://" in encode(case.get("adapter_options")):
+            raise UsageError(
+                "A case cannot give an adapter of your own a URL as an option. Use --adapter-option."
+            )
+        shares_url = (adapter in AT_OPENAI) == (self._adapter in AT_OPENAI)
+        url = case.get("endpoint") or default_url(adapter, self._url if shares_url else "")
+        if not url and is_built_in(adapter):
+            raise UsageError(f"The {adapter} adapter needs the agent's URL. Give --agent URL.")
+        return adapter, url
+
+    def _origin_allowed(self, url: str, case: dict[str, Any], adapter: Any) -> str | None:
         endpoint = case.get("endpoint") or ""
         wanted = REFERENCE.search(encode([endpoint, case.get("headers")]).decode())
         try:
@@ -136,16 +136,16 @@ class Routes:
                 f"It would send {what} to {server}, which only the case names. "
                 f"If you trust that server, give --allow-origin {shlex.quote(server)}."
             )
+        if self._origin and origin not in self._trusted and origin not in self._mentioned:
+            self._mentioned.add(origin)
+            say(
+                f"Some cases name a server of their own, {origin}, and go there without the configured headers."
+            )
         return origin
 
 
 def default_url(adapter: Any, configured: str) -> str:
     return configured or ((provider_named("openai").url or "") if adapter in AT_OPENAI else "")
-
-
-def _agree(adapter: Any, other: Any) -> bool:
-    """Whether the two could be served at one address."""
-    return (adapter in AT_OPENAI) == (other in AT_OPENAI)
 
 
 def _label(adapter: Any) -> str:
