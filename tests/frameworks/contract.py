@@ -10,7 +10,7 @@ import framework_agents
 import pyarrow.parquet as pq
 import pytest
 
-from evalmill import Eval, UsageError, frameworks
+from evalmill import Eval, UsageError, benchmark, frameworks
 from evalmill.standin import Response
 
 pytestmark = pytest.mark.parametrize("name", os.environ["FRAMEWORKS"].split())
@@ -186,3 +186,61 @@ def test_an_agent_is_refused_in_place_of_a_factory(name):
     agent = getattr(framework_agents, name)("agent", "http://127.0.0.1:1/v1", "unused", [add])
     with pytest.raises(UsageError, match="not the agent itself"):
         getattr(frameworks, name)(agent)
+
+
+def test_an_agent_that_holds_its_conversation_is_never_shared(name, provider):
+    server = provider(script=adder)
+    shared = getattr(framework_agents, name)("agent", f"{server.url}/v1", "unused", [add])
+    summary = Eval(cases(2), agent=getattr(frameworks, name)(lambda: shared), checks=["number"]).run().summary
+    if name in ("smolagents", "crewai", "camel"):
+        assert summary["variants"][0]["pending"] >= 1
+    else:
+        assert summary["variants"][0]["passed"] == 2
+    assert all(len(set(re.findall(r"What is (\d) \+ 7", json.dumps(each)))) == 1 for each in server.requests)
+
+
+ADAPTERS = {
+    "smolagents": benchmark.SmolAgentAdapter,
+    "langgraph": benchmark.LangGraphAgentAdapter,
+    "llamaindex": benchmark.LlamaIndexAgentAdapter,
+    "openai_agents": benchmark.OpenAIAgentsAdapter,
+    "pydantic_ai": benchmark.PydanticAIAgentAdapter,
+    "crewai": benchmark.CrewAIAgentAdapter,
+    "camel": benchmark.CamelAgentAdapter,
+}
+
+
+@pytest.mark.parametrize("route", ["through", "direct"])
+def test_it_is_an_agent_adapter_in_a_benchmark(name, route, provider):
+    server = provider(script=adder)
+
+    class Sums(benchmark.Benchmark):
+        def setup_agents(self, endpoint):
+            url, key = (endpoint.url, endpoint.key) if route == "through" else (f"{server.url}/v1", "unused")
+            agent = ADAPTERS[name](getattr(framework_agents, name)("agent", url, key, [add]), "adder")
+            return [agent], {"adder": agent}
+
+        def evaluate(self, final_answer, traces):
+            return [{"passed": "9007" in final_answer and traces["agents"]["adder"]["message_count"] >= 4}]
+
+    [report] = (sums := Sums(progress_bar=False)).run(benchmark.Task("What is 0 + 7?", id="sum-0"))
+    assert report["eval"] == [{"passed": True}], report["error"]
+    assert sums.last_run.to_arrow()["input_tokens"].to_pylist() == [200]
+    [call] = rows(sums.last_run.to_arrow("traces").to_pylist(), "tool_call")
+    assert (call["name"], call["content"], call["agent"]) == ("add", "9007", "adder")
+
+
+def test_a_tool_that_code_calls_is_traced(name, provider):
+    if name != "smolagents":
+        pytest.skip("Only smolagents has agents that write code.")
+    provider(script=lambda request: "<code>\nfinal_answer(add(0, b=7))\n</code>")
+
+    @frameworks.smolagents
+    def agent(endpoint):
+        return framework_agents.smolagents("agent", endpoint.url, endpoint.key, [add], "CodeAgent")
+
+    [row], traces = run(agent, cases(1))
+    assert (row["status"], [call["arguments"] for call in rows(traces, "tool_call")]) == (
+        "passed",
+        ['{"a":0,"b":7}'],
+    )

@@ -40,7 +40,7 @@ NO_TELEMETRY = {
 }
 """Add these to the environment of any process that imports a framework."""
 
-_TEST_TOOLS = ("httptools", "hypothesis", "pytest", "pytest-timeout")
+_TEST_TOOLS = ("hypothesis", "pytest", "pytest-timeout")
 
 
 def python_env(name, *pins, evalmill=False):

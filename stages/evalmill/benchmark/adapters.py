@@ -1,4 +1,4 @@
-"""Frameworks' agents as AgentAdapters. Each keeps its conversation from one `run` to the next."""
+"""Frameworks' agents as AgentAdapters."""
 
 import functools
 from typing import Any, ClassVar
@@ -15,12 +15,15 @@ from evalmill.records import ToolCall
 
 class FrameworkAdapter(AgentAdapter):
     _framework: ClassVar[Adapter]
+    _reminds: ClassVar[bool] = True
+    """False where MASEval's adapter starts each `run` afresh."""
 
     def __init__(
         self, agent_instance: Any, name: str, *args: Any, config: Any = None, **options: Any
     ) -> None:
         super().__init__(agent_instance, name, *args, **options)
         self._runner = self._framework.runner()(agent_instance, {"config": config} if config else {}, [])
+        self._runner.reminds = self._reminds
 
     @property
     def model_id(self) -> str | None:
@@ -50,15 +53,15 @@ class FrameworkAdapter(AgentAdapter):
 
 
 class SmolAgentAdapter(FrameworkAdapter):
-    _framework = frameworks.smolagents
+    _framework, _reminds = frameworks.smolagents, False
 
 
 class LangGraphAgentAdapter(FrameworkAdapter):
-    _framework = frameworks.langgraph
+    _framework, _reminds = frameworks.langgraph, False
 
 
 class LlamaIndexAgentAdapter(FrameworkAdapter):
-    _framework = frameworks.llamaindex
+    _framework, _reminds = frameworks.llamaindex, False
 
 
 class CamelAgentAdapter(FrameworkAdapter):

@@ -27,7 +27,7 @@ Folder = str | os.PathLike[str]
 
 
 class Benchmark(ABC):
-    """Each hook may be sync or async, and may leave out arguments or add `ctx`."""
+    """Each hook may be sync or async, and may leave out arguments or add `ctx` or `endpoint`."""
 
     def __init__(
         self,
@@ -50,9 +50,11 @@ class Benchmark(ABC):
         usual = (callbacks, n_task_repeats, max_invocations, num_workers)
         if len(placed) > len(usual):
             raise UsageError("Give a Benchmark's options after `num_workers` by name.")
-        callbacks, self.n_task_repeats, self.max_invocations, self.num_workers = (
-            *placed,
-            *usual[len(placed) :],
+        callbacks, n_task_repeats, max_invocations, num_workers = [*placed, *usual[len(placed) :]]
+        self.n_task_repeats, self.max_invocations, self.num_workers = (
+            n_task_repeats,
+            max_invocations,
+            num_workers,
         )
         if seed is not None and seed_generator is not None:
             raise ValueError("Give either seed or seed_generator.")
@@ -98,6 +100,7 @@ class Benchmark(ABC):
     def execution_loop(self, agents: Any, task: Task, environment: Any, user: Any) -> Any:
         """The user is asked only for replies that could reach the agent."""
         offered = {"agents": agents, "task": task, "environment": environment, "ctx": _scope().ctx}
+        offered["endpoint"] = _scope().endpoint
         query, answer = task.query if user is None else _of_user(user.get_initial_query), None
         for invocations_left in reversed(range(self.max_invocations)):
             answer = signatures.call(self, "run_agents", query=query, **offered)

@@ -40,18 +40,17 @@ class Launch:
             raise UsageError(f"{type(benchmark).__name__}.__init__ must call super().__init__().")
         for name in options.keys() & _SET_BY_HOOKS:
             raise UsageError(f"run() takes no `{name}`: the benchmark's hooks and constructor decide that.")
-        for hook in signatures.ARGUMENTS:
-            signatures.wanted(getattr(benchmark, hook), hook)
+        wants = [signatures.wanted(getattr(benchmark, hook), hook) for hook in signatures.ARGUMENTS]
         self._benchmark = benchmark
         self._adaptive = tasks if isinstance(tasks, AdaptiveTaskQueue) else None
         self._tasks = _by_id([tasks] if isinstance(tasks, Task | Mapping) else tasks)
         data = _one_each(benchmark.agent_data if agent_data is None else agent_data, self._tasks)
         self._digests = _digests(data)
         self._announcer = Announcer(benchmark)
-        self._performer = Performer(benchmark, self._tasks, data, self._announcer)
-        benchmark.tasks, benchmark.reports, benchmark.last_run = TaskQueue(self._tasks.values()), [], None
         timeout_s = options.pop("timeout", None) or Settings().timeout
-        self._performer.timeout_s = timeout_s
+        serves = any("endpoint" in names for both in wants for names in both)
+        self._performer = Performer(benchmark, self._tasks, data, self._announcer, timeout_s, serves=serves)
+        benchmark.tasks, benchmark.reports, benchmark.last_run = TaskQueue(self._tasks.values()), [], None
         self._order = list(self._tasks)
         self._options = {
             "agent": self._agent(),
@@ -152,12 +151,16 @@ class Launch:
         if self._performer.fatal:
             raise self._performer.fatal
         self._announcer.end(benchmark.reports)
-        if run and (pending := sum(variant["pending"] for variant in run.summary["variants"])):
+        if run and (missing := self._missing(run.summary, loads_reports)):
             raise IncompleteRunError(
-                f"The run stopped with {pending:,} of its tasks not done. {self._performer.halted or ''} "
+                f"The run ended with {missing:,} of its tasks not done. {self._performer.halted or ''} "
                 f"To finish it, call run() again with out={str(run.path)!r}."
             )
         return benchmark.reports
+
+    def _missing(self, summary: dict[str, Any], has_reports: bool) -> int:
+        [variant] = summary["variants"]
+        return int(variant["total"] - len(self._benchmark.reports) if has_reports else variant["pending"])
 
 
 def _by_id(items: Any) -> dict[str, Task]:

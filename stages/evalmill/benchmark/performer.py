@@ -34,34 +34,51 @@ def longest_limit(task: Task) -> float:
 
 
 class Performer:
-    timeout_s: float
-
     def __init__(
         self,
         benchmark: "Benchmark",
         tasks: Mapping[str, Task],
         agent_data: Mapping[str, Any],
         announcer: Announcer,
+        timeout_s: float,
+        *,
+        serves: bool,
     ) -> None:
         self._benchmark, self._tasks, self._agent_data = benchmark, tasks, agent_data
-        self._announcer = announcer
+        self._announcer, self._timeout_s, self._serves = announcer, timeout_s, serves
         self.fatal: BaseException | None = None
         """To be raised once the run is saved."""
         self.halted: Halted | None = None
 
     async def __call__(self, ctx: Context) -> Trace:
+        if not self._serves:
+            return await self._attempts(ctx, None)
+        from evalmill.frameworks.relay import Relay
+
+        relay = Relay(ctx)
+        try:
+            trace = await self._attempts(ctx, await relay.open())
+        finally:
+            relay.close()
+        if isinstance(relay.trouble, UsageError):
+            self.fatal = self.fatal or relay.trouble
+            raise relay.trouble
+        return trace
+
+    async def _attempts(self, ctx: Context, endpoint: Any) -> Trace:
         task = self._tasks[ctx.task.id]
         is_retried = task.protocol.timeout_action is TimeoutAction.RETRY
         retries = max(task.protocol.max_retries, 1) if is_retried else 0
         for attempt in range(retries + 1):
             repetition = Repetition(self._benchmark, self._own_copy(task), self._agent_data[ctx.task.id], ctx)
+            repetition.endpoint = endpoint
             trace = await self._within_limit(
                 repetition, functools.partial(self._perform, repetition, attempt)
             )
             if not repetition.is_abandoned:
                 break
             is_last = attempt == retries or repetition.phase != "execute"
-            with anyio.move_on_after(self.timeout_s):
+            with anyio.move_on_after(self._timeout_s):
                 trace = await in_thread(
                     functools.partial(self._conclude if is_last else Repetition.close, repetition)
                 )
@@ -92,14 +109,17 @@ class Performer:
 
     async def _within_limit(self, repetition: Repetition, work: Any) -> Trace | None:
         clock, loop = repetition.ctx.activity.clock, asyncio.get_running_loop()
-        agents_limit_s = longest_limit(repetition.task) or self.timeout_s
+        agents_limit_s = longest_limit(repetition.task) or self._timeout_s
+
+        timer: asyncio.TimerHandle
 
         def look() -> None:
             nonlocal timer
-            limit_s = agents_limit_s if repetition.phase == "execute" else self.timeout_s
+            limit_s = agents_limit_s if repetition.phase == "execute" else self._timeout_s
             if (elapsed_s := clock.elapsed_s) > limit_s and not clock.is_waiting:
                 message = f"It had not finished after {limit_s:g} s of work."
                 repetition.error = TaskTimeoutError(message, elapsed=elapsed_s, timeout=limit_s)
+                repetition.is_abandoned = True
                 waiting.cancel()
             else:
                 timer = loop.call_later(LOOK_EVERY_S, look)
@@ -114,7 +134,6 @@ class Performer:
             raise
         finally:
             timer.cancel()
-        repetition.is_abandoned = True
         repetition.stop_clock()
         return None
 
@@ -131,6 +150,10 @@ class Performer:
     def _conclude(self, repetition: Repetition) -> Trace | None:
         scope.current.set(repetition)
         try:
+            report = repetition.stored_report()
+            trace = trace_of(repetition, report)
+        except Exception as error:  # A trace that holds itself, say.
+            repetition.give_up(error)
             report = repetition.stored_report()
             trace = trace_of(repetition, report)
         finally:

@@ -58,6 +58,7 @@ class Repetition(scope.Scope):
         if seeds.global_seed is not None:
             registered["seeding", "seed_generator"] = seeds
         had = {"agent_data": self._agent_data, "task": task, "seed_generator": seeds, "ctx": self.ctx}
+        had["endpoint"] = self.endpoint
         had["environment"] = self._environment = signatures.call(benchmark, "setup_environment", **had)
         self._register("environment", "env", self._environment)
         had["user"] = signatures.call(benchmark, "setup_user", **had)
@@ -107,6 +108,11 @@ class Repetition(scope.Scope):
             except Exception as error:
                 self._closing.release()
                 say(f"The environment of {str(self.task.id)!r} did not close: {redact(describe(error))}")
+
+    def give_up(self, error: Exception) -> None:
+        """Drop whatever could not be stored. That is not the agent's failure."""
+        self.phase, self.error = "judge", error
+        self.registered, self.answer, self._traces = {}, None, None
 
     def stored_report(self) -> dict[str, Any]:
         return {

@@ -19,6 +19,7 @@ class Scope:
         self.ledgers: dict[int, tuple[Any, list[Any], list[Any]]] = {}
         """By a model adapter's id: that adapter, its logs and its usages."""
         self.provider_errors: list[BaseException] = []
+        self.endpoint: Any = None
         self.last_remembered = False
         self.is_abandoned = False
 

@@ -34,7 +34,7 @@ def wanted(method: Callable[..., Any], hook: str) -> tuple[list[str], list[str]]
 @functools.lru_cache(256)
 def _wanted(function: Callable[..., Any], hook: str, *, is_bound: bool) -> tuple[list[str], list[str]]:
     """A parameter gets the argument of its name, or else the one that MASEval passes in its place."""
-    usual, known = ARGUMENTS[hook], (*ARGUMENTS[hook], "ctx")
+    usual, known = ARGUMENTS[hook], (*ARGUMENTS[hook], "ctx", "endpoint")
     parameters = list(inspect.signature(function).parameters.values())[is_bound:]
     unnamed = [name for name in usual if name not in {parameter.name for parameter in parameters}]
     by_place, by_name = list[str](), list[str]()

@@ -18,13 +18,15 @@ def trace_of(repetition: Repetition, report: dict[str, Any]) -> Trace:
     activity = repetition.ctx.activity
     report = msgspec.json.decode(encode(report))
     state, traces = {"report": report}, report["traces"]
-    if judge_calls := [call for call in activity.calls if call.role == "judge"]:
+    judge_calls = [call for call in activity.calls if call.role == "judge"]
+    if judge_calls and not repetition.error:  # A task that failed never reaches the check.
         state["judge_calls"] = msgspec.to_builtins(judge_calls)
         activity.calls = [call for call in activity.calls if call.role != "judge"]
     output = None if repetition.answer is None else well_formed(as_text(repetition.answer))
     dialogue = _messages(traces["user"]) or [{"role": "user", "content": repetition.ctx.task.input}]
     told = {name: messages for name, each in traces["agents"].items() if (messages := _messages(each))}
-    heard = [message for message in activity.messages if message.get("agent") not in told]
+    shown = {*told, None} if told and repetition.endpoint else told
+    heard = [message for message in activity.messages if message.get("agent") not in shown]
     transcript = _transcript(repetition, told)
     messages = [*dialogue, *heard, *transcript.messages]
     if output is not None and not any(m.get("content") == output for m in dialogue[1:][-2:]):
@@ -88,8 +90,12 @@ def _reported_calls(repetition: Repetition, usages: dict[str, Any]) -> list[Call
             counts = (used.get(f"{kind}_tokens") for kind in ("input", "output", "cached_input", "reasoning"))
             adapter = repetition.registered["agents", name]
             total = Call(
-                "agent", getattr(adapter, "model_id", None), Usage(*counts, None, used["cost"]), agent=name
+                "agent",
+                getattr(adapter, "model_id", None),
+                replace(Usage(*counts), cost_usd=used["cost"]),
+                agent=name,
             )
-            seen = [call for call in ctx.activity.calls if call.agent == getattr(adapter, "name", name)]
+            names = [getattr(adapter, "name", name), *([None] if repetition.endpoint else [])]
+            seen = [call for call in ctx.activity.calls if call.role == "agent" and call.agent in names]
             calls += unseen([total], seen, are_totals=True)
     return priced(calls, ctx)

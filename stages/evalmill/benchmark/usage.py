@@ -51,7 +51,8 @@ class TokenUsage(Usage):
     def from_chat_response_usage(
         cls, usage_dict: Mapping[str, Any], *, kind: str = "llm", **about: Any
     ) -> Self:
-        return cls(kind=kind, **about, **{name: usage_dict.get(name) or 0 for name in _TOKENS})
+        about |= {name: usage_dict.get(name) or 0 for name in _TOKENS}
+        return cls(kind=kind, **about)
 
 
 _TOKENS = {each.name for each in dataclasses.fields(TokenUsage) if each.name.endswith("_tokens")}

@@ -1,7 +1,7 @@
 """From a report's evaluations to evalmill's verdict."""
 
 from collections import Counter
-from typing import Any
+from typing import Any, TypeGuard
 
 import msgspec
 
@@ -39,7 +39,7 @@ def _finding(result: dict[str, Any], threshold: float) -> tuple[bool, float] | N
     return None if passed is None else (passed, float(passed))
 
 
-def _is_share(score: Any) -> bool:
+def _is_share(score: Any) -> TypeGuard[float]:
     return isinstance(score, int | float) and 0 <= score <= 1
 
 

@@ -30,7 +30,6 @@ if TYPE_CHECKING:
 OFFERED = ("task", "ctx", "endpoint", "environment", "tools", "model")
 
 _widened_loops: weakref.WeakSet[asyncio.AbstractEventLoop] = weakref.WeakSet()
-_in_use: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
 
 
 @dataclass(frozen=True)
@@ -126,31 +125,22 @@ class _Conversation:
             from evalmill.frameworks.relay import Relay
 
             self._relay = Relay(ctx)
-            offered["endpoint"] = await self._relay.__aenter__()
+            offered["endpoint"] = await self._relay.open()
             self._relay.close_with_task()
         if self._make.takes("tools"):
             offered["tools"] = [self._kind.native_tool(TaskTool(ctx, tool)) for tool in ctx.tools.values()]
         made = await self._make(task=task, ctx=ctx, environment=ctx.environment, model=model, **offered)
         agent, options = made if isinstance(made, tuple) else (made, {})
-        self._admit(agent)
-        return self._kind(agent, dict(options), history)
-
-    def _admit(self, agent: Any) -> None:
-        factory = name_of(self._make.function)
         if agent is None:
-            raise UsageError(f"The agent factory {factory} returned None. Return the agent.")
-        if self._kind.keeps_state:
-            if id(agent) in _in_use:
-                raise UsageError(
-                    f"The agent factory {factory} returned the same agent twice, so one task would see "
-                    "another's conversation. Build the agent inside the factory."
-                )
-            _in_use[id(agent)] = agent
+            raise UsageError(
+                f"The agent factory {name_of(self._make.function)} returned None. Return the agent."
+            )
+        return self._kind(agent, dict(options), history)
 
     async def _traced_turn(self, runner: Runner, message: Message) -> Trace:
         """The framework's account of the turn takes the place of what the relay and the tools noted."""
         activity = self._ctx.activity
-        calls, messages, tool_calls = map(len, (activity.calls, activity.messages, activity.tool_calls))
+        calls, messages, tool_calls = len(activity.calls), len(activity.messages), len(activity.tool_calls)
         try:
             output = await take_turn(runner, message["content"])
         finally:  # What it did before a crash is kept too.

@@ -27,15 +27,17 @@ class Relay:
     def __init__(self, ctx: Context) -> None:
         self._ctx = ctx
         self._key = secrets.token_urlsafe(24)
-        self._trouble: Exception | None = None
+        self.trouble: Exception | None = None
         self._undelivered: dict[asyncio.Task[Reply], tuple[bytes, web.BaseRequest]] = {}
 
-    async def __aenter__(self) -> Endpoint:
+    async def open(self) -> Endpoint:
         self._server = web.Server(self._handle, access_log=None)
         listener = socket.create_server(("127.0.0.1", 0))
         url = f"http://127.0.0.1:{listener.getsockname()[1]}/v1"
         self._listening = await asyncio.get_running_loop().create_server(self._server, sock=listener)
         return Endpoint(url, self._key)
+
+    __aenter__ = open
 
     async def __aexit__(self, _: object, error: BaseException | None, __: object) -> None:
         self.close()
@@ -57,8 +59,8 @@ class Relay:
 
     def raise_trouble(self, error: BaseException | None) -> None:
         """The framework has only heard of it as an HTTP error, and may have swallowed that."""
-        if self._trouble and isinstance(error, Exception | None):
-            raise self._trouble
+        if self.trouble and isinstance(error, Exception | None):
+            raise self.trouble
 
     async def _handle(self, request: web.BaseRequest) -> web.Response:
         given = request.headers.get("authorization", "").encode(errors="replace")
@@ -73,7 +75,7 @@ class Relay:
         except Rejected as rejection:
             return _refusal(400, rejection.message)
         except (Trouble, UsageError) as trouble:
-            self._trouble = self._trouble or trouble
+            self.trouble = self.trouble or trouble
             return _refusal(400, str(trouble))
         completion = _completion(body["model"], reply)
         if body.get("stream"):

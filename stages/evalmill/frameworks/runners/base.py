@@ -1,13 +1,17 @@
 """What each framework's runner does: drive one agent through one conversation, and note what it did."""
 
 import json
+import weakref
 from abc import ABC, abstractmethod
 from typing import Any, ClassVar
 
 from evalmill.context import Context
+from evalmill.errors import UsageError
 from evalmill.jsonio import encode
 from evalmill.records import Call, Message, ToolCall, Usage, text_of
 from evalmill.tools import Tool
+
+_in_use: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
 
 
 class TaskTool:
@@ -62,9 +66,18 @@ class Runner(Transcript, ABC):
     reports_totals: ClassVar[bool] = False
     """Its `calls` are sums over several model calls."""
     takes_images: ClassVar[bool] = False
+    reminds = True
+    """It hands the earlier turns to an agent that does not keep them itself."""
 
     def __init__(self, agent: Any, options: dict[str, Any], history: list[Message]) -> None:
         super().__init__()
+        if self.keeps_state:
+            if id(agent) in _in_use:
+                raise UsageError(
+                    f"This {type(agent).__name__} has been used before, so one task would see another's "
+                    "conversation. Build a new one for each task, inside the factory or setup_agents."
+                )
+            _in_use[id(agent)] = agent
         self.agent = agent
         self.options = options
         """Keywords for the framework's own run method."""

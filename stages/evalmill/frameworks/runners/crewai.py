@@ -1,3 +1,4 @@
+# mypy: disable-error-code="import-not-found"
 from typing import Any
 
 from crewai import Crew

@@ -1,3 +1,4 @@
+# mypy: disable-error-code="import-not-found, misc"
 import uuid
 from typing import Any
 
@@ -42,7 +43,7 @@ class LangGraphRunner(Runner):
         async for state in states:
             self._note_news(state)
         # A graph with a checkpointer remembers for itself.
-        self._state = {} if self._graph.checkpointer else state
+        self._state = state if self.reminds and not self._graph.checkpointer else {}
         self._unsent = convert_to_messages(self._state.get("messages", ()))
         if state.get("structured_response") is not None:
             return state["structured_response"]

@@ -1,10 +1,11 @@
+# mypy: disable-error-code="import-not-found"
 from typing import Any
 
 import anyio
 from llama_index.core.agent.workflow import AgentOutput, ToolCallResult
 from llama_index.core.llms import ChatMessage
+from llama_index.core.memory import ChatMemoryBuffer
 from llama_index.core.tools import FunctionTool, ToolMetadata
-from llama_index.core.workflow import Context
 
 from evalmill.frameworks.runners.base import Runner, TaskTool, ask
 from evalmill.jsonio import plain
@@ -19,12 +20,13 @@ class LlamaIndexRunner(Runner):
         return FunctionTool(tool.call_sync, metadata, tool.call)
 
     def start(self, history: list[Message]) -> None:
-        self._context = Context(self.agent)
-        self._history = [ChatMessage(role=message["role"], content=text_of(message)) for message in history]
+        said = [ChatMessage(role=message["role"], content=text_of(message)) for message in history]
+        self._memory = ChatMemoryBuffer.from_defaults(said, llm=getattr(self.agent, "llm", None))
 
     async def reply(self, content: Any) -> Any:
-        history, self._history = self._history or None, []
-        run = self.agent.run(user_msg=content, chat_history=history, **{"ctx": self._context, **self.options})
+        if not self.reminds:
+            self._memory.reset()
+        run = self.agent.run(user_msg=content, **{"memory": self._memory, **self.options})
         speaker = None
         try:
             async for event in run.stream_events():

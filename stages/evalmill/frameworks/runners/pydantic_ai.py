@@ -1,3 +1,4 @@
+# mypy: disable-error-code="import-not-found"
 from typing import Any
 
 from pydantic_ai import Tool, capture_run_messages

@@ -1,3 +1,4 @@
+# mypy: disable-error-code="import-not-found"
 import copy
 import functools
 from typing import Any
@@ -46,7 +47,9 @@ class SmolagentsRunner(Runner):
             )
 
     def reply(self, content: Any) -> Any:
-        answer = self.agent.run(content, **{"reset": False, **self.options, "return_full_result": False})
+        answer = self.agent.run(
+            content, **{"reset": not self.reminds, **self.options, "return_full_result": False}
+        )
         if self._outage:
             raise self._outage
         self.said(as_text(answer))
