@@ -194,3 +194,20 @@ def test_help_loads_nothing_heavy():
     ).stdout.split()
     assert "Usage:" in loaded
     assert not {"litellm", "pyarrow", "duckdb", "pandas"} & set(loaded)
+
+
+def test_a_checks_file_is_found_beside_the_config(evalmill, provider, sums):
+    server = provider()
+    Path("suite").mkdir()
+    Path("suite/rubric.txt").write_text("Be fair.")
+    Path("suite/eval.yaml").write_text("model: openai/agent\ncheck: [{judge: {rubric: '@rubric.txt'}}]\n")
+    assert evalmill("run", "suite/eval.yaml", sums(1)).returncode == 0
+    assert "Be fair." in server.requests[-1]["messages"][0]["content"]
+
+
+def test_a_missing_recorded_output_is_no_verdict_and_an_empty_one_is():
+    cases = [
+        {"id": id, "input": "x", "expected": "y", "output": output} for id, output in (("a", None), ("b", ""))
+    ]
+    run = Eval(cases, agent="recorded", check="exact").run()
+    assert [row["status"] for row in rows(run.path)] == ["error", "failed"]

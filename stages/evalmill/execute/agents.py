@@ -11,7 +11,7 @@ from evalmill.execute.python_agent import PythonAgent
 from evalmill.execute.remote.access import is_url
 from evalmill.execute.remote.names import AT_OPENAI, has_execute
 from evalmill.hooks import resolve
-from evalmill.records import Task
+from evalmill.records import Failure, Task, Trace
 from evalmill.settings import Settings
 from evalmill.store.manifest import Variant
 
@@ -28,8 +28,12 @@ class RecordedAgent(Agent):
     def __init__(self) -> None:
         self.identity = {"agent": RECORDED}
 
-    async def answer(self, task: Task, ctx: Context) -> str:
-        return task.output or ""
+    async def answer(self, task: Task, ctx: Context) -> str | Trace:
+        if task.output is None:  # Whatever made the file lost this one, so it is no wrong answer.
+            return Trace(
+                failure=Failure("execute", "no_output", "The file has no recorded output for this case.")
+            )
+        return task.output
 
 
 class StoredAgent(Agent):

@@ -1,5 +1,6 @@
 """Options from a YAML file."""
 
+import re
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +11,7 @@ from evalmill.settings import Settings
 from evalmill.settings.build import canonical, fields_of, option_of, validated
 
 _MOST_BYTES = 1 << 20
+_FILE_ARGUMENT = re.compile(r"(?:(?<=^@)|(?<==@))[^,\n]{1,200}")
 _CASE_KEYS = {"input", "turns", "question", "query", "expected"}
 _TELLING_KEYS = {
     "model",
@@ -83,4 +85,17 @@ def _setting(name: str, value: Any, folder: Path, place: str) -> Any:
         return paths if isinstance(value, tuple) else paths[0]
     if option.text_or_file and value.startswith("@"):
         return f"@{folder / Path(value[1:]).expanduser()}"
-    return value
+    return _with_files_beside(value, folder) if name == "checks" else value
+
+
+def _with_files_beside(checks: Any, folder: Path) -> Any:
+    """A check's `@file` arguments, made relative to the config file."""
+    if isinstance(checks, dict):
+        return {name: _with_files_beside(value, folder) for name, value in checks.items()}
+    if isinstance(checks, tuple):
+        return [_with_files_beside(check, folder) for check in checks]
+    if not isinstance(checks, str):
+        return checks
+    return _FILE_ARGUMENT.sub(
+        lambda name: str(file) if (file := folder / name[0]).is_file() else name[0], checks
+    )

@@ -14,6 +14,7 @@ from evalmill._version import __version__
 from evalmill.execute.remote.access import is_url
 from evalmill.hooks import name_of, project_folders
 from evalmill.jsonio import fingerprint, plain
+from evalmill.judge.prompts import request
 from evalmill.redaction import redact
 from evalmill.running.reuse import Reuse
 from evalmill.running.secrets import sealed
@@ -43,7 +44,12 @@ def next_manifest(work: Work, reuse: Reuse, previous: Manifest | None) -> Manife
         plain(settings),
         [redact(name) for name in order.case_names],
         work.variants,
-        judge={"models": grader.models, "self_judged": grader.self_judged, "identity": plain(work.judging)},
+        judge={
+            "models": grader.models,
+            "self_judged": grader.self_judged,
+            "template": request("{question}", "{sections}\n"),
+            "identity": plain(work.judging),
+        },
         endpoints=(order.continues.endpoints if order.continues else {}) | work.endpoints,
         components=plain(work.components) or (order.continues.components if order.continues else {}),
         import_paths=[str(folder) for folder in project_folders],
