@@ -69,7 +69,8 @@ def brief(work: Work, is_local: bool) -> tuple[Briefing, bytes]:
     if is_local:  # The workers descend from this process, and have its variables and working folder.
         import_path = [os.fspath(Path(entry).absolute()) for entry in sys.path]
         return dataclasses.replace(briefing, import_path=import_path), b""
-    luggage = Luggage(left_out=[*work.order.case_names, *settings.mcp_servers])
+    with_keys = [*settings.mcp_servers, *work.settings.secret_sources.values()]
+    luggage = Luggage(left_out=[*work.order.case_names, *with_keys])
     working = luggage.folders.index(Path.cwd()) if Path.cwd() in luggage.folders else None
     servers = b"".join(Path(file).read_bytes() for file in settings.mcp_servers)
     variables = luggage.variables(briefing.settings + servers, briefing.models)

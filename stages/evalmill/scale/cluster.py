@@ -28,6 +28,7 @@ _QUIET = {"RAY_USAGE_STATS_ENABLED": "0"}
 _PRIVATE = {
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # Keeps Ray on loopback, on every system.
     "RAY_ACCEL_ENV_VAR_OVERRIDE_ON_ZERO": "0",  # An agent sees the GPUs that it would see without Ray.
+    "RAY_worker_niceness": "0",  # And it has the priority that it would have.
     # Other users of this machine can reach its loopback ports too. Ray keeps a process to its first token.
     "RAY_AUTH_MODE": "token",
     "RAY_AUTH_TOKEN": secrets.token_hex(32),

@@ -23,6 +23,7 @@ _COUNT_CORES_EVERY_S = 5.0
 _STRAGGLERS_S = 5.0
 _START_S = 120.0
 _LEAVE_S = 15.0
+_ASK_AGAIN_S = 0.25
 _START_TRIES = 3
 _CHOICES = 8
 
@@ -153,16 +154,19 @@ class Crew:
             self._keep(seat)
         return seat
 
-    async def _start(self, seat: _Seat) -> str | None:
-        """Why the worker cannot work, if so. Ray holds the call back while it restarts the worker."""
-        start = seat.actor.start.options(max_task_retries=_START_TRIES)
-        try:
-            problem = await start.remote(self._briefing, self._archive)
-        except self._ray.exceptions.RayError as error:
-            problem = (
-                f"{str(error).strip()}\nEvery machine needs the same evalmill, and your code's packages."
-            )
-        return problem and f"A Ray worker cannot start: {problem}"
+    async def _start(self, seat: _Seat, is_restart: bool = False) -> str | None:
+        """Why the worker cannot work, if so. One that was lost is waited for until Ray has a place for it."""
+        start, errors = seat.actor.start, self._ray.exceptions
+        start = start if is_restart else start.options(max_task_retries=_START_TRIES)
+        while True:
+            try:
+                problem = await start.remote(self._briefing, self._archive)
+            except errors.RayError as error:
+                if is_restart and isinstance(error, errors.ActorUnavailableError):
+                    await asyncio.sleep(_ASK_AGAIN_S)
+                    continue
+                problem = f"{str(error).strip()}\nEvery machine needs evalmill, and your code's packages."
+            return problem and f"A Ray worker cannot start: {problem}"
 
     def _keep(self, seat: _Seat) -> None:
         seat.keeper = asyncio.create_task(self._keep_linked(seat))
@@ -183,7 +187,7 @@ class Crew:
                 link.lose()
             if not self._models.halted:
                 say("A Ray worker was lost. Its tasks carry on from their saved replies.")
-            seat.starting = asyncio.ensure_future(self._start(seat))
+            seat.starting = asyncio.ensure_future(self._start(seat, is_restart=True))
         say(problem)  # The others carry on, and the run halts if there are none.
 
     async def _carry(self, actor: Any, link: Link) -> None:

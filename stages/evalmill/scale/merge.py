@@ -1,15 +1,15 @@
 """Shards into one ordinary run folder."""
 
+import itertools
 import os
 import shutil
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager
-from itertools import islice
 from pathlib import Path
 from statistics import fmean
 from typing import Any
 
-import pyarrow as pa
+import pyarrow.parquet as pq
 from msgspec.structs import astuple, replace
 
 from evalmill._version import __version__
@@ -36,7 +36,8 @@ from evalmill.store.manifest import (
     write_manifest,
 )
 from evalmill.store.spool import Spool
-from evalmill_pipeline.parts import FULL_PART_BYTES, Parts
+from evalmill_pipeline.files import replace_file
+from evalmill_pipeline.memory import Memory
 
 _DRAFT = ".merging"
 _MOST_NAMED = 20
@@ -134,46 +135,39 @@ def _joined_manifest(pieces: list[Piece], tasks: int, gates: GateSettings) -> Ma
     )
 
 
-class _Appender:
-    """Gathers small tables, since each append writes the last part anew."""
-
-    def __init__(self, parts: Parts) -> None:
-        self._parts = parts
-        self._tables: list[pa.Table] = []
-        self._bytes = 0
-
-    def extend(self, tables: Iterable[pa.Table]) -> None:
-        for table in filter(len, tables):
-            self._tables.append(table)
-            self._bytes += table.nbytes
-            if self._bytes >= FULL_PART_BYTES:
-                self.flush()
-
-    def flush(self) -> None:
-        if self._tables:
-            self._parts.folder.mkdir(exist_ok=True)
-            self._parts.append(pa.concat_tables(self._tables).combine_chunks())
-        self._tables, self._bytes = [], 0
-
-
 def _copy_work(pieces: list[Piece], draft: RunFolder, manifest: Manifest) -> None:
-    appenders = [_Appender(table) for table in draft.tables]
+    """File by file, since no row is in two shards. `resume` takes up a killed shard's journal as any other."""
+    parts = [_numbered(table.folder, "part-{:06}.parquet") for table in draft.tables]
+    journals = _numbered(draft.checkpoint, "journal-{:09}.log")
     for piece in pieces:
-        folder = RunFolder(piece.folder.path)  # Let go after each shard, with the journal that it has read.
         with _at_rest(piece):
-            memory = folder.memory
-            memory.recover()
-            for appender, table in zip(appenders, folder.tables, strict=True):
-                appender.extend(memory.scan(table.schema.names) if table is memory.parts else table.scan())
-            _append_file(folder.path / LOG, draft.path / LOG)
-            spend = dict(piece.manifest.spend)
-            if any(last.finished_at is None for last in piece.manifest.invocations[-1:]):
-                Checkpoint(memory, spend).recount_spend()
-        for role, spent in spend.items():
-            so_far = astuple(manifest.spend.get(role, Spend()))
-            manifest.spend[role] = Spend(*map(sum, zip(so_far, astuple(spent), strict=True)))
-    for appender in appenders:
-        appender.flush()
+            for table, places in zip(piece.folder.tables, parts, strict=True):
+                _copy((path for path in table.paths() if pq.read_metadata(path).num_rows), places)
+            _copy(piece.folder.memory.journal.segments(), journals)
+            _append_file(piece.folder.path / LOG, draft.path / LOG)
+            for role, spent in _spend_of(piece).items():
+                so_far = astuple(manifest.spend.get(role, Spend()))
+                manifest.spend[role] = Spend(*map(sum, zip(so_far, astuple(spent), strict=True)))
+
+
+def _numbered(folder: Path, pattern: str) -> Iterator[Path]:
+    return (folder / pattern.format(number) for number in itertools.count())
+
+
+def _spend_of(piece: Piece) -> dict[str, Spend]:
+    spend = dict(piece.manifest.spend)
+    if any(last.finished_at is None for last in piece.manifest.invocations[-1:]):
+        memory = Memory(piece.folder.checkpoint)
+        memory.recover()
+        Checkpoint(memory, spend).recount_spend()
+    return spend
+
+
+def _copy(paths: Iterable[Path], places: Iterator[Path]) -> None:
+    for path, place in zip(paths, places, strict=False):
+        place.parent.mkdir(exist_ok=True)
+        with path.open("rb") as reader, replace_file(place) as writer:
+            shutil.copyfileobj(reader, writer)
 
 
 def _append_file(source: Path, target: Path) -> None:
@@ -207,7 +201,7 @@ def _gaps(pieces: list[Piece]) -> str:
     }
     sentences = []
     for state, numbers in gaps.items():
-        if names := [f"{number}/{count}" for number in islice(numbers, _MOST_NAMED + 1)]:
+        if names := [f"{number}/{count}" for number in itertools.islice(numbers, _MOST_NAMED + 1)]:
             listed = ", ".join(names[:_MOST_NAMED]) + " and more" * (len(names) > _MOST_NAMED)
             sentences.append(f"Shards {listed} are {state}." if names[1:] else f"Shard {listed} is {state}.")
     return " ".join(sentences)
