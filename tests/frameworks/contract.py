@@ -244,3 +244,24 @@ def test_a_tool_that_code_calls_is_traced(name, provider):
         "passed",
         ['{"a":0,"b":7}'],
     )
+
+
+def test_the_frameworks_other_kind_of_agent_remembers_earlier_turns(name, provider):
+    """A CrewAI agent without a crew, and a graph with a checkpointer."""
+    if name not in ("crewai", "langgraph"):
+        pytest.skip("It has one kind.")
+    server = provider(script=adder)
+
+    @getattr(frameworks, name)
+    def agent(endpoint):
+        made = getattr(framework_agents, name)("agent", endpoint.url, endpoint.key, [add])
+        if name == "crewai":
+            return made.agents[0]
+        from langgraph.checkpoint.memory import InMemorySaver
+
+        return made.builder.compile(InMemorySaver())
+
+    [row], traces = run(agent, [cases(1)[0] | {"expected": "9009"}], user=["What is 2 + 7?"])
+    assert (row["status"], row["input_tokens"]) == ("passed", 400), row["error_message"]
+    assert [call["content"] for call in rows(traces, "tool_call")] == ["9007", "9009"]
+    assert json.dumps(server.requests[-1]).count("What is 0 + 7?") == 1

@@ -47,10 +47,11 @@ class Benchmark(ABC):
         if placed and _is_agent_data(placed[0]):  # It came first until MASEval 0.3.
             agent_data, *rest = placed
             placed = tuple(rest)
-        usual = (callbacks, n_task_repeats, max_invocations, num_workers)
+        usual: list[Any] = [callbacks, n_task_repeats, max_invocations, num_workers]
         if len(placed) > len(usual):
             raise UsageError("Give a Benchmark's options after `num_workers` by name.")
-        callbacks, n_task_repeats, max_invocations, num_workers = [*placed, *usual[len(placed) :]]
+        usual[: len(placed)] = placed
+        callbacks, n_task_repeats, max_invocations, num_workers = usual
         self.n_task_repeats, self.max_invocations, self.num_workers = (
             n_task_repeats,
             max_invocations,
