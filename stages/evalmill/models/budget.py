@@ -40,6 +40,11 @@ class Budget:
                 self.settle(turn.result(), 0)
             raise
 
+    def hold(self, amount: float) -> None:
+        """Reserve, whatever is free, for a call that has been sent already."""
+        self._holders += 1
+        self._reserved += amount
+
     def settle(self, reserved: float, cost: float) -> None:
         self._holders -= 1
         self._reserved = self._reserved - reserved if self._holders else 0.0

@@ -57,14 +57,15 @@ class Direct(Transport):
 
             url = f"{self._servers.enter_context(StandIn()).url}/v1"
         self._target = self._chat_url(url)
-        headers = {"content-type": "application/json"}
-        if self.key:
-            headers["authorization"] = f"Bearer {self.key}"
+        self._headers = HeaderMap({"content-type": "application/json", **self.credentials()})
+
+    def credentials(self) -> dict[str, str]:
+        headers = {"authorization": f"Bearer {self.key}"} if self.key else {}
         if self.prefix == "openai":
             headers |= {
                 header: os.environ[name] for name, header in _ACCOUNT_HEADERS.items() if os.getenv(name)
             }
-        self._headers = HeaderMap(headers)
+        return headers
 
     def _chat_url(self, base: str) -> Url:
         parts = urlsplit(base)

@@ -11,7 +11,7 @@ from evalmill.errors import Rejected, UsageError
 from evalmill.models.budget import Budget
 from evalmill.models.channel import Channel, Halt
 from evalmill.models.prices import Price
-from evalmill.models.replies import read_choice, read_usage
+from evalmill.models.replies import read_choice, read_usage, true_finish
 from evalmill.models.spending import Purchase, Spending
 from evalmill.models.tokens import Chat, Habits
 from evalmill.models.transport import Transport
@@ -39,7 +39,7 @@ class Model:
         """Where calls go, with no secret in it."""
         self.structured_output = bool(transport.row.get("supports_response_schema"))
         self.transport = transport
-        self._price_at = price_at
+        self.price_at = price_at
         self._price = price_at(None)
         self._open_channel = open_channel
         self._budget = budget
@@ -67,7 +67,7 @@ class Model:
         """Likely tokens and cost."""
         chat = Chat(request, b"", "agent", Habits())
         tokens_in, tokens_out = round(chat.tokens_in), round(min(chat.tokens_out, chat.habits.output))
-        price = self._price_at(request.get("service_tier"))
+        price = self.price_at(request.get("service_tier"))
         return Usage(tokens_in, tokens_out, cost_usd=price.cost(tokens_in, tokens_out) if price else None)
 
     async def call(self, request: dict[str, Any], role: Role) -> Reply:
@@ -91,17 +91,14 @@ class Model:
         message, reason = read_choice(data, transport.secrets)
         price = self._price
         if "service_tier" in chat.payload:
-            price = self._price_at(data.get("service_tier") or chat.payload["service_tier"])
+            price = self.price_at(data.get("service_tier") or chat.payload["service_tier"])
         usage = chat.usage = read_usage(data, price)
         if chat.marks or chat.habits.replies < 16:  # else no quota has been seen that needs it
             chat.habits.learn(chat.guess, usage)
-        # Reasoning can use up the cap and leave no text, which some servers still call a normal stop.
-        if not message["content"] and reason in ("stop", None) and chat.cap:
-            reason = "length" if (usage.output_tokens or 0) >= chat.cap else reason
-        return Reply(message, reason, usage)
+        return Reply(message, true_finish(message, reason, usage, chat.cap), usage)
 
     def _spending_at(self, budget: Budget, tier: str | None) -> Spending | None:
-        if tier not in self._spending and (price := self._price_at(tier)) and any(price.dearest(1 << 31)):
+        if tier not in self._spending and (price := self.price_at(tier)) and any(price.dearest(1 << 31)):
             self._spending[tier] = Spending(budget, price, self.transport.row.get("max_output_tokens"))
         return self._spending.get(tier)
 

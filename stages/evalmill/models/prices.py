@@ -7,6 +7,8 @@ from typing import Any, NamedTuple, Self
 from evalmill.errors import UsageError
 from evalmill.models.catalog import Row
 
+BATCH_SHARE = 0.5
+"""Of the ordinary price, at both providers that take batches."""
 _LONG_PROMPT = re.compile(r"input_cost_per_token_above_(\d+)k_tokens")
 _TIER_SUFFIX = {"flex": "_flex", "priority": "_priority", "batch": "_batches"}
 
@@ -51,6 +53,11 @@ class Price:
         return (
             max(max(rates.input, rates.cached, rates.cache_write) for rates in steps),
             max(max(rates.output, rates.reasoning) for rates in steps),
+        )
+
+    def times(self, share: float) -> "Price":
+        return Price(
+            *(Rates._make([*(share * rate for rate in step[:-1]), step.above]) for step in self._steps)
         )
 
     @classmethod

@@ -31,8 +31,8 @@ class Models:
         self.http = Http(settings.timeout)
         self._settings = settings
         self._clock = clock
-        self._halt = Halt()
-        self._budget = Budget(settings.max_cost, self._halt) if settings.max_cost else None
+        self.switch = Halt()
+        self.budget = Budget(settings.max_cost, self.switch) if settings.max_cost else None
         self._prices = {name: Price.parse(name, given) for name, given in settings.prices.items()}
         self._models: dict[str, Model] = {}
         self._channels: dict[str, Channel] = {}
@@ -62,7 +62,7 @@ class Models:
             channel = partial(
                 self.channel, full_name, sockets_per_call=2 if transport.prefix == STAND_IN else 1
             )
-            self._models[full_name] = Model(transport, prices, channel, self._budget, self._halt)
+            self._models[full_name] = Model(transport, prices, channel, self.budget, self.switch)
         return self._models.setdefault(name, self._models[full_name])
 
     def channel(self, name: str, *, concurrency: int | None = None, sockets_per_call: int = 1) -> Channel:
@@ -76,7 +76,7 @@ class Models:
                 timeout=settings.timeout,
                 clock=self._clock,
             )
-            self._channels[name] = Channel(name, pacer, settings, self._halt, sockets_per_call)
+            self._channels[name] = Channel(name, pacer, settings, self.switch, sockets_per_call)
             share = usable_sockets() // len(self._channels)
             for channel in self._channels.values():
                 channel.pacer.limit_sockets(max(1, share // channel.sockets_per_call))
@@ -84,21 +84,21 @@ class Models:
 
     def count_spent(self, usd: float) -> None:
         """Add what earlier invocations spent to what --max-cost counts."""
-        if self._budget:
-            self._budget.spent += usd
+        if self.budget:
+            self.budget.spent += usd
 
     @property
     def unrecorded_usd(self) -> float:
         """What --max-cost counts as spent in this invocation although no reply shows it."""
-        return self._budget.unrecorded if self._budget else 0.0
+        return self.budget.unrecorded if self.budget else 0.0
 
     def halt(self, kind: str, message: str) -> None:
         """Calls that wait and new calls raise Halted; calls in flight land. The first cause stands."""
-        self._halt(kind, message)
+        self.switch(kind, message)
 
     @property
     def halted(self) -> Halted | None:
-        return self._halt.cause
+        return self.switch.cause
 
     def width(self, role: Role) -> int:
         """How many tasks should be under way in this role to keep its models' quotas full."""

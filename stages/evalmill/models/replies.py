@@ -60,6 +60,13 @@ def read_choice(data: Any, secrets: Iterable[str]) -> tuple[Message, str | None]
     return message, "tool_calls" if "tool_calls" in message and reason in ("stop", None) else reason
 
 
+def true_finish(message: Message, reason: str | None, usage: Usage, cap: int | None) -> str | None:
+    """Reasoning can use up the cap and leave no text, which some servers still call a normal stop."""
+    if not message["content"] and reason in ("stop", None) and cap and (usage.output_tokens or 0) >= cap:
+        return "length"
+    return reason
+
+
 def _no_answer(data: Any, secrets: Iterable[str]) -> Trouble:
     """Gateways send their upstream's error under HTTP 200, with its status inside."""
     text = encode(data).decode()

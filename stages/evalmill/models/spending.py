@@ -22,7 +22,10 @@ class Spending:
     far. A reply that our cap cuts off is no answer: it is asked for again with more room, or the run halts.
     """
 
-    def __init__(self, budget: Budget, price: Price, longest_possible: int | None) -> None:
+    def __init__(
+        self, budget: Budget, price: Price, longest_possible: int | None, share: int = _SHARE
+    ) -> None:
+        self.share = share
         self.budget = budget
         self.price = price
         self.longest_possible = longest_possible
@@ -33,7 +36,7 @@ class Spending:
         """Tokens to allow a reply, out of those that the free budget pays for; None if they are too few."""
         usual = max(_FIRST_CAP if self.replies < 10 else _LEAST_CAP, 4 * self.longest)
         if self.longest_possible:
-            usual = min(self.longest_possible, max(usual, int(min(affordable / _SHARE, 1e9))))
+            usual = min(self.longest_possible, max(usual, int(min(affordable / self.share, 1e9))))
         if usual <= affordable:
             return usual
         return int(affordable) if is_last and affordable >= max(self.longest, must_exceed + 1) else None
@@ -47,8 +50,8 @@ class Purchase:
         self._chat = chat
         self._pack = pack
         self._asked = chat.cap
-        self._tokens_in = _most_input(chat)
-        self._held: float | None = None
+        self._tokens_in = most_input(chat)
+        self.held: float | None = None
         self._our_cap: int | None = None
         self._cut_at = 0
 
@@ -78,10 +81,10 @@ class Purchase:
             self._settle(0, recorded=False)
 
     async def _reserve(self) -> None:
-        if self._held is not None:
+        if self.held is not None:
             return
         chat = self._chat
-        self._held = await self._spending.budget.reserve(chat.rank, self._ask)
+        self.held = await self._spending.budget.reserve(chat.rank, self._ask)
         if not self._asked and chat.cap != self._our_cap:
             chat.cap = self._our_cap
             chat.body = self._pack({**chat.payload, "max_tokens": chat.cap} if chat.cap else chat.payload)
@@ -105,10 +108,7 @@ class Purchase:
     def _accept(self, reply: Reply) -> bool:
         spending, usage = self._spending, reply.usage
         cap, tokens_out = self._our_cap, usage.output_tokens
-        # A reply well short of our cap was cut by something else, such as the context's size.
-        is_cut = bool(
-            cap and reply.finish_reason == "length" and (tokens_out is None or tokens_out >= 0.9 * cap)
-        )
+        is_cut = is_cut_by(cap, reply)
         self._cut_at = cap if cap and is_cut else 0
         spending.replies += 1
         spending.longest = max(spending.longest, tokens_out or 0, self._cut_at)
@@ -119,14 +119,20 @@ class Purchase:
 
     def _settle(self, cost: float | None, *, recorded: bool) -> None:
         """A cost of None is unknown, so the whole reservation is taken as spent."""
-        held, self._held = self._held, None
+        held, self.held = self.held, None
         if held is not None:
             cost = held if cost is None else cost if recorded else min(cost, held)
             self._spending.budget.unrecorded += 0 if recorded else cost
             self._spending.budget.settle(held, cost)
 
 
-def _most_input(chat: Chat) -> int:
+def is_cut_by(cap: int | None, reply: Reply) -> bool:
+    """A reply well short of the cap was cut by something else, such as the context's size."""
+    tokens_out = reply.usage.output_tokens
+    return bool(cap and reply.finish_reason == "length" and (tokens_out is None or tokens_out >= 0.9 * cap))
+
+
+def most_input(chat: Chat) -> int:
     """No token is shorter than a byte. Providers add some of their own, and fetch what is attached by URL."""
     payload = chat.payload
     parts = (

@@ -38,7 +38,7 @@ _RAW = "llm_provider-"
 
 
 @cache
-def _litellm() -> Any:
+def load_litellm() -> Any:
     for name, value in _QUIET.items():
         os.environ.setdefault(name, value)
     import litellm
@@ -50,7 +50,7 @@ def _litellm() -> Any:
 @contextmanager
 def _unlogged() -> Iterator[None]:
     """Keep a call from litellm's logging, which costs CPU, outlives the event loop and feeds callbacks."""
-    flag = _litellm().utils.is_internal_call
+    flag = load_litellm().utils.is_internal_call
     token = flag.set(True)
     try:
         yield
@@ -63,7 +63,7 @@ class Translated(Transport):
 
     def check_access(self) -> None:
         super().check_access()
-        litellm = _litellm()
+        litellm = load_litellm()
         if self.prefix not in litellm.provider_list:
             known = [getattr(provider, "value", provider) for provider in litellm.provider_list]
             hint = did_you_mean(self.prefix, known)
@@ -77,7 +77,7 @@ class Translated(Transport):
                 raise UsageError(f"{self.name} needs an API key: set {' or '.join(found['missing_keys'])}.")
 
     def check_params(self, params: dict[str, Any]) -> None:
-        litellm = _litellm()
+        litellm = load_litellm()
         if not params:
             return
         try:
@@ -90,7 +90,7 @@ class Translated(Transport):
             raise UsageError(f"{self.name} does not take top_k. Leave it out.")
 
     async def load(self) -> None:
-        await asyncio.to_thread(_litellm)
+        await asyncio.to_thread(load_litellm)
 
     async def open(self) -> None:
         from evalmill.models.wire import Wire
@@ -105,7 +105,7 @@ class Translated(Transport):
             self._options["api_base"] = self.url
             if self.provider.needs_key:
                 self._options["api_key"] = self.key or "none"  # litellm insists on one
-        if self.prefix not in _ON_OUR_POOL and self.prefix in _litellm().openai_compatible_providers:
+        if self.prefix not in _ON_OUR_POOL and self.prefix in load_litellm().openai_compatible_providers:
             self._options["allowed_openai_params"] = ["max_retries"]  # else some drop it, and retry unseen
         if self.prefix in _ON_OUR_POOL:
             self._wire = Wire(self.http, self.secrets)
@@ -130,12 +130,7 @@ class Translated(Transport):
             if exchange and exchange.headers is not None:
                 raise Passing("bad_reply", f"The reply holds no answer: {exchange.shown()}") from None
             raise self._sort(error) from None
-        data = plain(response.model_dump(include={"choices", "usage", "service_tier"}, warnings=False))
-        for choice in data["choices"]:  # litellm reports an unknown reason as a normal stop
-            native = (choice.get("provider_specific_fields") or {}).get("native_finish_reason")
-            native = native or (exchange and exchange.stop_reason())
-            if str(native).lower() in BROKEN:
-                choice["finish_reason"] = native
+        data = as_completion(response, exchange.stop_reason() if exchange else None)
         if exchange and exchange.headers is not None:
             return data, exchange.headers
         raw = response._hidden_params.get("additional_headers") or {}
@@ -143,7 +138,7 @@ class Translated(Transport):
 
     async def _complete(self, request: dict[str, Any]) -> Any:
         with _unlogged():
-            return await _litellm().acompletion(**(request | self._options))
+            return await load_litellm().acompletion(**(request | self._options))
 
     def _sort(self, error: BaseException) -> Trouble:
         """Find what was on the wire, since litellm's own statuses and classes lose it."""
@@ -158,7 +153,7 @@ class Translated(Transport):
             return Unreachable("unreachable", f"No connection: {text}")
         if "NoCredentials" in names or "DefaultCredentials" in names:
             return Halted("bad_key", text)
-        if isinstance(error, _litellm().Timeout):
+        if isinstance(error, load_litellm().Timeout):
             return timed_out(self.http.timeout)
         for link in reversed(chain):
             response: Any = getattr(link, "response", None)
@@ -169,6 +164,16 @@ class Translated(Transport):
             headers = getattr(error, "litellm_response_headers", None) or {}
             return sort_status(status, str(error), headers, self.secrets)
         return Passing("connection", text)
+
+
+def as_completion(response: Any, stop_reason: str | None) -> Any:
+    """litellm's response as plain data. `stop_reason` is the provider's own, where it is known."""
+    data = plain(response.model_dump(include={"choices", "usage", "service_tier"}, warnings=False))
+    for choice in data["choices"]:  # litellm reports an unknown reason as a normal stop
+        native = (choice.get("provider_specific_fields") or {}).get("native_finish_reason") or stop_reason
+        if str(native).lower() in BROKEN:
+            choice["finish_reason"] = native
+    return data
 
 
 def _is_real(error: BaseException, response: Any) -> bool:

@@ -17,6 +17,7 @@ class LimitSettings:
     retries: Annotated[int, Meta(ge=0)] = option(10, "Retries per call. Throttling uses none.", "N")
     max_outage: Positive = option(120.0, "Seconds to wait for a provider that is down.", "SECONDS")
     max_cost: Positive | None = option(None, "The most the whole run may cost, resumes included.", "USD")
+    batch: bool = option(False, "Call models through their batch APIs: half the price, within a day.")
     prices: dict[str, Any] = option(
         {},
         "A model's price in USD per million tokens; cached and cache-write prices may follow.",

@@ -98,7 +98,7 @@ class RemoteAgent(Agent):
         return Trace(answer.output, finish_reason=answer.finish_reason, first_token_s=first_token_s)
 
     def _allowance_in(self, models: Models) -> Allowance | None:
-        if self._allowance is None and (budget := models._budget):
+        if self._allowance is None and (budget := models.budget):
             self._allowance = Allowance(budget)
         return self._allowance
 

@@ -1,0 +1,73 @@
+"""Which models can be called in batches, and at what price."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+
+from evalmill.errors import Trouble, UsageError
+from evalmill.models.batch.api import QUESTION_SECONDS, Api, Leaving, NotFound
+from evalmill.models.batch.openai import OpenAI
+from evalmill.models.direct import Direct
+from evalmill.models.http import Http
+from evalmill.models.prices import BATCH_SHARE, Price
+from evalmill.models.spending import Spending, most_input
+from evalmill.models.tokens import Chat
+from evalmill.models.transport import Transport
+
+_UNKNOWN_LONGEST_REPLY = 32_768
+
+
+@dataclass
+class Terms:
+    """On which one model is called."""
+
+    api: Api
+    price: Price | None
+    spending: Spending | None
+
+    def most_usd(self, chat: Chat) -> float:
+        """For a later invocation's --max-cost, where this one has none."""
+        if self.price is None:
+            return 0.0
+        tokens_in = most_input(chat)
+        per_input, per_output = self.price.dearest(tokens_in)
+        longest: int = chat.cap or self.api.transport.row.get("max_output_tokens") or _UNKNOWN_LONGEST_REPLY
+        return tokens_in * per_input + longest * per_output
+
+
+def check_offered(transport: Transport) -> type[Api]:
+    if transport.prefix == "anthropic":
+        from evalmill.models.batch.anthropic import Anthropic
+
+        return Anthropic
+    if transport.prefix == "openai" and isinstance(transport, Direct):
+        return OpenAI
+    raise UsageError(
+        f"--batch cannot call {transport.name}: it works with anthropic/ models, and with openai/ models "
+        "that take chat completions. Choose one of those, or leave --batch out."
+    )
+
+
+async def probe(transports: Iterable[Transport]) -> None:
+    """Raise UsageError for an address with no batch API. Other faults are met, and waited out, by the run."""
+    http = Http(QUESTION_SECONDS)
+    try:
+        for transport in {(one.prefix, one.url): one for one in transports}.values():
+            try:
+                await check_offered(transport)(transport, http, 0, Leaving()).page(limit=1)
+            except Trouble as trouble:
+                if isinstance(trouble, NotFound) or trouble.kind == "bad_reply":
+                    raise UsageError(no_batch_api(transport, trouble)) from None
+    finally:
+        await http.close()
+
+
+def no_batch_api(transport: Transport, trouble: Trouble) -> str:
+    return f"{transport.name} has no batch API at {transport.endpoint} ({trouble}). Leave --batch out."
+
+
+def batch_price(price_at: Callable[[str | None], Price | None]) -> Price | None:
+    """The listed batch price, or else the usual share of the ordinary one."""
+    ordinary, listed = price_at(None), price_at("batch")
+    if ordinary and listed and listed.rates(0) != ordinary.rates(0):
+        return listed
+    return ordinary and ordinary.times(BATCH_SHARE)
