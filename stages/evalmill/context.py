@@ -21,6 +21,7 @@ from evalmill.settings import Settings
 from evalmill.store.checkpoint import Checkpoint, PaidReply, Step
 
 if TYPE_CHECKING:
+    from evalmill.models.batch import Batches
     from evalmill.toolbox import Tools
     from evalmill.tools import Tool
 
@@ -55,6 +56,7 @@ class Session:
     """Each scope is cancelled once its clock has passed the timeout."""
     announce: Callable[..., Awaitable[None]] | None = None
     """Tells the callbacks of an event, given its name, its job and its other facts."""
+    batches: "Batches | None" = None
     relay: Relay | None = None
 
 
@@ -66,6 +68,7 @@ class Activity:
         "calls",
         "clock",
         "is_over",
+        "is_untimed",
         "messages",
         "outage",
         "scratch",
@@ -86,6 +89,8 @@ class Activity:
         """Each agent's latest conversation."""
         self.is_over = False
         """A sync agent that timed out runs on in its thread, and must not go on spending."""
+        self.is_untimed = False
+        """A reply came from a batch, which does not say how long it took."""
         self.outage: Trouble | None = None
         """It stands even if the agent catches it, since an answer made in an outage is no fair answer."""
         self.tools = _NO_TOOLS
@@ -251,13 +256,14 @@ class Context:
         reply = await self._reply(callee, {"messages": conversation, **params})
         is_agent = self.role == "agent"
         if is_agent:
+            self.activity.is_untimed |= not reply.latency_s
             self.activity.note_conversation(self.agent, [*conversation, reply.message])
         self.activity.calls.append(
             Call(
                 self.role,
                 callee.name,
                 reply.usage,
-                reply.latency_s,
+                reply.latency_s or None,
                 reply.attempts,
                 reply.finish_reason,
                 self.agent,
@@ -363,8 +369,11 @@ class Context:
         if self._is_overdue():
             await self._time_out()
         self._pause_for_call()
+        batches = self.session.batches
         try:
-            if relay := self.session.relay:
+            if kept := batches and await batches.call(model, request, self.role, self.job.row_key, key):
+                reply = kept
+            elif relay := self.session.relay:
                 reply = await relay.call(self.job, key, model.name, request, self.role)
             else:
                 reply = await model.call(request, self.role)
@@ -378,7 +387,8 @@ class Context:
             self._call_failed(error)
             raise
         work_s = self.activity.clock.call_ended(charge_for(self.role, reply.latency_s))
-        checkpoint.keep_reply(self.job, key, PaidReply(self.role, model.name, reply, work_s))
+        if not kept:
+            checkpoint.keep_reply(self.job, key, PaidReply(self.role, model.name, reply, work_s))
         self.last_remembered = False
         return reply
 

@@ -45,6 +45,12 @@ class Flow:
             self._scenes = Scenes(work, session, self._executor, self.judge, aggregate)
             stages = self._scenes.in_place_of(stages)
         self.stages = stages
+        self._gating = None
+        if session.batches:
+            from evalmill.running.batching import Gating
+
+            self._gating = Gating(work, session.batches)
+            stages = self._gating.in_place_of(stages)
         self.pipeline = Pipeline(work.tickets(is_kept), stages)
 
     async def run(self, agents_have_work: bool) -> None:
@@ -62,6 +68,8 @@ class Flow:
                 await stack.enter_async_context(agent.opened(models))
             if self._scenes:
                 await stack.enter_async_context(self._scenes.opened())
+            if self._gating:
+                await stack.enter_async_context(self._gating.opened(self.pipeline.stats))
             async with alongside(self._executor.enforce_timeouts):
                 yield
 

@@ -4,7 +4,10 @@ from collections import defaultdict
 from contextlib import closing
 from typing import Any
 
+from msgspec.structs import replace
+
 from evalmill.context import Session
+from evalmill.models.prices import BATCH_SHARE
 from evalmill.records import Result, Role, Usage
 from evalmill.running.flow import Flow
 from evalmill.running.invocation import prepared
@@ -17,6 +20,7 @@ from evalmill.store.manifest import Manifest, Spend
 
 _ASSUMED_LATENCY_S = 3.0
 _ASSUMED_CONCURRENCY = 64
+_BATCH_WINDOW_S = 86400.0
 
 
 async def plan(order: Order) -> dict[str, Any]:
@@ -25,6 +29,8 @@ async def plan(order: Order) -> dict[str, Any]:
     calls: dict[str, Spend] = defaultdict(Spend)
 
     def count(role: Role, usage: Usage) -> None:
+        if order.settings.batch and usage.cost_usd:
+            usage = replace(usage, cost_usd=usage.cost_usd * BATCH_SHARE)
         calls[role].add(usage)
 
     async def discard(result: Result) -> None:
@@ -57,6 +63,8 @@ def _cost(planned: Spend, earlier: Spend | None) -> float | None:
 
 def _duration(planned: list[Spend], settings: Settings, history: Manifest | None) -> tuple[float, str]:
     calls = sum(spend.calls for spend in planned)
+    if settings.batch and calls:
+        return _BATCH_WINDOW_S * len(planned), "a batch's limit of a day for each stage"
     busiest = max(planned, key=lambda spend: spend.calls, default=Spend())
     longest = max(history.invocations if history else (), key=lambda earlier: earlier.calls, default=None)
     if longest and longest.calls and longest.wall_s:

@@ -34,7 +34,10 @@ class Tally:
 
 
 class Progress:
-    def __init__(self, tally: Tally, stages: Callable[[], list[StageStats]]) -> None:
+    def __init__(
+        self, tally: Tally, stages: Callable[[], list[StageStats]], waiting_for: Callable[[], str] = str
+    ) -> None:
+        self._waiting_for = waiting_for
         self._tally = tally
         self._stages = stages
         self._samples = deque([(monotonic(), tally.done)])
@@ -87,6 +90,8 @@ class Progress:
             if rate
             else "time left unknown",
         ]
+        if waiting_for := self._waiting_for():  # A batch gives no pace to go by.
+            parts[-2:] = [waiting_for]
         return " | ".join(parts)
 
     def _rate(self) -> float:
