@@ -20,6 +20,7 @@ FULL_PART_BYTES = 16 << 20
 # and then reopened the file still reads it rightly. Many tiny groups read slowly, so they are folded at last.
 _MOST_ROW_GROUPS = 64
 
+_PART = f"part-{'[0-9]' * 6}.parquet"
 _UNREADABLE = (pa.ArrowException, OSError, UnicodeDecodeError)
 
 
@@ -36,10 +37,14 @@ class Parts:
         self._tail_bytes = 0
 
     def paths(self) -> list[Path]:
-        return sorted(set(self.folder.glob("part-*.parquet")) - self.damaged)
+        return sorted(set(self.folder.glob(_PART)) - self.damaged)
 
     def verify(self) -> None:
         """Read every page against its checksum. Changes nothing."""
+        visible = {path for path in self.folder.glob("[!.]*") if path.is_file()}
+        self.damaged |= visible - {
+            *self.paths()
+        }  # Such as a copy of a part, which readers would count twice.
         for path in self.paths():
             try:
                 if not all(group.schema.equals(self.schema) for group in _groups(path)):
@@ -57,7 +62,10 @@ class Parts:
         for path in sorted(self.damaged):
             quarantine.mkdir(parents=True, exist_ok=True)
             (quarantine / f"{self.folder.name}-{path.name}.damaged").write_bytes(path.read_bytes())
-            self._write(path, self._sound_groups(path))
+            if path.match(_PART):
+                self._write(path, self._sound_groups(path))
+            else:
+                path.unlink()
         self.damaged.clear()
 
     def retain(

@@ -10,8 +10,10 @@ import sys
 import threading
 from collections.abc import Callable, Collection
 from concurrent.futures import Future
+from itertools import takewhile
 from pathlib import Path
 from queue import SimpleQueue
+from types import ModuleType
 from typing import Any
 
 import anyio
@@ -135,14 +137,21 @@ class OwnThread:
 
 
 project_folders: dict[Path, None] = {}
-"""Where users' modules have been looked for, which `resume` needs to find them again."""
+"""Where users' modules were found, which `resume` needs to find them again."""
+
+_preferred: set[str] = set()
 
 
 def search_first(folder: Path) -> None:
-    """Make the modules in this folder importable."""
-    project_folders[folder] = None
-    if str(folder) not in sys.path:
-        sys.path.insert(0, str(folder))
+    """Make the modules in this folder importable, ahead of those in the working folder."""
+    _preferred.add(str(folder))
+    sys.path[:] = [str(folder), *(entry for entry in sys.path if entry != str(folder))]
+
+
+def note_folder_of(module: ModuleType) -> None:
+    if (file := getattr(module, "__file__", None)) and "-packages" not in file:
+        depth = module.__name__.count(".") + (Path(file).stem == "__init__")
+        project_folders[Path(file).resolve().parents[depth]] = None
 
 
 def resolve(spec: str, what: str) -> Any:
@@ -150,7 +159,8 @@ def resolve(spec: str, what: str) -> Any:
     module_name, _, attribute = spec.rpartition(":")
     if not module_name or not attribute:
         raise UsageError(f"Cannot find the {what} {spec!r}. Name it as module:attribute.")
-    search_first(Path.cwd())
+    if str(Path.cwd()) not in sys.path:
+        sys.path.insert(sum(1 for _ in takewhile(_preferred.__contains__, sys.path)), str(Path.cwd()))
     if module_name.endswith(".py"):
         search_first(Path(module_name).resolve().parent)
         module_name = Path(module_name).stem
@@ -161,6 +171,7 @@ def resolve(spec: str, what: str) -> Any:
             f"Cannot import {module_name!r} for the {what} {spec!r}: {describe(error)}. "
             "Modules are looked for in the working folder, beside the config file and among installed packages."
         ) from error
+    note_folder_of(found)
     for name in attribute.split("."):
         if not hasattr(found, name):
             public = [known for known in dir(found) if not known.startswith("_")]
@@ -188,6 +199,12 @@ def trouble_behind(error: BaseException) -> Trouble | UsageError | None:
             return cause
         cause = cause.exceptions[0] if isinstance(cause, BaseExceptionGroup) else cause.__cause__
     return None
+
+
+def is_stray(error: BaseException) -> bool:
+    """Whether this is a cancellation that users' code let escape, rather than one aimed at this task."""
+    task = asyncio.current_task()
+    return isinstance(error, asyncio.CancelledError) and not (task and task.cancelling())
 
 
 def definition_of(code: Any) -> Any:

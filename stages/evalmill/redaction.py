@@ -3,12 +3,16 @@
 import os
 import re
 from urllib.parse import parse_qsl, unquote, urlsplit
+from zlib import crc32
 
 MASK = "[secret]"
 
 _SECRET_NAME = re.compile(
     r"key$|token$|secret|passw|credentials?$|authorization$|auth$|cookie$|sig(nature)?$", re.I
 )
+_PLAIN_KEY = re.compile(r"(?!.*(api|access|secret|private|auth|licen)).*key", re.I)
+_WORDS = re.compile(r"[a-z]{1,14}\d{0,2}([_./-][a-z]{1,14}\d{0,2})*", re.I)
+_TAG = re.compile(rb"\[secret:[0-9a-f]{6}]")
 _URL_USER = re.compile(r"(?<=://)[^/@\s\"]+@")
 _URL_PARAMETER = re.compile(r"(?<=[?&])([\w.-]+)=([^&#\s\"'\\]*)")
 
@@ -41,8 +45,13 @@ def register_environment() -> None:
     for name, value in os.environ.items():
         if value.startswith(("http://", "https://")):
             register_url(value)
-        elif is_secret_name(name) and not value.startswith(("/", "~", ".")):
+        elif is_secret_name(name) and not value.startswith(("/", "~", ".")) and not _is_data_key(name, value):
             register(value)
+
+
+def _is_data_key(name: str, value: str) -> bool:
+    """As in PARTITION_KEY=customer_id, whose value is meant to turn up in answers."""
+    return bool(_PLAIN_KEY.fullmatch(name) and _WORDS.fullmatch(value)) and not value.startswith("sk-")
 
 
 def redact_json(data: bytes) -> bytes:
@@ -51,6 +60,29 @@ def redact_json(data: bytes) -> bytes:
         if secret in data:
             data = data.replace(secret, MASK.encode())
     return data
+
+
+def conceal(data: bytes) -> bytes:
+    """Like `redact_json`, for what is read back and used: each mask says which secret it stands for."""
+    for secret in _known.values():
+        if secret in data:
+            data = data.replace(secret, _tag(secret))
+    return data
+
+
+def reveal(data: bytes) -> bytes | None:
+    """What `conceal` was given, or None if one of its secrets is no longer known."""
+    if b"[secret:" not in data:
+        return data
+    secrets = {_tag(secret): secret for secret in _known.values()}
+    if all(tag in secrets for tag in _TAG.findall(data)):
+        return _TAG.sub(lambda tag: secrets[tag[0]], data)
+    return None
+
+
+def _tag(secret: bytes) -> bytes:
+    # Enough to tell a few secrets apart, and far too little to find one from.
+    return b"[secret:%06x]" % (crc32(secret) & 0xFFFFFF)
 
 
 def redact(text: str) -> str:

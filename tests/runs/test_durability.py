@@ -192,7 +192,7 @@ def test_a_full_disk_stops_the_run_resumably(evalmill, provider, sums):
     command = ["evalmill", *args, "--out", "run"]
     stopped = subprocess.run(command, preexec_fn=cap_file_size, capture_output=True, text=True, check=False)
     assert stopped.returncode == 3
-    assert "Cannot write to run" in stopped.stdout + stopped.stderr
+    assert "Cannot write to" in stopped.stdout + stopped.stderr
     assert "Traceback" not in stopped.stderr
     assert server.stats()["ok"] < 2000
     assert evalmill("resume", "run").returncode == 1
@@ -315,3 +315,35 @@ def test_a_released_run_opens_resumes_and_is_rebuilt_with_no_call(evalmill, fixt
     assert evalmill("run", "run/eval.yaml", "--out", "run").returncode == 1
     assert stable_rows("run") == before
     assert json.loads(Path("run/manifest.json").read_text())["spend"] == calls
+
+
+def test_masked_text_is_never_sent_or_graded(evalmill, provider, monkeypatch):
+    secret, broken = "tok-4f9a8b7c6d5e", {"b"}
+    monkeypatch.setenv("SOME_TOKEN", secret)
+    monkeypatch.setenv("PARTITION_KEY", "customer_account_id")
+    server = provider(
+        script=lambda request: Response(status=500) if request.prompt[0] in broken else request.prompt
+    )
+    cases = [{"id": id, "input": f"{id} {secret} customer_account_id"} for id in "ab"]
+    args = ["--model", "openai/agent", "--check", "contains=9a8b", "--retries", "0", "--out", "run"]
+    assert evalmill("run", write_cases("c.jsonl", cases), *args).returncode == 3
+    broken.clear()
+    assert evalmill("resume", "run").returncode == evalmill("rejudge", "run").returncode == 0
+    assert [secret in request["messages"][0]["content"] for request in server.requests] == [True] * 3
+    assert rows("run")[0]["output"] == "a [secret] customer_account_id"
+    monkeypatch.delenv("SOME_TOKEN")
+    assert evalmill("rejudge", "run").returncode == 2
+
+
+def test_a_secret_cannot_be_given_as_a_parameter(evalmill, sums):
+    done = evalmill("run", sums(1), *PLAIN, "--param", 'extra_headers={"Authorization": "Bearer abc123"}')
+    assert (done.returncode, "abc123" in done.stderr) == (2, False)
+    assert "environment" in done.stderr
+
+
+def test_a_stray_copy_of_a_part_is_moved_away(provider):
+    provider()
+    Eval(sum_cases(5), model="openai/agent", check="number").run("run")
+    shutil.copy("run/results/part-000000.parquet", "run/results/part-000000 copy.parquet")
+    assert resume("run").summary["complete"]
+    assert (len(rows("run")), len(list(Path("run/damaged").iterdir()))) == (5, 1)

@@ -1,6 +1,10 @@
 import asyncio
 import functools
+import importlib
 import json
+import os
+import shutil
+import sys
 import threading
 import time
 from pathlib import Path
@@ -8,6 +12,7 @@ from pathlib import Path
 import pytest
 
 from evalmill import Eval, Task, UsageError
+from evalmill.hooks import resolve
 from evalmill.source import source_fingerprint
 from evalmill.standin import Response
 from support.driving import calls_made, rows, sum_cases, write_cases
@@ -265,3 +270,92 @@ def test_a_fault_of_our_own_in_a_call_is_not_the_agents(provider, monkeypatch):
     monkeypatch.setattr("evalmill.models.Model.call", broken)
     row = only_row(lambda ctx: ctx.chat_sync("openai/agent", "hi"))
     assert (row["status"], row["error_kind"]) == ("error", "transport")
+
+
+REACHED = {
+    "a late import": "def agent(task):\n    from helper import f\n    return f()",
+    "a star import": "from helper import *\ndef agent(task):\n    return f()",
+    "a module": "import helper\ndef agent(task):\n    return helper.f()",
+    "a registry": "R = []\ndef reg(f):\n    R.append(f)\n@reg\ndef step():\n    return 'OLD'\ndef agent(task):\n    return R[0]()",
+    "a set-up call": "C = {}\ndef setup():\n    C['a'] = 'OLD'\nsetup()\ndef agent(task):\n    return C['a']",
+    "a nested list": "C = {'l': []}\nC['l'].append('OLD')\ndef agent(task):\n    return C['l'][0]",
+    "a condition": "M = 'OLD'\nif M < 'O':\n    P = 'a'\nelse:\n    P = 'b'\ndef agent(task):\n    return P",
+    "a prompt file": "P = open('helper.py').read()\ndef agent(task):\n    return P",
+}
+
+
+@pytest.mark.parametrize("source", REACHED.values(), ids=REACHED)
+def test_an_edit_is_seen_however_the_agent_reaches_it(source, monkeypatch):
+    monkeypatch.setattr(sys, "dont_write_bytecode", True)
+    found = []
+    for word, remark in (
+        ("OLD", ""),
+        ("OLD", "\n# A remark\ndef check(output):\n    return 1"),
+        ("NEWER", ""),
+    ):
+        Path("helper.py").write_text(f"def f():\n    return {word!r}\n")
+        Path("reaching.py").write_text(source.replace("OLD", word) + remark)
+        importlib.invalidate_caches()
+        found.append(source_fingerprint(resolve("reaching:agent", "agent")))
+        for name in ("helper", "reaching"):
+            sys.modules.pop(name, None)
+    assert found[0] == found[1] != found[2]
+
+
+def test_a_notebooks_settings_count_as_source_and_its_logs_do_not():
+    def cell(prompt):
+        scope = {"__name__": "a_notebook"}
+        exec(f"C = {{'p': {prompt!r}}}\nLOG = {{}}\ndef agent(x):\n    LOG[x] = C['p']", scope)
+        return scope["agent"]
+
+    used = cell("a")
+    used("x")
+    assert source_fingerprint(used) == source_fingerprint(cell("a")) != source_fingerprint(cell("b"))
+
+
+async def streaming(input):
+    for letter in input:
+        yield letter
+
+
+async def forgets_to_await(input):
+    return asyncio.sleep(0, input)
+
+
+@pytest.mark.parametrize("agent", [streaming, forgets_to_await, lambda input: iter(input)])
+def test_a_streamed_or_awaitable_answer_is_graded_by_its_text(agent):
+    assert only_row(agent)["output"] == "hi"
+
+
+def test_an_answer_with_no_text_is_no_verdict():
+    assert only_row(lambda input: object(), check="not_contains=sorry")["status"] == "error"
+
+
+def test_a_cancellation_that_the_agent_lets_escape_is_its_crash():
+    async def careless(input):
+        task = asyncio.create_task(asyncio.sleep(9))
+        task.cancel()
+        await task
+
+    assert only_row(careless)["error_kind"] == "crash"
+
+
+def test_an_agent_may_change_the_working_folder(tmp_path):
+    Path("elsewhere").mkdir()
+    wandering = Eval(ECHO, agent=lambda input: os.chdir(tmp_path / "elsewhere") or input, check="exact")
+    assert wandering.run("run", output="report.md").exit_code == 0
+    assert len(rows(tmp_path / "run")) == 1
+    assert (tmp_path / "report.md").exists()
+
+
+def test_a_copied_project_uses_its_own_code_and_a_moved_run_its_projects(evalmill, monkeypatch):
+    Path("first").mkdir()
+    monkeypatch.chdir("first")
+    Path("mine.py").write_text("def check(output):\n    return True\n")
+    write_cases("c.jsonl", [{"input": "a", "output": "a"}])
+    evalmill("run", "c.jsonl", "--agent", "recorded", "--check", "mine:check", "--out", "run")
+    monkeypatch.chdir("..")
+    shutil.copytree("first", "second")
+    Path("second/mine.py").write_text("def check(output):\n    return False\n")
+    assert [evalmill("rejudge", "second/run").returncode for _ in range(2)] == [1, 1]
+    assert evalmill("rejudge", shutil.move("first/run", "moved")).returncode == 0

@@ -237,3 +237,23 @@ def test_any_edits_stops_and_reruns_end_in_a_fresh_runs_table_with_no_call_repea
                     assert kind == "stop" or found == wanted
 
     holds()
+
+
+def test_rejudge_leaves_errors_alone_and_can_clear_an_option(provider):
+    provider(script=lambda request: Response(status=500) if "is 3 +" in request.prompt else None)
+    Eval(sum_cases(5), model="openai/agent", check="exact", extract="(nothing)", retries=0).run("run")
+    [variant] = rejudge("run", check="number", extract="").summary["variants"]
+    assert (variant["passed"], variant["errors"], variant["pending"]) == (3, 1, 0)
+    assert not json.loads(Path("run/manifest.json").read_text())["finished"]
+
+
+def test_rejudge_changes_nothing_when_answers_are_lost(server):
+    before = rows(Eval(sum_cases(5), **OPTIONS).run("run").path)
+    Path("run/checkpoint/memory/part-000000.parquet").write_bytes(b"PAR1")
+    with pytest.raises(UsageError, match="lost 5 of the answers"):
+        rejudge("run", check="number")
+    assert rows("run") == before
+
+
+def test_a_generator_can_be_planned_and_then_run(server):
+    assert paid(server, iter(sum_cases(4))) == (4, 4)

@@ -24,6 +24,8 @@ class Agent(ABC):
     """The models that it is known to call."""
     concurrency = DEFAULT_CONCURRENCY
     """Tasks at once when neither `--concurrency` nor a model's quota says more."""
+    can_answer = True
+    """False if it only stands for answers that are stored."""
     is_free = False
     """It answers at once and at no cost, so its answers need neither a clock nor the checkpoint."""
     turn_by_turn = False

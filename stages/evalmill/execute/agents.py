@@ -40,6 +40,7 @@ class StoredAgent(Agent):
     """Stands for an agent whose answers are all in the checkpoint, so that neither its code nor its key is needed."""
 
     concurrency = 1
+    can_answer = False
 
     def __init__(self, variant: Variant) -> None:
         self.name, self.identity = variant.name, variant.identity

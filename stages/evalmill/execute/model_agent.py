@@ -7,12 +7,25 @@ from evalmill.errors import UsageError
 from evalmill.execute.agent import Agent
 from evalmill.models import Models
 from evalmill.records import Task
+from evalmill.redaction import is_secret_name
 from evalmill.settings import Settings
 
 
 def sampling_params(settings: Settings) -> dict[str, Any]:
     named = {name: getattr(settings, name) for name in ("max_tokens", "temperature", "top_p", "top_k")}
+    _refuse_secrets(settings.params)
     return {name: value for name, value in named.items() if value is not None} | settings.params
+
+
+def _refuse_secrets(params: dict[str, Any]) -> None:
+    for name, value in params.items():
+        if isinstance(value, dict):
+            _refuse_secrets(value)
+        elif isinstance(value, str) and is_secret_name(str(name)) and name != "prompt_cache_key":
+            raise UsageError(
+                f"--param is stored in the run folder, so it cannot hold the secret {name!r}. "
+                "Set the provider's key in the environment."
+            )
 
 
 class ModelAgent(Agent):

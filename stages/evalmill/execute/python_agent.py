@@ -1,13 +1,14 @@
 """A Python callable as the agent."""
 
 import inspect
+from collections.abc import AsyncIterator, Iterator
 from pathlib import Path
 from typing import Any
 
 from evalmill.context import Context
-from evalmill.errors import AgentFault, UsageError
+from evalmill.errors import AgentFault, Fault, UsageError
 from evalmill.execute.agent import Agent
-from evalmill.hooks import Hook, definition_of, module_name_of, resolve
+from evalmill.hooks import Hook, definition_of, in_thread, module_name_of, resolve
 from evalmill.jsonio import encode, well_formed
 from evalmill.models import Models
 from evalmill.records import Reply, Task, Trace
@@ -61,13 +62,39 @@ class PythonAgent(Agent):
             model=self._model,
             environment=ctx.environment,
         )
-        if value is None:
-            raise AgentFault("no_output", "The agent returned None.")
-        if isinstance(value, Trace):
-            return value
-        if isinstance(value, Reply):
-            return value.text
-        return well_formed(value) if isinstance(value, str) else encode(value).decode()
+        return well_formed(value) if isinstance(value, str) else await _answer_in(value)
+
+
+async def _answer_in(value: Any) -> str | Trace:
+    if inspect.isawaitable(value):
+        return await _answer_in(await value)
+    if isinstance(value, AsyncIterator):
+        return _joined([piece async for piece in value])
+    if isinstance(value, Iterator):
+        return _joined(await in_thread(lambda: list(value)))
+    if isinstance(value, Trace):
+        return value
+    if value is None:
+        raise AgentFault("no_output", "The agent returned None.")
+    if isinstance(value, Reply | str):
+        return value.text if isinstance(value, Reply) else well_formed(value)
+    if all(getattr(type(value), name) is getattr(object, name) for name in ("__str__", "__repr__")):
+        raise _unreadable(value)
+    return encode(value).decode()
+
+
+def _joined(pieces: list[Any]) -> str:
+    """A streamed answer."""
+    for piece in pieces:
+        if not isinstance(piece, str):
+            raise _unreadable(piece)
+    return well_formed("".join(pieces))
+
+
+def _unreadable(value: Any) -> Fault:
+    return Fault(
+        "bad_output", f"The agent gave a {type(value).__name__}. Return or yield text, or return JSON data."
+    )
 
 
 def _takes_task_first(function: Any) -> bool:

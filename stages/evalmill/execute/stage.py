@@ -12,12 +12,15 @@ from evalmill.context import Activity, Context, Session, timed_out
 from evalmill.errors import AgentFault, Halted, Trouble, UsageError
 from evalmill.execute.agent import Agent
 from evalmill.execute.conversation import User, converse
-from evalmill.hooks import describe, trouble_behind
+from evalmill.hooks import describe, is_stray, trouble_behind
 from evalmill.records import Failure, Job, Trace, Usage, text_of
 from evalmill.redaction import redact
 from evalmill.store.checkpoint import deserves_more_time
 
 _ANSWER_TO_COME = Trace("An answer of some 100 words, from which a plan estimates the cost of judging. " * 7)
+
+_SWEPT_PER_LOOK = 2000
+"""With more, as when tasks wait for batches, sweeps are spaced out so that they cost no more."""
 
 _UNFINISHED = {
     "length": Failure("execute", "truncated", "The answer was cut off at the token limit.", by_agent=True),
@@ -43,7 +46,7 @@ class Executor:
     async def enforce_timeouts(self) -> None:
         """One sweep serves all tasks: a timer each would have to be reset around every call."""
         while True:
-            await anyio.sleep(LOOK_EVERY_S)
+            await anyio.sleep(LOOK_EVERY_S * max(1, len(self._session.timed) / _SWEPT_PER_LOOK))
             for scope, clock in self._session.timed.items():
                 # A call in flight is paid for, and has a timeout of its own.
                 if clock.elapsed_s > self._timeout_s and not clock.is_waiting:
@@ -55,13 +58,10 @@ class Executor:
         return (job, trace) if trace else None
 
     def stored(self, job: Job) -> Trace | None:
-        trace = None if self._agents[job.variant].is_free else self._session.checkpoint.answer(job)
-        if (
-            trace
-            and trace.failure
-            and deserves_more_time(trace.failure.kind, trace.latency_s, self._timeout_s)
-        ):
-            return None
+        agent = self._agents[job.variant]
+        trace = None if agent.is_free else self._session.checkpoint.answer(job)
+        if trace and trace.failure and agent.can_answer:
+            return None if deserves_more_time(trace.failure.kind, trace.latency_s, self._timeout_s) else trace
         return trace
 
     async def run(self, ctx: Context, read_state: Callable[[], Awaitable[Any]] | None = None) -> Trace | None:
@@ -99,7 +99,9 @@ class Executor:
                         outcome = await agent.answer(task, ctx)
                 else:
                     outcome = await agent.answer(task, ctx)
-            except (Exception, SystemExit) as error:
+            except BaseException as error:
+                if not (isinstance(error, Exception | SystemExit) or is_stray(error)):
+                    raise
                 outcome = self._sort(error)
             finally:
                 del session.timed[scope]
@@ -145,6 +147,7 @@ def _trace(
         outcome = Trace(failure=_failure("execute", outcome), turn_outputs=activity.turn_outputs)
     told = Trace(outcome) if isinstance(outcome, str) else outcome
     finish_reason = told.finish_reason
+    is_timeout = told.failure is not None and told.failure.kind == "timeout"
     if told.output is not None and not told.messages:
         if not activity.messages or text_of(messages[-1]) != told.output:
             messages.append({"role": "assistant", "content": told.output})
@@ -157,6 +160,6 @@ def _trace(
         calls=activity.calls + told.calls,
         finish_reason=finish_reason,
         failure=told.failure or _UNFINISHED.get(finish_reason or ""),
-        latency_s=latency_s,
+        latency_s=None if activity.is_untimed and not is_timeout else latency_s,
         started_at=started_at,
     )

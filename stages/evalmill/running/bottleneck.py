@@ -7,8 +7,8 @@ _CPU_BOUND = 0.7
 
 _ADVICE = {
     "setup": "Opening environments set the pace. Make that quicker, or allow more of them at once.",
-    "execute": "The agent's reply time set the pace, with {width} at once. Raise --concurrency if it can.",
-    "judge": "Judging set the pace, with {width} at once. Raise --concurrency, or use a quicker judge or check.",
+    "execute": "The agent's reply time set the pace. Raise --concurrency if it can.",
+    "judge": "Judging set the pace. Raise --concurrency, or use a quicker judge or check.",
     "aggregate": "Writing the results set the pace. Put --out on a faster disk.",
 }
 
@@ -26,5 +26,5 @@ def find_bottleneck(
     if busiest.peak < busiest.concurrency:
         advice = "No limit was reached, so only quicker replies would shorten the run."
     else:
-        advice = _ADVICE[busiest.name].format(width=busiest.peak)
+        advice = _ADVICE[busiest.name]
     return {"name": f"{busiest.name} stage", "advice": advice}

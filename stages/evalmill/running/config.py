@@ -8,7 +8,7 @@ from evalmill.errors import UsageError
 from evalmill.execute.remote.access import parse_headers
 from evalmill.hooks import search_first
 from evalmill.settings import Settings
-from evalmill.settings.build import canonical, fields_of, option_of, validated
+from evalmill.settings.build import canonical, fields_of, option_of, seen_from, validated
 
 _MOST_BYTES = 1 << 20
 _FILE_ARGUMENT = re.compile(r"(?:(?<=^@)|(?<==@))[^,\n]{1,200}")
@@ -79,10 +79,7 @@ def _setting(name: str, value: Any, folder: Path, place: str) -> Any:
     field = fields_of(Settings)[name]
     option, value = option_of(field), validated(field, value, place)
     if option.path:
-        paths = [
-            str(folder / Path(item).expanduser()) for item in (value if isinstance(value, tuple) else [value])
-        ]
-        return paths if isinstance(value, tuple) else paths[0]
+        return seen_from(value, folder)
     if option.text_or_file and value.startswith("@"):
         return f"@{folder / Path(value[1:]).expanduser()}"
     return _with_files_beside(value, folder) if name == "checks" else value

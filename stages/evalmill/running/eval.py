@@ -2,6 +2,8 @@
 
 import os
 import signal
+from collections.abc import Iterator
+from itertools import tee
 from typing import Any
 
 from evalmill.aggregate.run import Run
@@ -34,7 +36,10 @@ class Eval:
         """What `run` would reuse, redo and spend. Makes no call, and writes nothing."""
         from evalmill.running.plan import plan
 
-        return run_blocking(lambda: plan(self._order(out, options)))
+        cases = self._cases
+        if isinstance(cases, Iterator):  # `run` will need its rows again.
+            self._cases, cases = tee(cases)
+        return run_blocking(lambda: plan(Eval(cases, **self._options)._order(out, options)))
 
     def _order(self, out: Folder | None, options: dict[str, Any]) -> Order:
         return order_to_run(self._cases, self._options | canonical(Settings, options | {"out": out}))

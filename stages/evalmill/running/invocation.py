@@ -90,7 +90,7 @@ async def _workers(work: Work, stack: AsyncExitStack) -> "Crew | None":
 
 def _begin(work: Work, folder: RunFolder, previous: Manifest | None, reuse: Reuse) -> Manifest:
     """Bring the folder in line with this invocation. A kill at any step leaves a run with no stale row."""
-    manifest = next_manifest(work, reuse, previous)
+    manifest = next_manifest(work, folder.path, reuse, previous)
     if previous and work.settings.fresh:
         say(f"The earlier work is set aside in {folder.set_aside(previous)}.")
     if previous is None:  # First, since it is what makes the folder a run's.
@@ -108,6 +108,7 @@ def _begin(work: Work, folder: RunFolder, previous: Manifest | None, reuse: Reus
 
 
 def how_to_resume(path: Path, manifest: Manifest) -> str:
+    path = path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path
     if manifest.script:
         return f"To finish this run, run {manifest.script} again with {str(path)!r} as its folder."
     return f"To finish this run: evalmill resume {shlex.quote(str(path))}"

@@ -56,8 +56,8 @@ def order_to_continue(command: str, path: str | os.PathLike[str], options: Mappi
         flag = flag_of(fields_of(Settings)[name])
         raise UsageError(f"`{command}` cannot change --{flag}. Use `evalmill run` with --out {folder.path}.")
     for import_path in reversed(manifest.import_paths):
-        search_first(Path(import_path))
-    stored_answers_only = command == "rejudge" or manifest.finished
+        search_first((folder.path.resolve() / import_path).resolve())
+    stored_answers_only = command == "rejudge" or (manifest.finished and "timeout" not in given)
     stored, given = manifest.settings, tidied(given)
     if not stored_answers_only:
         stored = stored | restored(stored, given, options_in, folder.path)
@@ -101,7 +101,7 @@ def _saved_tasks(
             [here / Path(name).expanduser() for name in manifest.cases], settings, recorded=False
         )
 
-    tasks = saved_tasks(folder.checkpoint, manifest.tasks_digest)
+    tasks = saved_tasks(folder.checkpoint, manifest.tasks_digest, revealed=True)
     return with_case_secrets(tasks, settings, read_again, folder.path) if needs_secrets else tasks
 
 

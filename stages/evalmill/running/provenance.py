@@ -12,7 +12,7 @@ import pyarrow
 
 from evalmill._version import __version__
 from evalmill.execute.remote.access import is_url
-from evalmill.hooks import name_of, project_folders
+from evalmill.hooks import name_of, note_folder_of, project_folders
 from evalmill.jsonio import fingerprint, plain
 from evalmill.judge.prompts import request
 from evalmill.redaction import redact
@@ -31,7 +31,7 @@ def now() -> str:
     return datetime.now(UTC).isoformat(timespec="milliseconds")
 
 
-def next_manifest(work: Work, reuse: Reuse, previous: Manifest | None) -> Manifest:
+def next_manifest(work: Work, folder: Path, reuse: Reuse, previous: Manifest | None) -> Manifest:
     """This invocation's settings, over the history that the folder keeps."""
     grader, order = work.grader, work.order
     settings = sealed(non_defaults(work.settings)) | ({"checks": grader.specs} if grader.specs else {})
@@ -52,7 +52,7 @@ def next_manifest(work: Work, reuse: Reuse, previous: Manifest | None) -> Manife
         },
         endpoints=(order.continues.endpoints if order.continues else {}) | work.endpoints,
         components=plain(work.components) or (order.continues.components if order.continues else {}),
-        import_paths=[str(folder) for folder in project_folders],
+        import_paths=_import_paths(folder, order.continues),
         script=_script() if unnamed else order.continues.script if order.continues else None,
     )
     if previous and work.settings.fresh:
@@ -75,12 +75,17 @@ def _with_code_named(value: Any, unnamed: list[Any]) -> Any:
     module_name = name_of(value).partition(":")[0]
     module = sys.modules.get(module_name)
     names = [name for name, known in vars(module).items() if known is value] if module else []
-    if module_name == "__main__" or not names or not (file := getattr(module, "__file__", None)):
+    if module_name == "__main__" or not (module and names):
         unnamed.append(value)
         return f"{UNIMPORTABLE}{name_of(value)}"
-    depth = module_name.count(".") + (Path(file).stem == "__init__")
-    project_folders[Path(file).resolve().parents[depth]] = None
+    note_folder_of(module)
     return f"{module_name}:{names[0]}"
+
+
+def _import_paths(run: Path, continued: Manifest | None) -> list[str]:
+    """Each from the run's folder, for a project that is copied with its runs, and then in full, for a run that is moved."""
+    paths = [path for home in project_folders for path in (os.path.relpath(home, run.resolve()), str(home))]
+    return list(dict.fromkeys([*paths, *(continued.import_paths if continued else ())]))
 
 
 def _script() -> str:

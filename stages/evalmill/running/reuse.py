@@ -46,8 +46,8 @@ class Reuse:
 
     def counts(self) -> dict[str, int]:
         """The kept rows, by status."""
-        passed = self.survey.has_passed.count(1) if self.survey else 0
-        return {"passed": passed, "failed": self.kept - passed, "error": 0}
+        passed, errors = (self.survey.has_passed.count(1), self.survey.kept_errors) if self.survey else (0, 0)
+        return {"passed": passed, "failed": self.kept - passed - errors, "error": errors}
 
     def as_data(self) -> dict[str, Any]:
         return {
@@ -87,7 +87,14 @@ def find_reuse(work: Work, folder: RunFolder, previous: Manifest | None) -> Reus
         work.order.command != "resume" and previous.finished and work.grader.runs_user_code
     )
     changed_variants = {name for name, settings in changes.items() if settings}
-    found = survey(folder, map(make_job, work.tickets()), changed_variants, work.settings.timeout, recheck)
+    can_answer = work.agents[0].can_answer
+    timeout_s = work.settings.timeout if can_answer else 0
+    found = survey(folder, map(make_job, work.tickets()), changed_variants, timeout_s, recheck, can_answer)
+    if found.lost and work.order.command == "rejudge" and not can_answer:
+        raise UsageError(
+            f"The checkpoint in {folder.path} has lost {found.lost:,} of the answers, so nothing was changed. "
+            "Use `evalmill run` with the new checks, which asks for those again."
+        )
     _refuse_doubtful_answers(work, folder, previous, found.with_answers)
     if len(found.missing_rows):
         folder.memory.load(found.missing_rows)

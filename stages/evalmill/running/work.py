@@ -4,7 +4,6 @@ import dataclasses
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from itertools import compress
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from evalmill.errors import UsageError
@@ -19,6 +18,7 @@ from evalmill.setup.jobs import Ticket, tickets
 from evalmill.store.keys import JobMaker
 from evalmill.store.manifest import Manifest, Variant
 from evalmill.store.spool import Spool
+from evalmill.terminal import say
 
 if TYPE_CHECKING:
     from evalmill.running.equipment import Equipment
@@ -43,11 +43,7 @@ class Work:
     def __init__(self, order: Order, spool: Spool) -> None:
         self.order = order
         self.spool = spool
-        servers = tuple(str(Path(file).expanduser().resolve()) for file in order.settings.mcp_servers)
-        # With full names and paths, so that `resume` can be run from anywhere.
-        self.settings = settings = dataclasses.replace(
-            _with_full_model_names(order.settings), mcp_servers=servers
-        )
+        self.settings = settings = _with_full_model_names(order.settings)
         self.models = Models(settings)
         self.agents = self._agents()
         self.grader = Grader(settings, next(iter(settings.models), None))
@@ -72,7 +68,7 @@ class Work:
         is_wanted = (
             settings.tools or settings.mcp_servers or (settings.environment, settings.user) != (None, None)
         )
-        if not is_wanted or isinstance(self.agents[0], StoredAgent):
+        if not is_wanted or not self.agents[0].can_answer:
             return None
         from evalmill.running.equipment import Equipment
 
@@ -101,6 +97,8 @@ class Work:
             except UsageError as error:
                 raise UsageError(f"Case {task.id!r}: {error}") from error
             self.spool.add(task)
+        if self.settings.rubric and not self.grader.models:
+            say("No check calls a judge, so --rubric has no effect. Add --check judge to use it.")
         if self.settings.until_decided:
             self.spool.shuffle(self.settings.seed)
 
@@ -142,6 +140,10 @@ class Work:
             agent.verify(self.models)
         for name in self._other_models if agents_have_work else self.grader.models:
             self.models.get(name).verify({})
+        if self.settings.batch:
+            from evalmill.running.batching import verify_batching
+
+            verify_batching(self, self.endpoints if agents_have_work else self.grader.models)
 
 
 def _with_full_model_names(settings: Settings) -> Settings:

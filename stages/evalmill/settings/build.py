@@ -54,8 +54,15 @@ def build(group: type[S], values: Mapping[str, Any], stored: Mapping[str, Any] |
     for name, value in given.items():
         if option_of(fields[name]).text_or_file and isinstance(value, str):
             given[name] = _text_or_file(value, flag_of(fields[name]))
+        if (
+            option_of(fields[name]).path and value
+        ):  # An agent may change the working folder, and `resume` may run in another.
+            given[name] = seen_from(validated(fields[name], value), Path.cwd())
     merged = {name: value for name, value in (stored or {}).items() if name in fields} | given
-    return group(**{name: validated(fields[name], value) for name, value in merged.items()})
+    # An empty text clears what a file or a manifest has set.
+    return group(
+        **{name: validated(fields[name], value) for name, value in merged.items() if not _is_empty(value)}
+    )
 
 
 def validated(field: dataclasses.Field[Any], value: Any, place: str = "") -> Any:
@@ -76,6 +83,13 @@ def validated(field: dataclasses.Field[Any], value: Any, place: str = "") -> Any
         ) from error
 
 
+def seen_from(value: str | tuple[str, ...], folder: Path) -> Any:
+    """One path or several, as seen from this folder."""
+    if isinstance(value, tuple):
+        return tuple(seen_from(each, folder) for each in value)
+    return str(folder / Path(value).expanduser())
+
+
 def non_defaults(settings: Any) -> dict[str, Any]:
     """What `resume` inherits."""
     defaults = type(settings)()
@@ -84,6 +98,10 @@ def non_defaults(settings: Any) -> dict[str, Any]:
         for name, field in fields_of(type(settings)).items()
         if not option_of(field).once and getattr(settings, name) != getattr(defaults, name)
     }
+
+
+def _is_empty(value: Any) -> bool:
+    return isinstance(value, str) and not value
 
 
 def _as_text(value: Any) -> Any:

@@ -6,7 +6,7 @@ import msgspec
 
 from evalmill.jsonio import encode
 from evalmill.records import Job, Record, Reply, Role, Trace, Usage
-from evalmill.redaction import redact_json
+from evalmill.redaction import conceal, reveal
 from evalmill.store.manifest import Spend
 from evalmill_pipeline.memory import Memory
 
@@ -58,7 +58,8 @@ class Checkpoint:
 
     def entry(self, job: Job, key: int) -> Entry | None:
         value = self.memory.get(job.row_key, key)
-        return _decode(value) if value else None
+        # Masked text is never graded or sent on: if its secret is gone, the work is done again.
+        return _decode(whole) if value and (whole := reveal(value)) else None
 
     def keep_step(self, job: Job, key: int, step: Step) -> None:
         self.keep(job, key, Entry(step=step))
@@ -77,7 +78,10 @@ class Checkpoint:
                 self._count(_decode(value))
 
     def keep(self, job: Job, key: int, entry: Entry) -> None:
-        self.memory.put(job.row_key, key, redact_json(encode(entry)))
+        self.keep_for(job.row_key, key, entry)
+
+    def keep_for(self, row_key: int, key: int, entry: Entry) -> None:
+        self.memory.put(row_key, key, conceal(encode(entry)))
         self._count(entry)
 
     def _count(self, entry: Entry) -> None:

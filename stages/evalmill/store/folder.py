@@ -28,12 +28,13 @@ class RunFolder:
     """Creating one changes nothing on disk."""
 
     def __init__(self, path: Path) -> None:
-        self.path = path
+        self.path = path = path.absolute()
         self.checkpoint = path / "checkpoint"
         self.results = Parts(path / "results", schemas.RESULTS, schemas.REPETITIVE)
         self.traces = Parts(path / "traces", schemas.TRACES, schemas.REPETITIVE)
         self.history = Parts(path / "history", schemas.RESULTS, schemas.REPETITIVE)
         self.ledger = Parts(self.checkpoint / "ledger", LEDGER)
+        self.batches = self.checkpoint / "batches"
         self.memory = Memory(self.checkpoint)
         self.tables = [self.results, self.traces, self.history, self.ledger, self.memory.parts]
 
@@ -82,9 +83,7 @@ class RunFolder:
         for table in self.tables:
             table.verify()
         self.memory.recover()
-        damage = [
-            str(path.relative_to(self.path)) for table in self.tables for path in sorted(table.damaged)
-        ]
+        damage = [str(path.relative_to(self.path)) for table in self.tables for path in sorted(table.damaged)]
         if torn := self.memory.journal.torn:
             damage.append(f"{torn} of the journal's entries")
         return damage

@@ -15,7 +15,7 @@ from xxhash import xxh3_64
 from evalmill.errors import UsageError
 from evalmill.jsonio import encode
 from evalmill.records import Task
-from evalmill.redaction import redact_json
+from evalmill.redaction import conceal, reveal
 from evalmill_pipeline.files import replace_file
 
 decode_task = msgspec.json.Decoder(Task).decode
@@ -67,23 +67,24 @@ class Spool:
     def _blocks(self) -> Iterator[bytes]:
         self._file.seek(0)
         while block := self._file.read(_BLOCK_BYTES):
-            yield redact_json(block + self._file.readline())
+            yield conceal(block + self._file.readline())
 
     def close(self) -> None:
         self._file.close()
 
 
-def saved_tasks(folder: Path, name: str) -> Iterator[Task]:
+def saved_tasks(folder: Path, name: str, revealed: bool = False) -> Iterator[Task]:
+    """Tasks that are to be run must be `revealed`, with their secrets put back."""
     path, digest = _path(folder, name), xxh3_64()
-    damaged = UsageError(
-        f"{path} is missing or damaged. Give the case files again: "
-        f"evalmill run CASES... --out {folder.parent}, with the same options. Finished work is reused."
-    )
+    fix = f"Give the case files again: evalmill run CASES... --out {folder.parent}, with the same options."
+    damaged = UsageError(f"{path} is missing or damaged. {fix} Finished work is reused.")
     try:
         with BufferedReader(pa.input_stream(path, compression="zstd")) as lines:
             for line in lines:
                 digest.update(line)
-                yield decode_task(line)
+                if (whole := reveal(line) if revealed else line) is None:
+                    raise UsageError(f"A case holds a secret that is no longer in the environment. {fix}")
+                yield decode_task(whole)
     except (OSError, ValueError) as error:
         raise damaged from error
     if digest.hexdigest() != name:

@@ -21,6 +21,9 @@ class Survey:
     """One byte for each job, in order."""
     has_passed: bytes
     """Likewise: it is kept, and its status is `passed`."""
+    kept_errors: int
+    lost: int
+    """Jobs with a verdict that is not kept, and no stored answer to make a new one from."""
     kept_rows: pa.Array
     missing_rows: pa.Array
     redone: dict[str, int]
@@ -35,9 +38,14 @@ class Survey:
 
 
 def survey(
-    folder: RunFolder, jobs: Iterable[Job], changed_variants: set[str], timeout_s: float, recheck: bool
+    folder: RunFolder,
+    jobs: Iterable[Job],
+    changed_variants: set[str],
+    timeout_s: float,
+    recheck: bool,
+    can_answer: bool,
 ) -> Survey:
-    """With `recheck`, every answer is judged again."""
+    """With `recheck`, every answer is judged again. Unless the agent `can_answer`, its errors stay as they are."""
     row, answer, result, variant, names = _columns(jobs)
     stored, passed, unsettled = _stored_rows(folder, timeout_s)
     traced = pc.unique(_joined(row_keys(part) for part in folder.traces.scan(KEY_COLUMNS)))
@@ -46,18 +54,19 @@ def survey(
 
     has_row = pc.is_in(row, stored)
     is_current = pc.and_(has_row, pc.is_in(result, ledger["result_key"]))
-    is_retried = pc.and_(is_current, pc.is_in(row, unsettled))
+    has_answer, same_input = pc.is_in(answer, remembered), pc.is_in(answer, ledger["answer_key"])
+    is_retried = pc.and_(same_input, pc.is_in(row, unsettled))
     is_sound = pc.and_not(pc.and_(is_current, pc.is_in(row, traced)), is_retried)
     is_kept = pc.xor(is_sound, is_sound) if recheck else is_sound
-    has_answer = pc.is_in(answer, remembered)
+    stays_error = pc.and_not(is_retried, is_retried if can_answer else has_answer)
+    is_kept = pc.or_(is_kept, stays_error)
     is_changed = pc.is_in(variant, integers(n for n, name in enumerate(names) if name in changed_variants))
-    same_answer = pc.or_(has_answer, pc.is_in(answer, ledger["answer_key"]))
 
     # Each job counts under the first reason that fits it.
     rest, redone = pc.invert(is_kept), {}
     for reason, fits in {
         "errors": is_retried,
-        "rejudged": pc.and_(has_row, same_answer),
+        "rejudged": pc.and_(has_row, pc.or_(has_answer, same_input)),
         "unjudged": has_answer,
         "agent_changed": is_changed,
         "input_changed": pc.and_(has_row, pc.is_in(row, ledger["row_key"])),
@@ -71,6 +80,8 @@ def survey(
     return Survey(
         is_kept=_as_bytes(is_kept),
         has_passed=_as_bytes(pc.and_(is_kept, pc.is_in(row, passed))),
+        kept_errors=stays_error.true_count,
+        lost=pc.and_not(has_row, pc.or_(is_kept, has_answer)).true_count,
         kept_rows=row.filter(is_kept),
         missing_rows=row.filter(pc.invert(is_kept)),
         redone=redone,
