@@ -47,7 +47,6 @@ class Session:
 
     models: Models
     checkpoint: Checkpoint
-    seed: int = 0
     planned: Callable[[Role, Usage], None] | None = None
     """When planning, no call is made: this hears of each that would be, with its likely usage."""
     loop: EventLoopToken = field(default_factory=current_token)
@@ -181,7 +180,7 @@ class Context:
         """A 31-bit seed for one component of this task, the same as MASEval derives."""
         from hashlib import sha256
 
-        parts = [self.session.seed, self.task.id, *([self.repeat] if per_repeat else []), name]
+        parts = [self.session.settings.seed, self.task.id, *([self.repeat] if per_repeat else []), name]
         return int.from_bytes(sha256(":".join(map(str, parts)).encode()).digest()[:4]) & 0x7FFFFFFF
 
     def as_agent(self, name: str) -> "Context":

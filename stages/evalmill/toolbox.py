@@ -63,7 +63,7 @@ class Tools(Mapping[str, Tool]):
 
     async def call(self, name: str, arguments: Any = None, id: str | None = None) -> ToolCall:
         """Call a tool, with a mapping or its JSON text. What goes wrong with the call is in `error`."""
-        [call] = await self._call_all([ToolCall(name, arguments, id=id)])
+        [call] = await self.call_all([ToolCall(name, arguments, id=id)])
         return call
 
     def call_sync(self, name: str, arguments: Any = None, id: str | None = None) -> ToolCall:
@@ -104,7 +104,7 @@ class Tools(Mapping[str, Tool]):
             for number, each in enumerate(message["tool_calls"])
         ]
         functions = [each.get("function") or {} for each in asked]
-        calls = await self._call_all(
+        calls = await self.call_all(
             [
                 ToolCall(str(function.get("name")), function.get("arguments"), id=each["id"])
                 for each, function in zip(asked, functions, strict=True)
@@ -113,7 +113,7 @@ class Tools(Mapping[str, Tool]):
         results = [{"role": "tool", "tool_call_id": call.id, "content": call.text} for call in calls]
         return [message | {"tool_calls": asked}, *results]
 
-    async def _call_all(self, asked: list[ToolCall]) -> list[ToolCall]:
+    async def call_all(self, asked: list[ToolCall]) -> list[ToolCall]:
         """In parallel, except that stateful tools keep their order, so that a resume rebuilds the same state."""
         calls = {place: self._parsed(call) for place, call in enumerate(asked)}
         in_order = [place for place, call in calls.items() if self._is_stateful(self._tools.get(call.name))]

@@ -347,3 +347,17 @@ def test_a_stray_copy_of_a_part_is_moved_away(provider):
     shutil.copy("run/results/part-000000.parquet", "run/results/part-000000 copy.parquet")
     assert resume("run").summary["complete"]
     assert (len(rows("run")), len(list(Path("run/damaged").iterdir()))) == (5, 1)
+
+
+def test_money_that_no_reply_shows_counts_against_the_budget_on_resume(provider):
+    server = provider(script=lambda request: Response(hang=True))
+    options = {
+        "price": {"openai/agent": "0,1000"},
+        "max_tokens": 100,
+        "max_cost": 0.25,
+        "timeout": 0.3,
+        "retries": 0,
+    }
+    Eval(sum_cases(2), model="openai/agent", check="number", concurrency=2, **options).run("run")
+    assert resume("run").summary["stopped"]["kind"] == "budget"
+    assert len(server.requests) == 2

@@ -276,7 +276,7 @@ REACHED = {
     "a late import": "def agent(task):\n    from helper import f\n    return f()",
     "a star import": "from helper import *\ndef agent(task):\n    return f()",
     "a module": "import helper\ndef agent(task):\n    return helper.f()",
-    "a registry": "R = []\ndef reg(f):\n    R.append(f)\n@reg\ndef step():\n    return 'OLD'\ndef agent(task):\n    return R[0]()",
+    "a registry": "R = []\ndef reg(f): R.append(f)\n@reg\ndef step(): return 'OLD'\ndef agent(task): return R[0]()",
     "a set-up call": "C = {}\ndef setup():\n    C['a'] = 'OLD'\nsetup()\ndef agent(task):\n    return C['a']",
     "a nested list": "C = {'l': []}\nC['l'].append('OLD')\ndef agent(task):\n    return C['l'][0]",
     "a condition": "M = 'OLD'\nif M < 'O':\n    P = 'a'\nelse:\n    P = 'b'\ndef agent(task):\n    return P",

@@ -17,7 +17,7 @@ from evalmill.models.providers import STAND_IN
 from evalmill.models.replies import decode
 from evalmill.models.transport import Transport
 
-_ACCOUNT_HEADERS = {"OPENAI_ORG_ID": "openai-organization", "OPENAI_PROJECT_ID": "openai-project"}
+ACCOUNT_HEADERS = {"OPENAI_ORG_ID": "openai-organization", "OPENAI_PROJECT_ID": "openai-project"}
 _NOT_AT_OPENAI = ("top_k", "min_p", "repetition_penalty")
 
 
@@ -63,7 +63,7 @@ class Direct(Transport):
         headers = {"authorization": f"Bearer {self.key}"} if self.key else {}
         if self.prefix == "openai":
             headers |= {
-                header: os.environ[name] for name, header in _ACCOUNT_HEADERS.items() if os.getenv(name)
+                header: os.environ[name] for name, header in ACCOUNT_HEADERS.items() if os.getenv(name)
             }
         return headers
 

@@ -39,7 +39,7 @@ async def plan(order: Order) -> dict[str, Any]:
     async with prepared(order) as work:
         with closing(folder.memory):
             reuse = find_reuse(work, folder, previous)
-            session = Session(work.models, Checkpoint(folder.memory, {}), work.settings.seed, count)
+            session = Session(work.models, Checkpoint(folder.memory, {}), count)
             await Flow(work, session, reuse.is_kept, discard).run(agents_have_work=False)
     history = previous if previous and not {"model", "judge_endpoints", "agent"} & {*reuse.changed} else None
     costs = [_cost(spend, history.spend.get(role) if history else None) for role, spend in calls.items()]

@@ -61,6 +61,7 @@ def next_manifest(work: Work, folder: Path, reuse: Reuse, previous: Manifest | N
         under_way = {fingerprint(variant.identity) for variant in manifest.variants}
         manifest.finished_opaque = [known for known in previous.finished_opaque if known not in under_way]
         manifest.spend, manifest.set_aside_usd = previous.spend, previous.set_aside_usd
+        manifest.unrecorded_usd = previous.unrecorded_usd
         manifest.invocations = [*previous.invocations]
     manifest.invocations.append(Invocation(order.command, now(), _versions(), _git(), reuse.as_data()))
     return manifest
@@ -83,7 +84,7 @@ def _with_code_named(value: Any, unnamed: list[Any]) -> Any:
 
 
 def _import_paths(run: Path, continued: Manifest | None) -> list[str]:
-    """Each from the run's folder, for a project that is copied with its runs, and then in full, for a run that is moved."""
+    """Each as seen from the run, for a project that is copied, and then in full, for a run that is moved."""
     paths = [path for home in project_folders for path in (os.path.relpath(home, run.resolve()), str(home))]
     return list(dict.fromkeys([*paths, *(continued.import_paths if continued else ())]))
 

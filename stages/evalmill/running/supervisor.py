@@ -59,8 +59,16 @@ class Supervisor:
         checkpoint = Checkpoint(folder.memory, manifest.spend)
         if any(earlier.finished_at is None for earlier in manifest.invocations[-2:-1]):
             checkpoint.recount_spend()
-        self._models.count_spent(sum(role.priced_usd for role in manifest.spend.values()))
-        session = Session(work.models, checkpoint, work.settings.seed)
+        self._unrecorded_before = manifest.unrecorded_usd
+        self._models.count_spent(
+            manifest.unrecorded_usd + sum(role.priced_usd for role in manifest.spend.values())
+        )
+        session = Session(work.models, checkpoint)
+        if work.settings.batch or any(folder.batches.glob("*.json")):
+            from evalmill.running.batching import open_batches
+
+            session.batches = open_batches(work, folder, checkpoint, self._writer, reuse.total - reuse.kept)
+        self._batches = session.batches
         if crew:
             from evalmill.scale.driver import RayFlow
 
@@ -74,10 +82,11 @@ class Supervisor:
         self._interrupts.is_heard = True
         chores = [self._watch_for_stop, self._writer.keep_flushing]
         if not self._work.settings.quiet:
-            chores.append(Progress(self._tally, self._flow.pipeline.stats).show)
+            waiting_for = self._batches.waiting_for if self._batches else str
+            chores.append(Progress(self._tally, self._flow.pipeline.stats, waiting_for).show)
         try:
             self._replay_to_decider()
-            if self._reuse.kept < self._reuse.total and not self._models.halted:
+            if (self._reuse.kept < self._reuse.total or self._batches) and not self._models.halted:
                 async with alongside(*chores):
                     with self._abandon:
                         await self._flow.run(agents_have_work=self._reuse.unanswered > 0)
@@ -106,7 +115,7 @@ class Supervisor:
             self._models.halt("decided", "The question is settled, so the remaining tasks were not run.")
 
     def _replay_to_decider(self) -> None:
-        if self._decider and (survey := self._reuse.survey):
+        if self._decider and (survey := self._reuse.survey) and not survey.kept_errors:
             for ticket, has_passed in compress(
                 zip(self._work.tickets(), survey.has_passed, strict=True), survey.is_kept
             ):
@@ -115,6 +124,7 @@ class Supervisor:
     async def _watch_for_stop(self) -> None:
         signals = self._interrupts.signals
         while not (signals or self._halted()):
+            self._note_unrecorded()
             await anyio.sleep(_LOOK_EVERY_S)
         self._flow.pipeline.drain()
         while not signals:  # Whatever else stops a run, the calls in flight are paid for and may all land.
@@ -134,12 +144,16 @@ class Supervisor:
             )
         return self._models.halted
 
+    def _note_unrecorded(self) -> None:
+        self._manifest.unrecorded_usd = self._unrecorded_before + self._models.unrecorded_usd
+
     def _calls(self) -> int:
         return sum(role.calls for role in self._manifest.spend.values())
 
     def _conclude(self, wall_s: float, cpu_s: float, calls: int) -> None:
         manifest, tally, halted = self._manifest, self._tally, self._halted()
         stages = self._flow.pipeline.stats()
+        self._note_unrecorded()
         manifest.finished = (
             tally.done == tally.total and not tally.counts["error"] and not self._writer.disk_error
         )
@@ -153,6 +167,11 @@ class Supervisor:
             for stage in stages
         ]
         this.bottleneck = find_bottleneck(self._models, stages, wall_s, cpu_s)
+        if self._batches and calls and self._work.settings.batch:
+            this.bottleneck = {
+                "name": "batches",
+                "advice": "Leave out --batch for quicker replies at the full price.",
+            }
         if halted and not manifest.finished:
             this.stopped = {"kind": halted.kind, "message": redact(halted.message)}
             logger().warning("stopped", **this.stopped)

@@ -131,6 +131,7 @@ def _joined_manifest(pieces: list[Piece], tasks: int, gates: GateSettings) -> Ma
         import_paths=list(dict.fromkeys(path for each in manifests for path in each.import_paths)),
         spend={},
         set_aside_usd=sum(each.set_aside_usd for each in manifests),
+        unrecorded_usd=sum(each.unrecorded_usd for each in manifests),
         invocations=[*invocations, Invocation("merge", now(), {"evalmill": __version__})],
     )
 

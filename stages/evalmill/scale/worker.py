@@ -117,7 +117,7 @@ class Desk:
         await work.equip()
         for name, tool in work.equipment.tools.items() if work.equipment else ():
             tool.key = briefing.tool_keys.get(name, tool.key)
-        session = Session(work.models, self._driver, work.settings.seed, relay=self._driver)
+        session = Session(work.models, self._driver, relay=self._driver)
         self._flow = Flow(work, session, b"", _pass_over)
         if briefing.has_callbacks:
             session.announce = self._driver.announce

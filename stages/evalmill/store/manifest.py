@@ -91,6 +91,8 @@ class Manifest(msgspec.Struct):
     decision: dict[str, Any] | None = None
     """What `--until-decided` settled, if it stopped the run."""
     spend: dict[str, Spend] = {}
+    unrecorded_usd: float = 0.0
+    """What `--max-cost` counts as spent though no reply shows it, such as requests that timed out."""
     set_aside_usd: float = 0.0
     """What the work that `--fresh` set aside had cost."""
     invocations: list[Invocation] = []

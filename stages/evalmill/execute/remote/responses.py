@@ -78,7 +78,7 @@ class Responses(Adapter):
             )
             line.note(answer)
             if number < limit:
-                done = await ctx.tools._call_all(functions)
+                done = await ctx.tools.call_all(functions)
                 ctx.record(
                     *({"role": "tool", "tool_call_id": call.id, "content": call.text} for call in done)
                 )

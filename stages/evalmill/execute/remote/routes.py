@@ -22,7 +22,7 @@ from evalmill.execute.remote.options import COMMON, Options, expanded, read_opti
 from evalmill.execute.remote.pricing import Prices
 from evalmill.hooks import name_of
 from evalmill.jsonio import encode
-from evalmill.models.direct import _ACCOUNT_HEADERS
+from evalmill.models.direct import ACCOUNT_HEADERS
 from evalmill.models.providers import provider_named
 from evalmill.records import Task
 from evalmill.settings import Settings
@@ -174,7 +174,7 @@ def _merged(lower: dict[str, str], upper: dict[str, str]) -> dict[str, str]:
 
 def _openai_headers() -> dict[str, str]:
     key = provider_named("openai").key
-    account = {header: os.environ[name] for name, header in _ACCOUNT_HEADERS.items() if os.getenv(name)}
+    account = {header: os.environ[name] for name, header in ACCOUNT_HEADERS.items() if os.getenv(name)}
     return account | ({"authorization": f"Bearer {key}"} if key else {})
 
 
