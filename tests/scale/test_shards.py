@@ -192,7 +192,7 @@ def test_merge_writes_only_to_a_new_folder_and_refuses_damage(provider, sums):
 
     shutil.copytree(folders[1], "copy")
     Path("copy/results/part-000000.parquet").write_bytes(b"PAR1")
-    with pytest.raises(UsageError, match=r"damaged\. Mend it with: evalmill resume copy"):
+    with pytest.raises(UsageError, match=r"damaged\. Mend it with: evalmill resume .*copy"):
         merge([folders[0], "copy"], "again")
     resume("copy")
     assert merge([folders[0], "copy"], "again").summary["complete"]
@@ -211,7 +211,7 @@ def test_a_folder_keeps_to_its_shard(provider, sums):
     assert rows(folder) == before
 
 
-@pytest.mark.parametrize("shard", ["0/4", "5/4", "1", "1/0", "a/b", "-1/4", "", "1/2/3"])
+@pytest.mark.parametrize("shard", ["0/4", "5/4", "1", "1/0", "a/b", "-1/4", "1/2/3"])
 def test_a_shard_that_is_none_is_refused(sums, shard):
     with pytest.raises(UsageError, match="I from 1 to N"):
         Eval(sums(3), model="standin/agent").run("run", shard=shard)

@@ -26,6 +26,7 @@ from evalmill.jsonio import encode
 from evalmill.models.faults import Passing
 from evalmill.models.translated import Translated
 from evalmill.records import Call, Failure, Job, Reply, Result, Role, Trace, Verdict
+from evalmill.redaction import reveal
 from evalmill.running.flow import Flow, alongside
 from evalmill.running.reuse import Reuse
 from evalmill.running.work import Work
@@ -140,7 +141,7 @@ class Errands:
                 ask = self._crew.ask if deaths < _DEATHS_IN_COMPANY else self._crew.ask_alone
                 try:
                     outcome = await ask(stage, encode(job), errand.entries, *arguments)
-                    return _decode_outcome(outcome) if outcome else (None, None, [])
+                    return _decode_outcome(_revealed(outcome)) if outcome else (None, None, [])
                 except Lost:
                     logger().warning(
                         "worker lost", variant=job.variant, task_id=job.task.id, repeat=job.repeat
@@ -183,7 +184,7 @@ class Errands:
     def keep(self, row: int, key: int, entry: bytes) -> None:
         if errand := self._open.get(row):
             with suppress(msgspec.ValidationError):  # It is an answer, and `run` is about to meet it too.
-                self._keep(errand, key, _decode_entry(entry))
+                self._keep(errand, key, _decode_entry(_revealed(entry)))
 
     def _keep(self, errand: _Errand, key: int, entry: Entry) -> None:
         self._session.checkpoint.keep(errand.job, key, entry)
@@ -206,6 +207,11 @@ class Errands:
     def show(self, stream: str, text: str) -> None:
         with suppress(OSError, UnicodeError):  # An agent's printing is not worth the run.
             getattr(sys, stream).write(text)
+
+
+def _revealed(data: bytes) -> bytes:
+    """A secret that only the worker's machine has stays masked, since nothing here would know to mask it."""
+    return reveal(data) or data
 
 
 def _broken(job: Job, failure: Failure) -> Outcome:

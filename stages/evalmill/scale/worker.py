@@ -21,7 +21,7 @@ from evalmill.hooks import describe
 from evalmill.jsonio import encode
 from evalmill.models.translated import Translated
 from evalmill.records import Job, Reply, Result, Role, Task, Trace
-from evalmill.redaction import redact, redact_json, register_environment
+from evalmill.redaction import conceal, redact, redact_json, register_environment
 from evalmill.running.flow import Flow
 from evalmill.running.scenes import Scene
 from evalmill.running.work import Order, Work
@@ -168,7 +168,7 @@ class Desk:
             self.link.tell("halt", halted.kind, redact(halted.message))
         if not (trace or result):
             return None
-        return redact_json(encode((trace, result and result.verdict, result.judge_calls if result else [])))
+        return conceal(encode((trace, result and result.verdict, result.judge_calls if result else [])))
 
     async def _closed(self, scene: Scene) -> None:
         """The driver counts an environment as open for as long as it waits for the answer."""
@@ -204,7 +204,7 @@ class _Driver(Checkpoint):
         return self.entries.get(job.row_key, {}).get(key)
 
     def keep(self, job: Job, key: int, entry: Entry) -> None:
-        self._link.tell("keep", job.row_key, key, redact_json(encode(entry)))
+        self._link.tell("keep", job.row_key, key, conceal(encode(entry)))
 
     def keep_reply(self, job: Job, key: int, paid: PaidReply) -> None:
         """The driver did so before it passed the reply on."""
