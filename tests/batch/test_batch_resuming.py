@@ -12,7 +12,8 @@ from evalmill.standin import Response
 from evalmill.standin.server import KEY
 from support.batching import (
     FOREVER,
-    MODELS,
+    GPT,
+    both,
     first,
     intercept,
     is_creation,
@@ -22,9 +23,6 @@ from support.batching import (
     sizes,
 )
 from support.driving import rows, started, sum_cases, wait_until, write_cases
-
-both = pytest.mark.parametrize("model", MODELS.values(), ids=MODELS)
-GPT, CLAUDE = MODELS.values()
 
 
 def command(model, count=20, *more):

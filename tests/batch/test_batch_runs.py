@@ -14,9 +14,12 @@ from evalmill.models.batch.anthropic import Anthropic
 from evalmill.models.batch.openai import OpenAI
 from evalmill.standin import Response
 from evalmill.standin.server import KEY
+from evalmill.store.manifest import read_manifest
 from support.batching import (
+    CLAUDE,
     FOREVER,
-    MODELS,
+    GPT,
+    both,
     first,
     intercept,
     is_creation,
@@ -26,9 +29,6 @@ from support.batching import (
     sizes,
 )
 from support.driving import rows, stable_rows, sum_cases, wait_until
-
-both = pytest.mark.parametrize("model", MODELS.values(), ids=MODELS)
-GPT, CLAUDE = MODELS.values()
 
 
 @pytest.fixture(autouse=True)
@@ -312,6 +312,7 @@ def test_the_budget_holds_and_a_reply_cut_by_its_cap_is_counted_but_not_scored(p
     server = provider(script=script)
     summary = run(10, model=GPT, max_cost=0.04).summary
     assert (summary["variants"][0]["passed"], summary["spend"]["calls"], sizes(server)) == (8, 11, [10, 1])
+    assert not read_manifest(Path("run")).unrecorded_usd
     summary = run(
         40, "poor", model="openai/mine", prices={"mine": "0,1000"}, max_tokens=10, max_cost=0.03
     ).summary
@@ -348,6 +349,18 @@ def test_broken_polls_and_downloads_lose_and_repeat_nothing(provider, model):
     summary = run(300, model=model).summary
     assert (summary["complete"], summary["spend"]["calls"], sizes(server)) == (True, 300, [300])
     assert len(downloads.seen) == 3
+
+
+@pytest.mark.parametrize(
+    ("fault", "kind"),
+    [(failure(401, "invalid_api_key", f"Not {KEY}."), "bad_key"), (Response(503), "outage")],
+)
+def test_a_provider_that_takes_nothing_halts_the_run_with_its_tasks_pending(provider, fault, kind):
+    intercept(provider(), lambda _: fault)
+    [variant] = run(model=GPT, max_outage=0.2).summary["variants"]
+    manifest = Path("run/manifest.json").read_text()
+    assert (variant["pending"], json.loads(manifest)["invocations"][-1]["stopped"]["kind"]) == (20, kind)
+    assert (KEY in manifest, records("run")) == (False, [])
 
 
 def test_polling_backs_off():

@@ -4,7 +4,10 @@ import json
 from dataclasses import replace
 from pathlib import Path
 
-MODELS = {"openai": "openai/gpt-4.1-mini", "anthropic": "anthropic/claude-haiku-4-5"}
+import pytest
+
+GPT, CLAUDE = "openai/gpt-4.1-mini", "anthropic/claude-haiku-4-5"
+both = pytest.mark.parametrize("model", [GPT, CLAUDE], ids=["openai", "anthropic"])
 FOREVER = 3600
 
 

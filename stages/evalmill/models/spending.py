@@ -26,6 +26,8 @@ class Spending:
         self, budget: Budget, price: Price, longest_possible: int | None, share: int = _SHARE
     ) -> None:
         self.share = share
+        self.records_cut_replies = False
+        """Whether the run's spend shows a reply that our cap cut off, as it does for batches."""
         self.budget = budget
         self.price = price
         self.longest_possible = longest_possible
@@ -114,7 +116,8 @@ class Purchase:
         spending.longest = max(spending.longest, tokens_out or 0, self._cut_at)
         spending.hidden = max(spending.hidden, (usage.input_tokens or 0) - self._tokens_in)
         spending.dearest = max(spending.dearest, usage.cost_usd or 0)
-        self._settle(usage.cost_usd, recorded=usage.cost_usd is not None and not is_cut)
+        is_shown = spending.records_cut_replies or not is_cut
+        self._settle(usage.cost_usd, recorded=usage.cost_usd is not None and is_shown)
         return not is_cut
 
     def _settle(self, cost: float | None, *, recorded: bool) -> None:

@@ -15,6 +15,7 @@ from pyreqwest.response import Response
 from evalmill.errors import Trouble
 from evalmill.jsonio import encode
 from evalmill.models.batch.ledger import Submission
+from evalmill.models.channel import FIRST_CONTACT_SECONDS
 from evalmill.models.faults import Passing, excerpt, sort_status
 from evalmill.models.http import MAX_REPLY_BYTES, Http, check_status, oversized
 from evalmill.models.replies import decode
@@ -100,6 +101,7 @@ class Api(ABC):
         self._http = http
         self._patience_s = patience_s
         self._leaving = leaving
+        self._is_reached = False
 
     @property
     @abstractmethod
@@ -212,10 +214,13 @@ class Api(ABC):
             return await attempt()
         except again_after as failure:
             first = failure
-        deadline = monotonic() + self._patience_s
+        began = monotonic()
 
         async def deserves_another(error: Exception) -> bool:
-            if not isinstance(error, again_after) or monotonic() + (error.wait or 0) > deadline:
+            patience_s = (
+                self._patience_s if self._is_reached else min(self._patience_s, FIRST_CONTACT_SECONDS)
+            )
+            if not isinstance(error, again_after) or monotonic() + (error.wait or 0) > began + patience_s:
                 return False
             await self._leaving.sleep(error.wait or 0)
             return not self._leaving.has_rung
@@ -229,6 +234,7 @@ class Api(ABC):
         return excerpt(encode(data).decode(), self.transport.secrets)
 
     async def _content(self, response: Response) -> bytes:
+        self._is_reached = True
         content = await response.body_reader.read(MAX_REPLY_BYTES)
         data = content.to_bytes() if content else b""
         if response.status in (404, 405, 410, 413, 501):

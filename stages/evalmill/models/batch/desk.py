@@ -214,7 +214,9 @@ class Batches:
         if not (office.budget and price and any(price.dearest(1 << 31))):
             return Terms(api, price, None)
         longest = transport.row.get("max_output_tokens")
-        return Terms(api, price, Spending(office.budget, price, longest, self._share))
+        spending = Spending(office.budget, price, longest, self._share)
+        spending.records_cut_replies = True
+        return Terms(api, price, spending)
 
     def _lane(self, terms: Terms, features: str) -> Lane:
         name = (terms.api.transport.name, features)
