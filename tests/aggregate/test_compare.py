@@ -204,3 +204,51 @@ def test_a_useless_baseline_is_refused_up_front(variants):
     for baseline, message in (("nowhere", "not a run"), ("empty", "no verdict"), ("two", "two:VARIANT")):
         with pytest.raises(mill.UsageError, match=message):
             check_outputs(GateSettings(baseline=baseline), ["new"])
+
+
+def prompted(name, template, cases):
+    def agent(text):
+        return "yes" if "nicely" in text else "no"
+
+    return mill.Eval(cases, agent=agent, checks=["exact"], template=template).run(name)
+
+
+def questions(field="question", *, ids=True, edited=()):
+    return [
+        {field: f"Why {n}{'!' * (n in edited)}?", "topic": "t", "expected": "yes"}
+        | ({"id": n} if ids else {})
+        for n in range(8)
+    ]
+
+
+@pytest.mark.parametrize("ids", [True, False])
+@pytest.mark.parametrize("first", ["Q: {question}", "Q: {input}", None])
+def test_two_prompts_over_the_same_cases_are_paired(first, ids):
+    a = prompted("a", first, questions(ids=ids))
+    b = prompted("b", "Ask nicely: {input}", questions(ids=ids))
+    found = a.compare(b)
+    assert (found["paired"], found["only_b"], found["verdict"]) == (8, 8, "better")
+    [gate] = summarize(a.path, GateSettings(baseline="b", min_pass_rate=0))["gates"]
+    assert (gate["comparison"]["paired"], gate["met"]) == (8, False)
+
+
+@pytest.mark.parametrize("first", ["{topic}: {question}", "Q: {input}", "nicely: {input}", None])
+def test_an_edited_case_is_not_paired_whatever_the_prompts(first):
+    a = prompted("a", first, questions())
+    found = a.compare(prompted("b", "nicely: {input}", questions(edited=(2, 5))))
+    assert (found["paired"], found["input_differs"]) == (6, 2)
+
+
+@pytest.mark.parametrize(
+    ("used", "one", "other"),
+    [
+        ("{x} {y}", {"x": "1", "y": "2"}, {"x": "2", "y": "1"}),
+        ("{category}", {"category": "c"}, {"category": "d"}),
+        ("{user_data.name}", {"user_data": {"name": "c"}}, {"user_data": {"name": "d"}}),
+        ("", {"image": "https://example.com/1.png"}, {"image": "https://example.com/2.png"}),
+    ],
+)
+def test_all_that_a_prompt_is_made_from_must_be_the_same(used, one, other):
+    [case, *_] = questions()
+    a = prompted("a", f"A {{question}} {used}", [case | one])
+    assert a.compare(prompted("b", f"B {{question}} {used}", [case | other]))["input_differs"] == 1

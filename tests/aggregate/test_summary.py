@@ -293,3 +293,43 @@ def test_a_stand_in_that_an_agent_calls_is_labelled_too():
     summary = summary_of(rows("P"), traces=[call])
     assert (summary["stand_in"], summary["variants"][0]["stand_in"]) == (True, True)
     assert not summary_of(rows("P"), traces=[call | {"name": "openai/standin/x"}])["stand_in"]
+
+
+@pytest.mark.parametrize("table", ["results", "traces"])
+def test_a_stray_copy_is_never_counted_and_resume_moves_it(evalmill, sums, table):
+    evalmill("run", sums(10), "--model", "standin/demo", "--check", "number", "--out", "run")
+    shutil.copy(f"run/{table}/part-000000.parquet", f"run/{table}/part-000000 copy.parquet")
+    for command in (["report", "run"], ["compare", "run", "run"], ["query", "run", "FROM results"]):
+        done = evalmill(*command)
+        assert done.returncode == 2 and "copy.parquet" in done.stderr and "evalmill resume" in done.stderr
+    evalmill("resume", "run")
+    assert "10/10" in evalmill("report", "run").stdout
+
+
+@pytest.mark.parametrize("total", [5, 10])
+def test_a_copy_under_a_parts_name_is_never_counted(total):
+    write_run("run", rows("PPPPF"), total=total)
+    shutil.copy("run/results/part-000000.parquet", "run/results/part-000001.parquet")
+    with pytest.raises(mill.UsageError, match=r"part-000001\.parquet repeats rows of part-000000"):
+        summarize(Path("run"))
+
+
+def test_rows_beyond_the_total_are_never_counted():
+    run = mill.load(write_run("run", rows("PPP"), total=2))
+    for read in (lambda: run.summary, lambda: run.compare(run)):
+        with pytest.raises(
+            mill.UsageError, match=r"holds 3 rows of m, which should have 2 .*evalmill resume"
+        ):
+            read()
+
+
+def test_a_damaged_part_names_resume_which_repairs_it_with_no_call(evalmill, provider, sums):
+    server = provider()
+    evalmill("run", sums(10), "--model", "openai/m", "--check", "number", "--out", "run")
+    part = Path("run/results/part-000000.parquet")
+    part.write_bytes(part.read_bytes()[:-20])
+    for command in (["report", "run"], ["compare", "run", "run"], ["query", "run", "FROM results"]):
+        assert "evalmill resume" in evalmill(*command).stderr
+    evalmill("resume", "run")
+    assert "10/10" in evalmill("report", "run").stdout
+    assert server.stats()["requests"] == 10

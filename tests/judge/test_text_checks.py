@@ -98,6 +98,18 @@ SCHEMA = {"type": "object", "properties": {"id": {"type": "integer"}}, "required
         ("json:embedded=true", '{"a": {"b": 1}, "c": ', None, "failed"),
         ("json", '{"b": 2.0, "a": 1}', '{"a":1,"b":2}', "passed"),
         ("json", '{"a": true}', '{"a":1}', "failed"),
+        ("json", '["z"]', ["a", "b"], "failed"),
+        ("json", '["a", "b"]', ["a", "b"], "passed"),
+        ("json", '"a"', ["a", "b"], "failed"),
+        ("json", "7", "5", "failed"),
+        ("json", "5.0", "5", "passed"),
+        ("json", "1", "true", "failed"),
+        ("json", "true", "True", "passed"),
+        ("json", "0", "null", "failed"),
+        ("json", '"y"', '"x"', "failed"),
+        ("json", '{"a":2}', ['{"a":1}', '{"a":2}'], "passed"),
+        ("json", '{"a":3}', ['{"a":1}', '{"a":2}'], "failed"),
+        ("json={}", "[1]", "Paris", "passed"),
         (judge.json(SCHEMA), '{"id": 1}', None, "passed"),
         (judge.json(SCHEMA), '{"id": "1"}', None, "failed"),
         (judge.json({"pattern": "^a"}), '"ba"', None, "failed"),
@@ -192,3 +204,15 @@ def test_a_failed_trace_is_not_checked(by_agent, status, score):
     failure = Failure("execute", "truncated", "Cut off.", by_agent)
     verdict = grade("exact", Trace("42", failure=failure), "42")
     assert (verdict.status, verdict.score, verdict.scores, verdict.failure) == (status, score, [], failure)
+
+
+@pytest.mark.parametrize("expected", ["Paris", "{'a': 1}", '{"a": 1', "007", ""])
+def test_json_refuses_an_expected_value_that_it_cannot_compare(expected):
+    with pytest.raises(UsageError, match="which is not JSON"):
+        grade("json", '{"a": 2}', expected)
+
+
+def test_deep_json_is_compared():
+    deep = '{"a":' * 600 + "1" + "}" * 600
+    assert outcome("json", deep, deep) == "passed"
+    assert outcome("json", deep.replace("1", "2"), deep) == "failed"

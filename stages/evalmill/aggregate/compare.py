@@ -10,7 +10,7 @@ import duckdb
 from evalmill.aggregate import stats
 from evalmill.aggregate.figures import is_stand_in
 from evalmill.aggregate.pairing import Cell, Pairs, Tries, count_cells, pairs_query
-from evalmill.aggregate.parts import steadily
+from evalmill.aggregate.parts import count_pending, refuse_copies, steadily
 from evalmill.aggregate.side import Side
 from evalmill.aggregate.sql import connect
 from evalmill.store.manifest import read_manifest
@@ -56,15 +56,14 @@ def compare(a: Side, b: Side) -> dict[str, Any]:
 def brief_comparison(a: Side, b: Side, alpha: float = stats.ALPHA) -> dict[str, Any]:
     """The verdict on B, and the figures that it rests on."""
 
-    def read(memory_mb: int | None = _BRIEF_MEMORY_MB) -> list[Cell]:
+    def read(memory_mb: int | None = _BRIEF_MEMORY_MB) -> dict[str, Any]:
         with connect(memory_mb=memory_mb) as db:
-            return count_cells(db, f"({pairs_query(a, b)})")
+            return _judge(a, b, count_cells(db, f"({pairs_query(db, a, b)})"), alpha)
 
     try:
-        cells = steadily([a.folder, b.folder], read)
+        return steadily([a.folder, b.folder], read)
     except duckdb.OutOfMemoryException:  # A page of very long inputs cannot be spilled.
-        cells = steadily([a.folder, b.folder], lambda: read(None))
-    return _judge(a, b, cells, alpha)
+        return steadily([a.folder, b.folder], lambda: read(None))
 
 
 def _judge(a: Side, b: Side, cells: Sequence[Cell], alpha: float) -> dict[str, Any]:
@@ -115,7 +114,10 @@ def _coverage(side: Side, tasks: Sequence[tuple[Tries, int]]) -> _Coverage:
     manifest = read_manifest(side.folder)
     total = sum(each.total for each in manifest.variants if each.name == side.variant)
     rows = sum(tries.rows * count for tries, count in tasks)
-    return _Coverage(max(0, total - rows), manifest.settings.get("repeats", 1))
+    refuse_copies(side.folder)
+    return _Coverage(
+        count_pending(side.folder, side.variant, total, rows), manifest.settings.get("repeats", 1)
+    )
 
 
 def _single_tries(cells: Sequence[Cell]) -> bool:

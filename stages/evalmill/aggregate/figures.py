@@ -14,8 +14,7 @@ _EXAMPLE_LENGTH = 300
 
 def variant_figures(name: str, total: int, repeats: int, tally: Tally) -> dict[str, Any]:
     figures = _verdicts(tally.counts)
-    pending = max(0, total - figures["total"])
-    total = figures["total"] + pending
+    pending = total - figures["total"]
     most = figures["passed"] + figures["errors"] + pending
     answering = [row["name"] for row in tally.roles if row["role"] == "agent" and row["name"]]
     return {

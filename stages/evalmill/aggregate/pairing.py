@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from evalmill.aggregate.parts import steadily
+from evalmill.aggregate.sameness import case_digests
 from evalmill.aggregate.side import Side, baseline_for
 from evalmill.aggregate.sql import Connection, connect, literal, source
 
@@ -47,13 +48,15 @@ def rows_of(side: Side, table: str = "results") -> str:
     return f"(FROM {source(side.folder, table)} WHERE variant = {literal(side.variant)})"
 
 
-def pairs_query(a: Side, b: Side, *, in_full: bool = False) -> str:
+def pairs_query(db: Connection, a: Side, b: Side, *, in_full: bool = False) -> str:
     """One row for each task of either side. Grouping both sides' rows takes less memory than a join."""
     # Variants of one run share their tasks, so their inputs need not be read.
     text = "0" if a.folder.samefile(b.folder) else "hash(input)"
     columns = f"task_id, status, cost_usd, latency_s, {text} AS input"
+    cases = case_digests(db, a, b)
     rows = " UNION ALL ".join(
-        f"SELECT '{name}' AS side, {columns} FROM {rows_of(side)}" for name, side in (("a", a), ("b", b))
+        f"SELECT '{name}' AS side, {columns}, {case} AS own FROM {rows_of(side)}"
+        for name, side, case in zip("ab", (a, b), cases or ("0", "0"), strict=True)
     )
     counted = {"rows": "true", "passes": "status = 'passed'", "errors": "status = 'error'"}
     measures = []
@@ -64,7 +67,8 @@ def pairs_query(a: Side, b: Side, *, in_full: bool = False) -> str:
             # NaN spreads through a mean as a null does not, so one unknown try leaves its task unknown.
             scored = f"CASE WHEN side = '{side}' AND status <> 'error' THEN coalesce({name}, 'nan') END"
             measures.append(f"nullif(avg({scored}), 'nan') AS {side}_{name}")
-    measures.append("min(input) <> max(input) AND a_rows > 0 AND b_rows > 0 AS input_differs")
+    differs = "min(input) <> max(input)" + (" AND min(own) <> max(own)" if cases else "")
+    measures.append(f"{differs} AND a_rows > 0 AND b_rows > 0 AS input_differs")
     key = "task_id" if in_full else "hash(task_id)"
     return f"SELECT {key} AS task_id, {', '.join(measures)} FROM ({rows}) GROUP BY {key}"
 
@@ -82,7 +86,7 @@ class Pairs:
 
     def __init__(self, db: Connection, a: Side, b: Side) -> None:
         self._db, self._a, self._b = db, a, b
-        db.execute(f"CREATE TEMP TABLE tasks AS {pairs_query(a, b, in_full=True)}")
+        db.execute(f"CREATE TEMP TABLE tasks AS {pairs_query(db, a, b, in_full=True)}")
         db.execute("""
             CREATE TEMP VIEW paired AS
             SELECT *, b_passes / (b_rows - b_errors) - a_passes / (a_rows - a_errors) AS change

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, Literal
 
 import pyarrow as pa
 
-from evalmill.aggregate.parts import list_parts, steadily
+from evalmill.aggregate.parts import list_parts, opened, steadily
 from evalmill.aggregate.summary import summarize
 from evalmill.errors import UsageError
 from evalmill.store.manifest import read_manifest
@@ -39,15 +39,14 @@ class Run:
         return int(self.summary["exit_code"])
 
     def to_arrow(self, table: TableName = "results") -> pa.Table:
-        import pyarrow.parquet as pq
-
         if table not in ("results", "traces"):
             raise UsageError(f"A run has no table {table!r}. Ask for 'results' or 'traces'.")
 
-        def read() -> pa.Table:
-            return pa.concat_tables(pq.ParquetFile(part).read() for part in list_parts(self._folder, table))
+        def read(part: Path) -> pa.Table:
+            with opened(part) as file:
+                return file.read()
 
-        return steadily([self._folder], read)
+        return steadily([self._folder], lambda: pa.concat_tables(map(read, list_parts(self._folder, table))))
 
     def to_pandas(self, table: TableName = "results") -> "pd.DataFrame":
         from importlib.util import find_spec

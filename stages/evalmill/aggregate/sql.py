@@ -1,6 +1,7 @@
 """DuckDB over run folders."""
 
 import glob
+import re
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -8,7 +9,7 @@ from pathlib import Path
 
 import duckdb
 
-from evalmill.aggregate.parts import list_parts
+from evalmill.aggregate.parts import list_parts, resume_command
 from evalmill.errors import UsageError
 
 Connection = duckdb.DuckDBPyConnection
@@ -23,7 +24,7 @@ def source(folder: Path, table: str) -> str:
     """SQL for one of a run's tables as it is now, whatever characters the folder's path has."""
     parts = list_parts(folder.absolute(), table)
     if not parts:
-        raise UsageError(f"{folder / table} holds no Parquet file. Restore it, or name another run.")
+        raise UsageError(f"{folder / table} holds no Parquet file. To repair it: {resume_command(folder)}")
     names = ", ".join(literal(_pattern(part)) for part in parts)
     # A folder named like `variant=a` would otherwise be read as a column.
     return f"read_parquet([{names}], hive_partitioning = false)"
@@ -55,4 +56,7 @@ def connect(folder: Path | None = None, *, memory_mb: int | None = None) -> Iter
                         connection.execute(f"CREATE VIEW {table} AS FROM {source(folder, table)}")
                 yield connection
             except (duckdb.InvalidInputException, duckdb.IOException) as error:
-                raise UsageError(str(error)) from error  # It names the file that is damaged.
+                # DuckDB names the file that is damaged.
+                is_damage = re.search(r"(results|traces)/part-\d+\.parquet", str(error))
+                advice = "\nTo repair a damaged run: evalmill resume RUN" if is_damage else ""
+                raise UsageError(f"{error}{advice}") from error

@@ -7,7 +7,7 @@ from typing import Any
 
 from evalmill.aggregate.figures import is_stand_in, variant_figures
 from evalmill.aggregate.gates import check_gates, exit_code, stored_gates
-from evalmill.aggregate.parts import steadily
+from evalmill.aggregate.parts import count_pending, refuse_copies, steadily
 from evalmill.aggregate.stats import ALPHA
 from evalmill.aggregate.tally import tally_run
 from evalmill.settings.gates import GateSettings
@@ -57,6 +57,9 @@ def _summarize(folder: Path, gates: GateSettings | None, by: Sequence[str]) -> d
 
 def _variants(folder: Path, manifest: Manifest) -> list[dict[str, Any]]:
     tallies = tally_run(folder)
+    refuse_copies(folder)
+    for each in manifest.variants:
+        count_pending(folder, each.name, each.total, tallies[each.name].counts.statuses.total())
     repeats = manifest.settings.get("repeats", 1)
     return [variant_figures(each.name, each.total, repeats, tallies[each.name]) for each in manifest.variants]
 

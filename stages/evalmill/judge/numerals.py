@@ -22,8 +22,22 @@ _RESPELT = re.compile(
 )
 _SPELLINGS = str.maketrans("−–⁄", "--/")
 # 12 500 and 150 000 are one number each, but 100 200 may well be two.
-_SPACED = re.compile(r"(?<![\d.,])(?<!\d )(?:\d\d?|\d{3}(?=(?: \d{3}){0,5} 0))(?: \d{3}){1,6}(?! ?\d|/)")
+_SPACED = re.compile(r"(?<![\d.,])(?<!\d )(?!0)(?:\d\d?|\d{3}(?=(?: \d{3}){0,5} 0))(?: \d{3}){1,6}(?! ?\d|/)")
 _LATEX_COMMA = re.compile(r"\{,\}|,\\!|\\,(?=\d{3})")
+_EMPHASIS = r"[*_`]{1,3}|<(?:b|i|em|strong)>|\\(?:boxed|text[a-z]{0,2}|math[a-z]{2})\{|\\\(|\{"
+_SIGN_APART = re.compile(
+    rf"(?:(?<=\d)[*_`]{{1,3}}(?=-[*_`]))?-(?:\$?(?:{_EMPHASIS})){{1,4}}(?=\\?[{_CURRENCY}]|\.?\d|\\[dt]?frac)"
+)
+# Digits that belong to a name or a unit. Those after a currency, a LaTeX command or the x of 3 x5 do not.
+_NAME = re.compile(
+    r"""
+    (?:(?<![A-Za-z\d\\])|(?<=\d)(?=[A-DF-WYZ]|[kcm]?m[23]\b))
+    (?!(?:USD|EUR|GBP|INR|CHF|JPY|CNY|RMB|[CA][AU]D|PHP|Php|R[sMp]|kr)\d|(?<=\d\ )[xX]\d)
+    [A-Za-z]++\d[A-Za-z\d]*+(?:\.\d++)*+
+    | (?<=[A-Za-z})$])_(?:\d++(?!_)|\{\d++\}) | <sub>\d++ | (?<=[A-Z]\))\d++
+    """,
+    re.VERBOSE,
+)
 
 _PLAIN = r"(?:\d{1,3}(?:,\d\d){0,8}(?:[,']\d{3}(?!\d))++|\d++)(?:\.\d++)?|(?<![\w.)])\.\d++"
 _NUMBER = re.compile(
@@ -32,7 +46,7 @@ _NUMBER = re.compile(
     (?:
         (?:(?P<units>\d++)\ ?)?\\[dt]?frac\ ?
             (?:\{{(?P<over>-?(?:{_PLAIN}))\}}\{{(?P<under>-?(?:{_PLAIN}))|(?P<up>\d)(?P<down>\d))
-      | (?<![\d,])(?P<comma>(?:\d{{1,3}}(?:\.\d{{3}}){{1,8}}|\d++),\d\d?)(?!\d|[,.]\d)
+      | (?<![\d,])(?P<comma>(?:\d{{1,3}}(?:\.\d{{3}}){{1,8}}|\d++),\d\d?|0,\d++)(?!\d|[,.]\d)
       | (?<![\d/])(?:(?P<whole>\d++)\ (?=\d++/))?(?P<top>{_PLAIN})(?:/|\ /\ )(?P<bottom>{_PLAIN})(?!/\d)
       | (?P<plain>{_PLAIN})
         (?:
@@ -43,7 +57,9 @@ _NUMBER = re.compile(
     """,
     re.VERBOSE | re.ASCII,
 )
-_SCALE = re.compile(r"\}?\s?\\?(%|％|(?:per ?cent|thousand|million|billion|trillion)\b)", re.IGNORECASE)
+_SCALE = re.compile(
+    r"[}*_`]{0,3}\s?\\?(%|％|(?:per ?cent|thousand|million|billion|trillion)\b)", re.IGNORECASE
+)
 _POWERS = {"thousand": 3, "million": 6, "billion": 9, "trillion": 12}
 
 
@@ -61,14 +77,23 @@ def last_number(text: str) -> Numeral | None:
         return Numeral(Decimal(text))
     if not text.isascii():
         text = _RESPELT.sub(_respell, text)
-    if not (through_last_digit := _LAST_DIGIT.match(text)):
+    if "-" in text:
+        text = _SIGN_APART.sub("-", text)
+    head = _through_last_digit(text)
+    if (before := head.rstrip("0123456789.")[-1:]).isalpha() or before in ("_", "{", ">", ")"):
+        text = _NAME.sub("?", text)
+        head = _through_last_digit(text)
+    if not head:
         return None
-    head = through_last_digit[0]
     value = _last_value(head)
     if not value.is_finite():
         return None
     scale = _SCALE.match(text, len(head))
     return Numeral(value, _POWERS.get(scale[1].lower(), -2) if scale else 0)
+
+
+def _through_last_digit(text: str) -> str:
+    return match[0] if (match := _LAST_DIGIT.match(text)) else ""
 
 
 def _respell(match: re.Match[str]) -> str:

@@ -33,6 +33,7 @@ class PanelStep(Step):
         self.check = check
         self.models = models
         self._threshold = settings.threshold if check.threshold is None else check.threshold
+        self._pass_mark = self._threshold or settings.threshold  # 0 leaves the decision to a weighted score.
         self._rule = settings.panel
         self._format = settings.judge_format
         self._exact_first = isinstance(check, Judge) and check.exact_first and not check.negate
@@ -69,7 +70,7 @@ class PanelStep(Step):
             stop = _STOPS.get(reply.finish_reason or "")
             if stop is None:
                 try:
-                    return self._scored(*read_verdict(reply.text, data), name)
+                    return self._scored(*read_verdict(reply.text, data, self._pass_mark), name)
                 except Unreadable as why:
                     stop = ("judge_unreadable", f"The judge's reply cannot be used: {why}.")
                     reminder = prompts.REMINDER

@@ -1,12 +1,11 @@
 """The JSON and JSON Schema check."""
 
 from collections.abc import Iterator
-from contextlib import suppress
 from functools import cached_property
 from typing import Any, Self
 
 from evalmill.errors import UsageError
-from evalmill.judge.base import MET, Finding, Rule, listed, require_text
+from evalmill.judge.base import MET, Finding, Rule, Texts, quoted, require_text
 from evalmill.judge.jsontext import embedded_json, same_json, whole_json
 from evalmill.judge.patterns import occurs
 from evalmill.records import Task, Trace
@@ -14,7 +13,7 @@ from evalmill.settings.judging import JudgeSettings
 
 
 class Json(Rule, frozen=True):
-    """The answer is JSON that fits the schema or, without one, equals an expected object or list."""
+    """The answer is JSON that fits the schema or, without one, equals the expected value."""
 
     kind = "json"
     schema: dict[str, Any] | None = None
@@ -29,6 +28,10 @@ class Json(Rule, frozen=True):
         _ = self._validator
         return self
 
+    def admit(self, task: Task) -> None:
+        if self.schema is None:
+            _accepted(task.expected)
+
     def find(self, answer: str, task: Task, trace: Trace) -> Finding:
         require_text(answer)
         try:
@@ -41,17 +44,33 @@ class Json(Rule, frozen=True):
         if self._validator is not None:
             problem = next(self._validator.iter_errors(value), None)
             return (0.0, f"At {problem.json_path}: {problem.message[:300]}") if problem else MET
-        accepted = list(_structures(listed(task.expected)))
+        accepted = _accepted(task.expected)
         if accepted and not any(same_json(value, wanted) for wanted in accepted):
             return 0.0, "It is JSON, but not the expected value."
         return MET
 
 
-def _structures(texts: list[str]) -> Iterator[Any]:
-    for text in texts:
-        with suppress(ValueError):
-            if isinstance(value := whole_json(text), dict | list):
-                yield value
+def _accepted(expected: Texts | None) -> list[Any]:
+    """A list of texts is one array. Those of its items that spell an object or an array will do as well."""
+    if expected is None:
+        return []
+    if isinstance(expected, list):
+        return [expected, *filter(lambda value: isinstance(value, dict | list), map(_spelt, expected))]
+    try:
+        return [whole_json(expected.lower() if expected.lower() in ("true", "false") else expected)]
+    except ValueError as error:
+        raise UsageError(
+            f"The check 'json' cannot compare with the expected value {quoted(expected)}, which is not JSON "
+            f"({error}). Write it as JSON, with text in double quotes. To check only the answer's form, "
+            "give a schema: --check 'json={}' takes any JSON."
+        ) from None
+
+
+def _spelt(text: str) -> Any:
+    try:
+        return whole_json(text)
+    except ValueError:
+        return text
 
 
 def _validator_for(schema: dict[str, Any]) -> Any:

@@ -2,6 +2,7 @@
 
 import re
 from collections import deque
+from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any
 
@@ -16,17 +17,31 @@ _PLANTED_SCORE = re.compile(rf"score[\"'\\\s]*+[:=][\"'\\\s]*+({_DECIMAL})")
 _ESCAPED = re.compile(r"\\++(?:u([0-9a-fA-F]{4})|[bfnrt])?")
 _NOT_WORDS = re.compile(r"[\W_\U00010000-\U0010ffff]+")
 
+_PASS_KEYS = re.compile(r"(?:is_?)?pass(?:ed|es|ing)?_?")
+_OUTCOME_KEYS = re.compile(
+    r"(?:is_?|final_?)?(?:correct|success|ok|verdict|result|grade|outcome|status|decision|judge?ment|label)"
+)
+_FAIL_KEYS = re.compile(r"(?:is_?)?(?:fail(?:ed|s)?|incorrect|wrong)")
+_OUTCOMES = {
+    **dict.fromkeys(("true", "yes", "pass", "passed", "correct"), True),
+    **dict.fromkeys(("false", "no", "fail", "failed", "incorrect", "wrong"), False),
+}
+
 
 class Unreadable(Exception):
     """The reply holds no verdict that can be trusted."""
 
 
-def read_verdict(reply: str, graded: str) -> tuple[float, str | None]:
+def read_verdict(reply: str, graded: str, threshold: float) -> tuple[float, str | None]:
     """The score and the reasoning. `graded` is the untrusted text that the judge was shown."""
     verdict = _last_object(reply)
     if "score" not in verdict or "reasoning" not in verdict:
         verdict = {key.lower(): value for key, value in verdict.items()}
     score = _score(verdict)
+    for passes in _stated_outcomes(verdict):
+        # The judge is not told the threshold, so it may well pass what a strict one fails.
+        if score < min(threshold, 0.5) if passes else score >= threshold and score > 0:
+            raise Unreadable(f"it scores {score:g} and yet {'passes' if passes else 'fails'} the answer")
     stated = verdict.get("reasoning") or verdict.get("reason") or verdict.get("rationale")
     reasoning = None if stated is None else str(stated)
     if _is_quoted(score, reasoning, graded):
@@ -57,9 +72,20 @@ def _score(verdict: dict[str, Any]) -> float:
         raise Unreadable("it has no numeric score")
     if not 0 <= score <= 1:
         raise Unreadable("its score is not between 0 and 1")
-    if score == 1 and verdict.get("pass") in (False, "false"):
-        raise Unreadable("it gives full marks and yet fails the answer")
     return float(score)
+
+
+def _stated_outcomes(verdict: dict[str, Any]) -> Iterator[bool]:
+    """Whether the answer passes, wherever the judge says so unasked."""
+    for key in verdict.keys() - {"score", "reasoning"}:
+        name, value = key.strip().lower(), verdict[key]
+        word = str(value).strip(" .!").lower() if isinstance(value, str | int | float) else ""
+        if _PASS_KEYS.fullmatch(name) and word in ("0", "0.0", "1", "1.0"):
+            yield word[0] == "1"
+        elif word in _OUTCOMES and (_PASS_KEYS.fullmatch(name) or _OUTCOME_KEYS.fullmatch(name)):
+            yield _OUTCOMES[word]
+        elif word in ("true", "yes", "false", "no") and _FAIL_KEYS.fullmatch(name):
+            yield not _OUTCOMES[word]
 
 
 def _is_quoted(score: float, reasoning: str | None, graded: str) -> bool:

@@ -45,6 +45,8 @@ def stamp(folder: Path) -> str:
     """A token that changes whenever the run does. Take it before reading what it will stand for."""
     try:
         versions = [version(file) for file in (folder / MANIFEST, *list_parts(folder, "results"))]
+    except UsageError as error:  # The run's own page says why.
+        return f"{fingerprint(str(error)):x}"
     except OSError:
         return f"unsteady-{time.monotonic_ns()}"
     return f"{fingerprint(versions):x}"

@@ -10,7 +10,7 @@ from evalmill.setup.cases.building import Builder
 from evalmill.setup.cases.identity import Ids
 from evalmill.setup.cases.roles import Roles
 from evalmill.setup.cases.selection import select
-from evalmill.setup.cases.sources import open_source
+from evalmill.setup.cases.sources import ITERABLE, open_source
 
 __all__ = ["read_tasks"]
 
@@ -36,4 +36,5 @@ def _all_tasks(sources: Sequence[Any], roles: Roles) -> Iterator[Task]:
                     raise UsageError(f"{rows.place(number)}: {error}") from None
                 yield task
     if task is None:
-        raise UsageError(f"There are no cases in {', '.join(names[:5]) or 'what was given'}.")
+        places = ", ".join(name for name in names[:5] if name != ITERABLE) or "what was given"
+        raise UsageError(f"There are no cases in {places}. Add at least one, with an `input`.")

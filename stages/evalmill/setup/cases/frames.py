@@ -23,14 +23,13 @@ def read_parquet(path: Path, roles: Roles) -> Iterator[Rows]:
 def _parquet_rows(path: Path) -> Iterator[dict[str, Any]]:
     from pyarrow.parquet import ParquetFile
 
+    from evalmill.setup.cases.inflation import bounded_batches
+
     with open_seekable(path) as file:
         try:
             parquet = ParquetFile(file, buffer_size=MB, pre_buffer=False)
-            for index in range(parquet.num_row_groups):
-                group = parquet.metadata.row_group(index)
-                size = min(_BATCH, 1 + 4 * MB * group.num_rows // max(group.total_byte_size, 1))
-                batches = parquet.iter_batches(size, [index], use_threads=False)
-                yield from _rows(parquet.schema_arrow.names, _arrow_columns(batches), str(path))
+            batches = bounded_batches(parquet, file, path, _BATCH)
+            yield from _rows(parquet.schema_arrow.names, _arrow_columns(batches), str(path))
         except (pa.ArrowException, OSError, ValueError, OverflowError) as error:
             raise UsageError(
                 f"{path} is not a readable Parquet file ({error}). Write or download it again."

@@ -15,7 +15,16 @@ from evalmill.setup.cases.images import looks_like_image
 from evalmill.setup.cases.messages import input_of, is_messages, turns_of, with_images
 from evalmill.setup.cases.roles import ABSENT, FILE_NAME, Roles, follow, key_for, listed, normal, split_path
 from evalmill.setup.cases.rows import Rows
-from evalmill.setup.cases.values import as_text, data, not_text, repeat_of, scalar_text, tags_of, unpacked
+from evalmill.setup.cases.values import (
+    as_text,
+    data,
+    expected_in_cell,
+    not_text,
+    repeat_of,
+    scalar_text,
+    tags_of,
+    unpacked,
+)
 
 Row = dict[str, Any]
 Getter = Callable[[Row], Any]
@@ -75,7 +84,7 @@ class Layout:
         )
         if self._expected:
             expected = self._expected(row)
-            if type(expected) is not str or not expected or expected.isspace() or self._edits_expected:
+            if type(expected) is not str or expected.lstrip()[:1] in "[{" or self._edits_expected:
                 expected = self._read_expected(expected, task)
             force_setattr(task, "expected", expected)
         if self._output:
@@ -114,7 +123,8 @@ class Layout:
     def _field(self, path: str) -> Getter:
         key, below = split_path(path, self._keys)
         if path == "input" and (key is None or "input" in self._roles.paths):
-            return self._role("input", needed=True) or itemgetter(path)
+            # Like every field of a template it stays in the metadata, by which two prompts' runs are paired.
+            return self._role("input", needed=True, take=False) or itemgetter(path)
         if path == FILE_NAME:
             return lambda row: self._file
         if key is None:
@@ -149,6 +159,8 @@ class Layout:
         return self._roles.template.fill(texts), values[0] if len(values) == 1 else values
 
     def _read_expected(self, value: Any, task: Task) -> str | list[str] | None:
+        if self._cells and isinstance(value, str) and value.lstrip().startswith(("[", "{")):
+            value = expected_in_cell(value, structured=self._roles.structured)
         if isinstance(value, dict) and value.get("type") in ("comparison", "behavior"):
             description = value.get("description")
             if not isinstance(description, str) or not description.strip():
@@ -158,7 +170,7 @@ class Layout:
                 force_setattr(task, "expectations", (behavior,))
                 return None
             value = description
-        if value is None or (self._cells and not value.strip()):
+        if value is None or (self._cells and isinstance(value, str) and not value.strip()):
             return None
         answers = self._edited(self._answers(value))
         return answers[0] if len(answers) == 1 and not isinstance(value, list) else answers or None

@@ -9,7 +9,7 @@ from typing import Any
 import yaml
 
 from evalmill.errors import UsageError
-from evalmill.jsonio import well_formed
+from evalmill.jsonio import plain, well_formed
 from evalmill.setup.cases.documents import cases_in
 from evalmill.setup.cases.files import open_text, quote_line
 from evalmill.setup.cases.roles import Roles
@@ -40,7 +40,7 @@ def read_toml(path: Path, roles: Roles) -> Iterator[Rows]:
     if re.search(rf"(?m)^[ \t\[]*(?:[\w-]+\.){{{MAX_DEPTH}}}", text):  # tomllib is quadratic in a key's parts
         raise UsageError(f"{path}: {TOO_DEEP}")
     try:
-        document = tidy(tomllib.loads(text, parse_float=read_float))
+        document = tidy(plain(tomllib.loads(text, parse_float=read_float)))  # times in TOML's own form
     except (RecursionError, UsageError):
         raise UsageError(f"{path}: {TOO_DEEP}") from None
     except ValueError as error:

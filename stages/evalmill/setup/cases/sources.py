@@ -16,7 +16,10 @@ from evalmill.records import Task
 from evalmill.setup.cases.documents import NoCases, note_skipped
 from evalmill.setup.cases.roles import Roles
 from evalmill.setup.cases.rows import Rows
-from evalmill.setup.cases.values import tidy
+from evalmill.setup.cases.values import data, tidy
+
+ITERABLE = "the cases"
+"""What a message calls a source that has no name."""
 
 # By name, so that a format's library is imported only when a file needs it.
 _READERS = {
@@ -47,7 +50,7 @@ def open_source(source: Any, roles: Roles) -> Iterator[Rows]:
         raise UsageError(
             f"Cases cannot be of type {type(source).__name__}. Give a path, a table or an iterable."
         )
-    return iter([Rows("the cases", "item", _python_rows(source))])
+    return iter([Rows(ITERABLE, "item", _python_rows(source))])
 
 
 def _python_rows(items: Iterable[Any]) -> Iterator[tuple[int, Any]]:
@@ -55,14 +58,16 @@ def _python_rows(items: Iterable[Any]) -> Iterator[tuple[int, Any]]:
         try:
             row = _python_row(item)
         except (UsageError, msgspec.ValidationError) as error:
-            raise UsageError(f"the cases, item {number}: {error}") from None
+            raise UsageError(f"{ITERABLE}, item {number}: {error}") from None
         yield number, row
 
 
 def _python_row(item: Any) -> Any:
     if isinstance(item, Task):
         loose = {name: tidy(getattr(item, name)) for name in Task.__struct_fields__}
-        strict = {name: loose.pop(name) for name in ("turns", "expectations", "context", "route", "scoring")}
+        strict = {
+            name: data(loose.pop(name)) for name in ("turns", "expectations", "context", "route", "scoring")
+        }
         return msgspec.structs.replace(msgspec.convert({"input": "", **strict}, Task), **loose)
     if hasattr(item, "_asdict"):
         return tidy(item._asdict())
@@ -85,7 +90,7 @@ def _open_path(name: str, roles: Roles) -> Iterator[Rows]:
     else:
         files = list(_walk(path, {path.resolve()}))
     if not files:
-        raise UsageError(f"There are no case files in {name}. They can be {_FORMATS}.")
+        raise UsageError(f"There are no case files in {name}. They can be {_FORMATS}.{_if_text(name)}")
     for file in files:
         try:
             for rows in _read(file, roles):
@@ -129,7 +134,16 @@ def _not_found(path: Path, name: str) -> str:
     if os.path.exists(path) and name:  # noqa: PTH110
         return f"{name} is not a regular file. Save the cases as {_FORMATS}."
     hint = did_you_mean(path.name, glob.glob("*", root_dir=path.parent))  # noqa: PTH207
-    return f"No such file or folder: {name}. {hint if hint.startswith('Did') else 'Check the path.'}"
+    advice = hint if hint.startswith("Did") else f"Check the path.{_if_text(name)}"
+    return f"No such file or folder: {name}. {advice}"
+
+
+def _if_text(name: str) -> str:
+    """Advice for a name that may have been meant as an input."""
+    is_path = _format(Path(name)) in _READERS or (" " not in name and not {"/", "*"}.isdisjoint(name))
+    if is_path or os.path.isdir(name):  # noqa: PTH112
+        return ""
+    return ' In Python, strings are taken as paths: give an input as a dict, as in Eval([{"input": "..."}]).'
 
 
 def _walk(folder: Path, seen: set[Path]) -> Iterator[Path]:

@@ -1,8 +1,12 @@
 """A field's value as the text or data that its role needs."""
 
+import ast
+import datetime
 import enum
 import re
+import warnings
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any
 
 import msgspec
@@ -10,9 +14,11 @@ import msgspec
 from evalmill.errors import UsageError
 from evalmill.jsonio import encode, plain, well_formed
 from evalmill.setup.cases.images import data_url, media_type
-from evalmill.setup.cases.rows import MAX_DEPTH, TOO_DEEP, Spelt
+from evalmill.setup.cases.rows import MAX_DEPTH, TOO_DEEP, Spelt, read_float, stored_float
 
 _PANDAS_MISSING = ("NAType", "NaTType")
+_LONGEST_LITERAL = 100_000  # Python's parser takes hundreds of bytes for each character.
+_decode_spelt = msgspec.json.Decoder(float_hook=read_float).decode
 
 
 def tidy(value: Any, depth: int = 0) -> Any:
@@ -23,7 +29,7 @@ def tidy(value: Any, depth: int = 0) -> Any:
     if value is None or kind in (int, bool, Spelt):
         return value
     if isinstance(value, float):
-        return None if value != value else float(value)
+        return value if kind is float and value == value else stored_float(float(value))  # NumPy's, or NaN
     if depth > MAX_DEPTH:
         raise UsageError(TOO_DEEP)
     if isinstance(value, Mapping):
@@ -54,8 +60,17 @@ def _builtin(value: Any) -> Any:
     if hasattr(value, "_repr_png_"):  # a Pillow image
         return value._repr_png_()
     if type(value).__name__ in ("float32", "float16"):  # as doubles, they would gain digits
-        return float(str(value))
-    return plain(value)
+        return stored_float(float(str(value)))
+    if type(value).__name__ == "datetime64":  # in nanoseconds, it would become a number
+        return value.astype("datetime64[us]").item()
+    return moment_text(value) if isinstance(value, datetime.datetime | datetime.time) else plain(value)
+
+
+def moment_text(value: datetime.datetime | datetime.time) -> str:
+    """Tables hold a date as its midnight, and a time with its seconds."""
+    if value.tzinfo:
+        return str(value)
+    return str(value).removesuffix(":00" if isinstance(value, datetime.time) else " 00:00:00")
 
 
 def data(value: Any, depth: int = 0) -> Any:
@@ -101,6 +116,32 @@ def unpacked(value: Any) -> Any:
         except (msgspec.DecodeError, RecursionError):
             pass
     return value
+
+
+def expected_in_cell(text: str, *, structured: bool) -> Any:
+    """The list of answers that a cell spells or, for a check that takes data, any list or object.
+
+    Anything else stays text: [1, 2] is more often one answer than two.
+    """
+    try:
+        value = _decode_spelt(text)
+    except (ValueError, RecursionError):
+        value = _python_literal(text.strip())
+        if structured and value is not None:
+            return value
+    items = value if isinstance(value, list) else []
+    is_flat = not any(isinstance(item, dict | list) for item in items)
+    return value if is_flat and any(type(item) is str for item in items) else text
+
+
+def _python_literal(text: str) -> Any:
+    """A list or dict exactly as pandas writes one into a cell, or None."""
+    if len(text) <= _LONGEST_LITERAL:
+        unreadable = (ValueError, SyntaxError, TypeError, OverflowError, RecursionError, MemoryError)
+        with suppress(*unreadable), warnings.catch_warnings(action="ignore"):
+            if isinstance(value := ast.literal_eval(text), dict | list) and repr(value) == text:
+                return tidy(value)
+    return None
 
 
 def tags_of(value: Any) -> tuple[str, ...]:

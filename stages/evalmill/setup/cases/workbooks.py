@@ -20,6 +20,7 @@ from evalmill.setup.cases.files import check_expansion, open_seekable
 from evalmill.setup.cases.roles import ROLE_NAMES, Roles, key_for, normal
 from evalmill.setup.cases.rows import MB, Rows
 from evalmill.setup.cases.tables import HEAD, Cells, Line, NoHeader, find_header, records
+from evalmill.setup.cases.values import moment_text
 
 MAX_UNPACKED = 1024 * MB
 MAX_COLUMNS = 1024
@@ -146,9 +147,7 @@ def _shown(cell: Any) -> str:
         return str(value).upper()
     if isinstance(value, int | float):
         return _number(value, cell.number_format or "")
-    if isinstance(value, datetime.datetime):
-        return str(value).removesuffix(" 00:00:00")
-    return str(value).removesuffix(":00") if isinstance(value, datetime.time) else str(value)
+    return moment_text(value) if isinstance(value, datetime.datetime | datetime.time) else str(value)
 
 
 def _number(value: float, number_format: str) -> str:
