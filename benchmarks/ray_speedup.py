@@ -86,8 +86,8 @@ def costs(scratch: Path, tasks: int) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("-n", "--tasks", type=int, default=300, help="for the CPU-bound agent; 0 skips it")
-    parser.add_argument("--cost-tasks", type=int, default=3000, help="for the costs; 0 skips them")
+    parser.add_argument("-n", "--tasks", type=int, default=400, help="for the CPU-bound agent; 0 skips it")
+    parser.add_argument("--cost-tasks", type=int, default=2000, help="for the costs; 0 skips them")
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as name:
         (Path(name) / "agents.py").write_text(AGENTS)
