@@ -15,6 +15,7 @@ from hypothesis import strategies as st
 from evalmill.errors import UsageError
 from evalmill.records import Task, Turn
 from evalmill.setup.cases import json_files
+from evalmill.setup.cases.roles import Roles
 from support.cases import FORMATS, read, save, workbook, write
 
 TRICKY = ["007", "NA", "None", "1.10", "no", "null", "1e3", "2024-01-02", "TRUE", "=1+1", '"', "a,b;c\td|e"]
@@ -414,3 +415,37 @@ def test_a_note_beside_the_table_is_kept_and_one_far_away_is_refused():
     book.save("a.xlsx")
     with pytest.raises(UsageError, match="row 50000: there is a value beyond column 1024"):
         read("a.xlsx")
+
+
+@pytest.mark.parametrize("line", ["{}a = 1", "[{}a]", "x = {{b = 1, {}a = 1}}"])
+@pytest.mark.parametrize("part", ["a.", "a . ", '"a".', "'a'."])
+def test_a_toml_key_of_endless_parts_is_refused_unparsed(line, part):
+    with pytest.raises(UsageError, match="more than 100 levels"):
+        read(save("a.toml", line.format(part * 1000) + "\nnot TOML"))
+
+
+def test_a_number_too_long_to_print_is_refused():
+    for source in (save("a.toml", "input = 0x" + "f" * 5000), [{"input": "a", "n": 10**5000}]):
+        with pytest.raises(UsageError, match="a number is too long"):
+            read(source)
+
+
+def test_short_rows_cannot_stand_for_endless_cells():
+    with pytest.raises(UsageError, match="line 2: only 2 of 2001 cells"):
+        read(save("a.csv", "input" + "," * 2000 + "\na,b\n"))
+
+
+def test_the_first_of_several_merged_yaml_mappings_decides():
+    [task] = read(save("a.yaml", "<<: [{input: a}, {input: b, expected: c}]"))
+    assert (task.input, task.expected) == ("a", "c")
+
+
+def test_each_key_of_a_large_object_is_looked_at_once(monkeypatch):
+    looked_at, has_input = [], Roles.has_input
+    monkeypatch.setattr(
+        Roles, "has_input", lambda self, keys: looked_at.extend(keys) or has_input(self, keys)
+    )
+    monkeypatch.setattr(json_files, "CHUNK", 64)
+    members = "".join(f'"k{n}": 1, "data": 1, ' for n in range(300))
+    assert len(read(save("a.json", f'{{{members}"cases": [{{"input": "a"}}]}}'))) == 1
+    assert len(looked_at) < 3000

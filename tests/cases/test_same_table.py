@@ -2,6 +2,7 @@
 
 import datetime
 import json
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
@@ -10,8 +11,9 @@ import pyarrow.parquet as pq
 import pytest
 
 from evalmill import Eval, UsageError
-from evalmill.setup.cases import inflation
-from support.cases import read, workbook, write
+from evalmill.settings import Settings
+from evalmill.setup.cases import inflation, read_tasks
+from support.cases import read, save, workbook, write
 
 
 def expected(*sources, **options):
@@ -92,3 +94,26 @@ def test_a_prompt_that_all_rows_share_is_within_the_limit():
     table = pa.table({"input": list(map(str, range(3000))), "system": repeated("Be kind. " * 1000, 3000)})
     pq.write_table(table, "a.parquet", store_schema=False)
     assert len(read("a.parquet")) == 3000
+
+
+def test_one_parquet_row_cannot_expand_without_bound():
+    lists = pa.ListArray.from_arrays([0, 1, 300], repeated("x" * 2**20, 300))
+    pq.write_table(
+        pa.table({"input": ["a", "b"], "m": lists}), "a.parquet", compression="zstd", store_schema=False
+    )
+    tasks = read_tasks(["a.parquet"], Settings(), recorded=False)
+    with pytest.raises(UsageError, match="unpacks to more than"):
+        next(tasks)
+
+
+def test_no_damaged_byte_of_a_parquet_footer_gets_past_a_usage_error():
+    pq.write_table(
+        pa.table({"input": ["a", "b"], "expected": [["x"], ["y"]]}), "a.parquet", store_schema=False
+    )
+    whole, refused = Path("a.parquet").read_bytes(), 0
+    for at in range(len(whole) - 8 - int.from_bytes(whole[-8:-4], "little"), len(whole)):
+        try:
+            read(save("a.parquet", whole[:at] + bytes([whole[at] ^ 2]) + whole[at + 1 :]))
+        except UsageError:
+            refused += 1
+    assert refused > 50

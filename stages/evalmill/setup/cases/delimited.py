@@ -16,6 +16,9 @@ from evalmill.setup.cases.tables import HEAD, Cells, Header, Line, NoHeader, fin
 
 Dialect = dict[str, Any]
 
+MAX_LEFT_OUT = 1024
+"""How many cells a row may leave out at its end. Each is filled in, so a small file could take hours."""
+
 
 def read_delimited(path: Path, roles: Roles) -> Iterator[Rows]:
     yield Rows(str(path), "line", _rows(path, roles), path, cells=True)
@@ -43,7 +46,7 @@ def _check_width(width: int, recorded: bool, place: str, cells: Cells) -> None:
             f"{place}: {len(cells)} cells, where the table has {width} columns. Put double quotes around "
             "text that holds the separator."
         )
-    if len(cells) == 1 or (recorded and len(cells) < width):
+    if len(cells) == 1 or (recorded and len(cells) < width) or width - len(cells) > MAX_LEFT_OUT:
         raise UsageError(
             f"{place}: only {len(cells)} of {width} cells ({listed(cells)}). Remove the line if it is a note "
             "or was cut off, or put double quotes around text that spans lines."

@@ -23,12 +23,12 @@ def read_parquet(path: Path, roles: Roles) -> Iterator[Rows]:
 def _parquet_rows(path: Path) -> Iterator[dict[str, Any]]:
     from pyarrow.parquet import ParquetFile
 
-    from evalmill.setup.cases.inflation import bounded_batches
+    from evalmill.setup.cases.inflation import Inflater
 
     with open_seekable(path) as file:
         try:
             parquet = ParquetFile(file, buffer_size=MB, pre_buffer=False)
-            batches = bounded_batches(parquet, file, path, _BATCH)
+            batches = Inflater(parquet, file, path).batches(_BATCH)
             yield from _rows(parquet.schema_arrow.names, _arrow_columns(batches), str(path))
         except (pa.ArrowException, OSError, ValueError, OverflowError) as error:
             raise UsageError(

@@ -1,6 +1,7 @@
 """How far a Parquet file may expand. It stores a repeated value once, so its own sizes do not tell."""
 
 from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
 from typing import IO, Any
 
@@ -8,58 +9,74 @@ import pyarrow as pa
 from pyarrow.parquet import ParquetFile
 
 from evalmill.errors import UsageError
-from evalmill.setup.cases.rows import MAX_CASE_SIZE, MB, TOO_LARGE
+from evalmill.setup.cases.rows import MAX_CASE_SIZE, MB
 
 ALWAYS_ALLOWED = 256 * MB
 MAX_INFLATION = 2000
 """Higher than gzip's, since a long prompt that every row shares is ordinary here."""
 
 _VALUE_SIZE = 32  # what a value counts for, besides its bytes
+_REPEATING = frozenset({"PLAIN_DICTIONARY", "RLE_DICTIONARY", "DELTA_BYTE_ARRAY"})
 
 
-def bounded_batches(parquet: Any, file: IO[bytes], path: Path, most_rows: int) -> Iterator[Any]:
-    """The file's rows, in batches that stay small however they are encoded."""
-    allowed = max(ALWAYS_ALLOWED, MAX_INFLATION * path.stat().st_size)
-    too_large = UsageError(
-        f"{path} unpacks to more than {MAX_INFLATION:,} times its size. If that is right, save the cases "
-        "as JSON Lines."
-    )
-    groups = list(map(parquet.metadata.row_group, range(parquet.num_row_groups)))
-    stated = list(map(_stated_size, groups))
-    if sum(stated) > allowed:
-        raise too_large
-    for index, (group, size) in enumerate(zip(groups, stated, strict=True)):
-        if size > MAX_CASE_SIZE * max(group.num_rows, 1):
-            raise UsageError(f"{path}: {TOO_LARGE.partition('.')[0]}. Shorten it.")
-        repeated = sum(_repeated_size(parquet, file, index, at) for at in range(group.num_columns))
-        rows = min(most_rows, 1 + 16 * MB * max(group.num_rows, 0) // max(4 * size, repeated, 1))
-        for batch in parquet.iter_batches(rows, [index], use_threads=False):
-            allowed -= sum(map(_unpacked_size, batch.columns))
-            if allowed < 0:
-                raise too_large
-            yield batch
+class Inflater:
+    def __init__(self, parquet: Any, file: IO[bytes], path: Path) -> None:
+        self._parquet, self._file, self._path = parquet, file, path
+        self._left = max(ALWAYS_ALLOWED, MAX_INFLATION * path.stat().st_size)
 
+    def batches(self, most_rows: int) -> Iterator[Any]:
+        """The file's rows, in batches that stay small however they are encoded."""
+        parquet = self._parquet
+        stated = list(map(self._stated_size, range(parquet.num_row_groups)))
+        self._check(sum(stated))
+        for index, size in enumerate(stated):
+            group = parquet.metadata.row_group(index)
+            count = max(group.num_rows, 1)
+            if size > MAX_CASE_SIZE * count:
+                raise UsageError(f"{self._path}: a case is larger than {MAX_CASE_SIZE // MB} MB. Shorten it.")
+            repeated = sum(self._repeated_size(index, at) for at in range(group.num_columns))
+            rows = min(most_rows, 1 + 16 * MB * count // max(4 * size, repeated, 1))
+            for batch in parquet.iter_batches(rows, [index], use_threads=False):
+                self._left -= self._check(sum(map(_unpacked_size, batch.columns)))
+                yield batch
 
-def _stated_size(group: Any) -> int:
-    chunks = map(group.column, range(group.num_columns))
-    return sum(chunk.total_uncompressed_size + _VALUE_SIZE * chunk.num_values for chunk in chunks)
+    def _check(self, size: int) -> int:
+        if size > self._left:
+            raise UsageError(
+                f"{self._path} unpacks to more than {MAX_INFLATION:,} times its size. If that is right, save "
+                "the cases as JSON Lines."
+            )
+        return size
 
+    def _stated_size(self, index: int) -> int:
+        # `column` aborts the process on damaged metadata, whereas reading no rows raises.
+        next(self._parquet.reader.iter_batches(0, [index], use_threads=False), None)
+        group = self._parquet.metadata.row_group(index)
+        chunks = map(group.column, range(group.num_columns))
+        return sum(max(chunk.total_uncompressed_size + _VALUE_SIZE * chunk.num_values, 0) for chunk in chunks)
 
-def _repeated_size(parquet: Any, file: IO[bytes], group: int, column: int) -> int:
-    """The most that a column can come to: its dictionary's longest entry, for each of its values."""
-    chunk = parquet.metadata.row_group(group).column(column)
-    if not chunk.has_dictionary_page or chunk.physical_type != "BYTE_ARRAY":
-        return 0
-    if (most := int(chunk.total_uncompressed_size * chunk.num_values)) <= 16 * MB:
+    def _repeated_size(self, index: int, column: int) -> int:
+        """The most that a column of repeated texts can come to."""
+        metadata = self._parquet.metadata
+        group = metadata.row_group(index)
+        chunk = group.column(column)
+        if chunk.physical_type != "BYTE_ARRAY" or _REPEATING.isdisjoint(chunk.encodings):
+            return 0
+        most = int(chunk.total_uncompressed_size * chunk.num_values)
+        if most <= 16 * MB or "DELTA_BYTE_ARRAY" in chunk.encodings:
+            return most
+        packed = ParquetFile(
+            self._file, metadata=metadata, read_dictionary=[column], buffer_size=MB, pre_buffer=False
+        )
+        read = partial(
+            packed.reader.iter_batches, row_groups=[index], column_indices=[column], use_threads=False
+        )
+        first = next(read(1), None)  # It comes with the whole dictionary.
+        lengths = [_lengths(each).to_pylist() for each in _dictionaries(first[0])] if first else []
+        most = max((length or 0 for each in lengths for length in each), default=0) * chunk.num_values or most
+        if most > self._left and chunk.num_values > group.num_rows:  # One row's list may hold it all.
+            self._check(sum(_unpacked_size(batch[0]) for batch in read(group.num_rows)))
         return most
-    packed = ParquetFile(
-        file, metadata=parquet.metadata, read_dictionary=[column], buffer_size=MB, pre_buffer=False
-    )
-    # The first row comes with the whole dictionary.
-    first = next(packed.reader.iter_batches(1, [group], [column], use_threads=False), None)
-    lengths = [_lengths(each).to_pylist() for each in _dictionaries(first[0])] if first else []
-    longest = max((length or 0 for each in lengths for length in each), default=0)
-    return longest * int(chunk.num_values) or most
 
 
 def _unpacked_size(array: Any) -> int:

@@ -13,7 +13,7 @@ from evalmill.errors import UsageError
 from evalmill.setup.cases.documents import LIST_NAMES, cases_in, holds_cases, several_lists
 from evalmill.setup.cases.files import lines_of, open_text
 from evalmill.setup.cases.roles import Roles, normal, split_path
-from evalmill.setup.cases.rows import MAX_CASE_SIZE, MB, TOO_DEEP, TOO_LARGE, Rows, read_float
+from evalmill.setup.cases.rows import MAX_CASE_SIZE, MB, TOO_DEEP, TOO_LARGE, TOO_LONG, Rows, read_float
 from evalmill.setup.cases.values import tidy
 
 Numbered = Iterator[tuple[int, Any]]
@@ -59,7 +59,7 @@ def _odd_line(line: str, place: str) -> Any:
     except (RecursionError, UsageError):
         raise UsageError(f"{place}: {TOO_DEEP}") from None
     except ValueError:
-        raise UsageError(f"{place}: a number is too long. Put it in quotes.") from None
+        raise UsageError(f"{place}: {TOO_LONG}") from None
 
 
 def _invalid(error: json.JSONDecodeError) -> str:
@@ -92,9 +92,10 @@ def _large_object(scanner: "_Scanner", path: Path, roles: Roles, wanted: str | N
     """Stream the list of cases out of an object, and keep only what surrounds it."""
     rest: dict[str, Any] = {}
     streamed: list[str] = []
+    is_case = False
     for key in scanner.keys():  # noqa: SIM118
         found, below = split_path(wanted, [key]) if wanted else (None, "")
-        usual = not wanted and normal(key) in LIST_NAMES and not roles.has_input(rest)
+        usual = not wanted and normal(key) in LIST_NAMES and not is_case
         if scanner.peek() == "[" and (usual or (found and not below)):
             streamed.append(key)
             if len(streamed) > 1:
@@ -107,6 +108,7 @@ def _large_object(scanner: "_Scanner", path: Path, roles: Roles, wanted: str | N
             rest[key] = [item for item in scanner.items() if found or not wanted]
         else:
             rest[key] = scanner.value()
+        is_case = is_case or (key in rest and roles.has_input([key]))
     if not streamed:
         cases = cases_in(rest, path, roles, wanted)
         yield from [rest] if cases is None else cases
@@ -156,7 +158,7 @@ class _Scanner:
             except RecursionError:
                 raise self._error(self._at, TOO_DEEP) from None
             except ValueError:
-                raise self._error(self._at, "a number is too long. Put it in quotes.") from None
+                raise self._error(self._at, TOO_LONG) from None
 
     def items(self) -> Iterator[Any]:
         for _ in self._members("]"):

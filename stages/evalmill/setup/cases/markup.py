@@ -25,6 +25,8 @@ _TOO_LARGE = f"is larger than {MAX_DOCUMENT_SIZE // MB} MB, and cannot be read i
 _VALUE_SIZE = 32  # what a value counts for, besides its text
 _INTEGER = re.compile(r"[-+]?(0|[1-9][0-9]{0,99})")
 _FLOAT = re.compile(r"[-+]?((0|[1-9][0-9]*)\.[0-9]*|\.[0-9]+)([eE][-+][0-9]{1,3})?")
+_KEY_PART = r"""(?:[\w-]++|"(?:[^"\\\n]|\\.)*+"|'[^'\n]*+')"""
+_DEEP_KEY = re.compile(rf"(?m)(?:^|[{{,])[ \t\[]*+(?:{_KEY_PART}[ \t]*+\.[ \t]*+){{{MAX_DEPTH}}}")
 _WORDS = {"true": True, "false": False, "null": None, "Null": None, "NULL": None, "~": None, "": None}
 _WORDS |= {".nan": None, ".NaN": None}
 _SPELT_WORDS = {"True": True, "TRUE": True, "False": False, "FALSE": False}
@@ -37,12 +39,14 @@ def read_toml(path: Path, roles: Roles) -> Iterator[Rows]:
         text = file.read(MAX_DOCUMENT_SIZE + 1)
     if len(text) > MAX_DOCUMENT_SIZE:
         raise UsageError(f"{path} {_TOO_LARGE}")
-    if re.search(rf"(?m)^[ \t\[]*(?:[\w-]+\.){{{MAX_DEPTH}}}", text):  # tomllib is quadratic in a key's parts
+    if _DEEP_KEY.search(text):  # tomllib is quadratic in a key's parts
         raise UsageError(f"{path}: {TOO_DEEP}")
     try:
         document = tidy(plain(tomllib.loads(text, parse_float=read_float)))  # times in TOML's own form
-    except (RecursionError, UsageError):
+    except RecursionError:
         raise UsageError(f"{path}: {TOO_DEEP}") from None
+    except UsageError as error:
+        raise UsageError(f"{path}: {error}") from None
     except ValueError as error:
         line = re.search(r"at line (\d+)", str(error))
         near = f" in {quote_line(path, roles.settings.encoding, int(line[1]))}" if line else ""
@@ -143,8 +147,8 @@ class _Composer:
                 raise self._error(event, f"the key {key!r} appears twice. Start each case with '- '.")
             bases = value if isinstance(value, list) else [value]
             if key == "<<" and all(isinstance(base, dict) for base in bases):
-                for base in bases:
-                    merged = base | merged
+                for base in reversed(bases):  # The first to have a key decides.
+                    merged |= base
             else:
                 own[key] = value
         return merged | own

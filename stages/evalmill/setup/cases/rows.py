@@ -10,6 +10,7 @@ MAX_CASE_SIZE = 64 * MB
 MAX_DEPTH = 100
 
 TOO_LARGE = f"a case is larger than {MAX_CASE_SIZE // MB} MB. Check for a quote or bracket left open."
+TOO_LONG = "a number is too long. Put it in quotes."
 TOO_DEEP = f"the data is nested more than {MAX_DEPTH} levels deep. Flatten it."
 
 

@@ -14,9 +14,10 @@ import msgspec
 from evalmill.errors import UsageError
 from evalmill.jsonio import encode, plain, well_formed
 from evalmill.setup.cases.images import data_url, media_type
-from evalmill.setup.cases.rows import MAX_DEPTH, TOO_DEEP, Spelt, read_float, stored_float
+from evalmill.setup.cases.rows import MAX_DEPTH, TOO_DEEP, TOO_LONG, Spelt, read_float, stored_float
 
 _PANDAS_MISSING = ("NAType", "NaTType")
+_MOST_BITS = 14_280  # Python prints no more than 4,300 digits.
 _LONGEST_LITERAL = 100_000  # Python's parser takes hundreds of bytes for each character.
 _decode_spelt = msgspec.json.Decoder(float_hook=read_float).decode
 
@@ -26,6 +27,8 @@ def tidy(value: Any, depth: int = 0) -> Any:
     kind = type(value)
     if kind is str:
         return well_formed(value)
+    if kind is int and value.bit_length() > _MOST_BITS:
+        raise UsageError(TOO_LONG)
     if value is None or kind in (int, bool, Spelt):
         return value
     if isinstance(value, float):
