@@ -307,14 +307,14 @@ def test_fingerprints_stay_as_released():
 @pytest.mark.parametrize("fixture", sorted(ROOT.glob("tests/fixtures/format-*")), ids=lambda path: path.name)
 def test_a_released_run_opens_resumes_and_is_rebuilt_with_no_call(evalmill, fixture):
     shutil.copytree(fixture, "run")
-    before, calls = stable_rows("run"), json.loads(Path("run/manifest.json").read_text())["spend"]
+    before, calls = stable_rows("run"), read_manifest(Path("run")).spend
     assert json.loads(evalmill("report", "run", "--json").stdout)["variants"][0]["passed"] == 8
     assert evalmill("resume", "run").returncode == 1
     # With the rows gone, the answers and the judge's replies must still be found by their fingerprints.
     shutil.rmtree("run/results")
     assert evalmill("run", "run/eval.yaml", "--out", "run").returncode == 1
     assert stable_rows("run") == before
-    assert json.loads(Path("run/manifest.json").read_text())["spend"] == calls
+    assert read_manifest(Path("run")).spend == calls
 
 
 def test_masked_text_is_never_sent_or_graded(evalmill, provider, monkeypatch):

@@ -211,3 +211,20 @@ def test_a_missing_recorded_output_is_no_verdict_and_an_empty_one_is():
     ]
     run = Eval(cases, agent="recorded", check="exact").run()
     assert [row["status"] for row in rows(run.path)] == ["error", "failed"]
+
+
+@pytest.mark.parametrize(("takes_schema", "kind"), [(True, None), (False, "judge_unreadable")])
+def test_a_judge_that_rambles_is_at_last_held_to_the_schema(provider, takes_schema, kind):
+    def script(request):
+        if "response_format" in request.body:
+            return None if takes_schema else Response(status=400)
+        return "Looks fine to me."
+
+    provider(script=script)
+    run = Eval(sum_cases(1), model="openai/agent", check="judge").run()
+    assert rows(run.path)[0]["error_kind"] == kind
+
+
+def test_a_long_prompt_given_for_a_path_is_bad_usage():
+    with pytest.raises(UsageError):
+        Eval(["word " * 100], model="standin/agent").run()

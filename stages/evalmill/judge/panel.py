@@ -3,7 +3,7 @@
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
-from evalmill.errors import Fault, Halted
+from evalmill.errors import Fault, Halted, Rejected
 from evalmill.judge import prompts
 from evalmill.judge.base import listed
 from evalmill.judge.llm import Judge, Question
@@ -60,13 +60,18 @@ class PanelStep(Step):
         structured = (
             ctx.model(model).structured_output if self._format == "auto" else self._format == "schema"
         )
-        params = self._structured_params if structured else self._params
-        request, reminder, tries = prompts.request(question, data), "", 0
+        request, reminder, tries, asked = prompts.request(question, data), "", 0, 0
         while True:
+            # Many servers that no catalogue lists can be held to the schema, so the third try finds out.
+            asked += 1
+            on_trial = not structured and self._format == "auto" and asked % TRIES == 0
+            params = self._structured_params if structured or on_trial else self._params
             try:
                 reply = await ctx.chat(model, request + reminder, **params)
             except Fault as fault:
-                return stopped_by(fault, name)
+                if not (on_trial and isinstance(fault, Rejected)):
+                    return stopped_by(fault, name)
+                continue
             stop = _STOPS.get(reply.finish_reason or "")
             if stop is None:
                 try:

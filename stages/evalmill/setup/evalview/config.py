@@ -33,7 +33,7 @@ def find_config(sources: Sequence[Path]) -> Path | None:
     found = {
         _nearest(source.resolve())
         for source in sources
-        if source.suffix.lower() in _CASE_SUFFIXES or source.is_dir()
+        if source.suffix.lower() in _CASE_SUFFIXES or os.path.isdir(source)  # noqa: PTH112, since Path's own raises for a long name
     }
     configs = sorted(filter(None, found))
     if len(configs) > 1:
