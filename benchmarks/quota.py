@@ -1,10 +1,10 @@
 """How much of a provider's quota evalmill uses with no limit option given, and the peers under a tight one.
 
-Quota used is the requests admitted over those that the provider would have admitted from the first request
-to the last, a full bucket at the start included. Under slots it is the calls completed in that time over
-those that ever-busy slots would have completed, at the mean reply time, so short runs scatter round the true
-share. Waiting for the last replies is left out, since no client can shorten it. Every count is the
-provider's. It exits 1 if a target is missed.
+"Used" is the requests admitted over those that the provider would have admitted from the first request to
+the last, a full bucket at the start included. Under slots it is the calls completed over those that
+ever-busy slots would have completed, at the mean reply time, so short runs scatter round the true share.
+"To last reply" is the same share with the wait for the last replies counted too, which no client can
+shorten. Every count is the provider's. It exits 1 if a target is missed.
 """
 
 import argparse
@@ -26,6 +26,8 @@ MEAN_OVER_MEDIAN = math.exp(0.5**2 / 2)
 NOT_A_VERDICT = 'response_format={"type": "json_schema", "json_schema": {"schema": {"type": "string"}}}'
 """Otherwise the stand-in's judge, as an agent, answers with the very verdict that it gives later."""
 RACE_RPM, RACE_CONCURRENCY = 600, 64
+START_GAP = 2
+"""Seconds between starts, so that start-ups do not all want the CPU at once."""
 
 
 @dataclass(frozen=True)
@@ -63,13 +65,18 @@ class Case:
         return self.slots or self.per_second * self.burst
 
     @property
+    def is_heavy(self) -> bool:
+        """It takes a real share of a core."""
+        return self.per_second >= (100 if self.wire == "openai" else 50)
+
+    @property
     def targets(self) -> tuple[float, float]:
         return (0.95, 0.01) if self.headers and not self.slots else (0.85, 0.05)
 
 
 CASES = [
     *(Case(rpm=rpm, burst=burst) for rpm in (60, 600, 30_000) for burst in (1, 60)),
-    *(Case(rpm=rpm, latency=20, stretch=2) for rpm in (60, 600, 6000)),
+    *(Case(rpm=rpm, latency=20, stretch=2) for rpm in (60, 600, 6000, 30_000)),
     Case(rpm=3000, latency=1),
     Case(rpm=600, latency=1, shared=True),
     *(Case(tpm=60_000, burst=burst, latency=1) for burst in (1, 60)),
@@ -120,32 +127,46 @@ def measure(case: Case, seconds: float) -> dict[str, object]:
         process, stats = running.result(), server.stats()
     summary = json.loads(process.stdout)["variants"][0] if process.stdout else {"passed": 0, "failed": 0}
     lost = tasks - summary["passed"] - summary["failed"]
-    used = calls / (case.per_second * (ended - began) + case.at_once)
+    used = stats.get("ok", 0) / (case.per_second * (ended - began) + case.at_once)
     refused = stats.get("throttled", 0) / max(1, stats.get("requests", 0))
-    row = {"Case": case.label, "Calls": calls, "Used %": 100 * used, "Refused %": 100 * refused, "Lost": lost}
+    to_last_reply = stats.get("ok", 0) / (case.per_second * stats["busy_s"] + case.at_once)
+    row = {"Case": case.label, "Calls": calls, "Used %": 100 * used, "To last reply %": 100 * to_last_reply}
+    row |= {"Refused %": 100 * refused, "Lost": lost}
     row["Met"] = "yes" if used >= case.targets[0] and refused < case.targets[1] and not lost else "NO"
     print(*row.values(), sep=" | ", file=sys.stderr)
     return row
 
 
+def measure_all(cases: list[Case], seconds: float, at_once: int) -> list[dict[str, object]]:
+    """Most cases only wait, so they all run side by side, the longest first."""
+    with ThreadPoolExecutor(len(CASES)) as light, ThreadPoolExecutor(at_once) as heavy:
+        running = {}
+        for case in sorted(cases, key=lambda case: (case.is_heavy, -case.stretch)):
+            running[case] = (heavy if case.is_heavy else light).submit(measure, case, seconds)
+            time.sleep(START_GAP)
+    return [running[case].result() for case in cases]
+
+
 def race(names: list[str], seconds: float) -> None:
-    """Each has a provider of its own and mostly waits, so they run at the same time."""
+    """Each has a provider of its own and mostly waits, so all run at once, for at most twice the time needed."""
     tasks = int(RACE_RPM / 60 * seconds)
 
     def lap_row(name: str) -> dict[str, object]:
+        time.sleep(2 * START_GAP * names.index(name))
         entrant = ENTRANTS[name]
         concurrency = RACE_CONCURRENCY if entrant.is_peer else None
-        lap = run(entrant, tasks, concurrency, 4 * seconds, rpm=RACE_RPM, latency=0.5)
+        lap = run(entrant, tasks, concurrency, 2 * seconds, rpm=RACE_RPM, latency=0.5)
         allowed = 2 * RACE_RPM / 60 * (lap.stats["busy_s"] + 1)
         return {
             "Entrant": entrant.label,
             "Judged": lap.judged,
             "Seconds": lap.process.wall_s,
+            "Ended": "stopped" if lap.process.exit < 0 else f"exit {lap.process.exit}",
             "Used %": 100 * lap.stats["ok"] / allowed,
             "Refused %": 100 * lap.stats["throttled"] / max(1, lap.stats["requests"]),
         }
 
-    with ThreadPoolExecutor(3) as pool:
+    with ThreadPoolExecutor(len(names)) as pool:
         rows = list(pool.map(lap_row, names))
     print(f"## {tasks} tasks, {RACE_RPM} requests a minute for each of two models, until the last reply\n")
     harness.print_table(rows)
@@ -157,7 +178,7 @@ def main() -> int:
     add = parser.add_argument
     add("--match", default="", metavar="REGEX", help="only the cases whose label matches")
     add("--seconds", type=float, default=60, help="the length of a run; the targets are set for 60 or more")
-    add("--at-once", type=int, default=8, help="cases run at the same time")
+    add("--at-once", type=int, default=2, help="heavy cases run at the same time")
     add(
         "--race", nargs="*", choices=field, metavar="NAME", help="race these entrants instead; by default all"
     )
@@ -166,8 +187,7 @@ def main() -> int:
         race([entrant.name for entrant in prepare(options.race or field)], options.seconds)
         return 0
     cases = [case for case in CASES if re.search(options.match, case.label)]
-    with ThreadPoolExecutor(options.at_once) as pool:
-        rows = list(pool.map(lambda case: measure(case, options.seconds), cases))
+    rows = measure_all(cases, options.seconds, options.at_once)
     harness.print_table(rows)
     return 0 if rows and all(row["Met"] == "yes" for row in rows) else 1
 

@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from heapq import heappop, heappush
 from typing import TYPE_CHECKING
 
-from evalmill_pipeline.probing import Prober, Refusal
+from evalmill_pipeline.probing import Prober
 from evalmill_pipeline.quotas import MINUTE, Ceiling, Mirror
 from evalmill_pipeline.tickets import Reading, Ticket
 from evalmill_pipeline.window import QueueWatch, Ramp
@@ -109,8 +109,8 @@ class Pacer:
             if first:
                 self._ramp.stop_scouting(now)
             self._watch.answered(ticket, self.landed, self.sent, self.rate(ticket) if first else 0)
-        if ticket.others > self.prober.busiest:
-            self.prober.busiest = ticket.others
+        if self.prober.pace:
+            self.prober.answered(ticket)
         if self.in_flight + 1 > self._ramp.height:
             self._ramp.answered(ticket.latency, is_blind=not self.mirrors)
         self.latency = ticket.latency
@@ -131,8 +131,8 @@ class Pacer:
             explained |= mirror.refused(reading, ticket, now, self.sent)
         aside = 0.0
         if not explained:
-            aside = self.prober.refused(self._describe(ticket, now, wait))
-            self._ramp.slow_down(0 if wait or self.prober.is_unsure else self.prober.slots)
+            aside = self.prober.refused(ticket, now, self.sent, self.sent - self.refusals, wait or 0)
+        self.prober.count(self.in_flight - 1, self.sent, self.sent - self.refusals)
         self.pause(wait or 0)
         self._land(ticket, now, 0)
         return aside
@@ -150,7 +150,7 @@ class Pacer:
         """The server is back."""
         self.probe_gap = 0
         self._paused_until = -math.inf
-        self._ramp.height = self.in_flight
+        self._ramp.restart(self.in_flight)
         self._pump()
 
     def limit_sockets(self, sockets: int) -> None:
@@ -191,18 +191,6 @@ class Pacer:
             self._watch.quickest < math.inf or not (self.mirrors or self.prober.pace)
         )
 
-    def _describe(self, ticket: Ticket, now: float, wait: float | None) -> Refusal:
-        return Refusal(
-            ticket=ticket,
-            at=now,
-            sent=self.sent,
-            admitted=self.sent - self.refusals,
-            fewest=max(0, ticket.others - (self.landed - ticket.landed)),
-            most=ticket.others + self.sent - ticket.number,
-            blur=3 * ticket.others * (now - ticket.sent_at) / (self.latency + _SOON),
-            wait=wait,
-        )
-
     def _mirror(self, reading: Reading, ticket: Ticket, now: float, *, taken: bool) -> Mirror:
         mirror = self.mirrors[reading.name] = Mirror(reading, ticket, now, self.sent, taken=taken)
         if self._watch:
@@ -218,6 +206,11 @@ class Pacer:
             return math.inf, "outage"
         if now < self._paused_until:
             return self._paused_until - now, "outage" if self.probe_gap else "pause"
+        if hit := prober.collision:
+            if now < hit.over_at - _SOON:
+                return hit.over_at - now, "ramp"
+            prober.weigh(hit, now)
+            self._ramp.restart(prober.slots if prober.is_sure_of_slots else 0, hit.round_trip)
         limit, holder = self.sockets, "sockets"
         if self.concurrency and self.concurrency <= limit:
             limit, holder = self.concurrency, "concurrency"
@@ -232,7 +225,7 @@ class Pacer:
             return delay, holder
         if not (self.mirrors or self.ceiling or prober.pace or self._limiter or self.probe_gap):
             self._free_below = min(limit, prober.slots, int(self._ramp.height))
-        delay = self._ramp.delay(in_flight, now)
+        delay = 0 if prober.pace else self._ramp.delay(in_flight, now)
         return (delay, "ramp") if delay > _SOON else (0, "")
 
     def _quota_delay(self, ticket: Ticket, now: float) -> tuple[float, str]:
@@ -263,7 +256,7 @@ class Pacer:
         if self.prober.pace:
             self.prober.pace.take(now)
         if self.in_flight + 1 > self._ramp.height:
-            self._ramp.rise(self.in_flight + 1, now)
+            self._ramp.rise(now)
         if self.probe_gap:
             self._paused_until = now + self.probe_gap
 

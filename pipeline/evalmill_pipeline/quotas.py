@@ -23,6 +23,7 @@ class Mirror:
         self.rate = reading.per_minute / MINUTE
         self._scale = 1.0  # what the server charges for each unit that we count
         self._size = self.rate  # a minute's quota may be enforced second by second
+        self._jitter = JITTER
         self._counted = self._charged = self._corrected = self._lately = 0.0
         self._lesson: tuple[float, float, float] | None = None
         self._newest = sent
@@ -39,7 +40,7 @@ class Mirror:
                 self._level = max(0.0, self._level)
 
     def delay(self, ticket: Ticket, now: float) -> float:
-        slack = self.rate * JITTER
+        slack = self.rate * self._jitter
         self._level = min(self._size + slack, self._level + (now - self._at) * self.rate)
         self._at = now
         charge = min(ticket.amount(self.name) * self._scale, self._size)
@@ -65,6 +66,7 @@ class Mirror:
             return
         if ticket.number > self._newest:
             self._newest = ticket.number
+            self._jitter = max(JITTER, 0.99 * self._jitter)
             self._correct(reading.remaining, mark)
         if (used := ticket.used(self.name)) is not None:
             self._level += mark.charge - used * self._scale
@@ -80,6 +82,7 @@ class Mirror:
         if reading.remaining >= min(2 * charge, self._size) or reading.remaining >= charge == 1:
             return False
         if mark and ticket.number > self._newest:
+            self._jitter = min(10 * JITTER, 2 * self._jitter)
             self._correct(reading.remaining - charge, mark._replace(blur=0))
             if mark.blur > self.rate / 4:  # a burst was too much, so the bucket is smaller than we thought
                 self._size = max(self._size / 2, min(self._size, charge))

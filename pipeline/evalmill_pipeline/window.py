@@ -4,9 +4,9 @@ import math
 
 from evalmill_pipeline.tickets import Ticket
 
-_SCOUT_GAPS = (1.25, 1.03, 0.12)
+_SCOUT_GAPS = (1.15, 1.03, 0.12)
 """Seconds between the first requests, while none is answered. Even 60 a minute allows the first two."""
-_GENTLE, _STEEP = (25, 5), (500, 100)
+_GENTLE, _STEEP = (25.0, 5.0), (500.0, 100.0)
 """Calls added a second, and more for each one in flight."""
 _HEADROOM = 3
 _LEAST = 4
@@ -17,9 +17,9 @@ class Ramp:
     """Adds calls in flight one by one, so that a refusal is back before many more have been sent."""
 
     def __init__(self, *, scout: bool, steep: bool) -> None:
-        self.height = 0.0
-        self._growth: float
-        self._base, self._growth = _STEEP if steep else _GENTLE
+        self.height = self._floor = 0.0
+        self._base, self._fastest = _STEEP if steep else _GENTLE
+        self._growth = self._fastest / 2 if scout else self._fastest
         self._eager_until = 64
         self._gaps = list(_SCOUT_GAPS) if scout else []
         self._next = -math.inf
@@ -27,13 +27,14 @@ class Ramp:
     def delay(self, in_flight: int, now: float) -> float:
         return 0 if in_flight + 1 <= self.height else self._next - now
 
-    def rise(self, in_flight: int, now: float) -> None:
+    def rise(self, now: float) -> None:
         """A call has gone beyond the height."""
-        self.height = in_flight
+        self.height += 1
         if self._gaps:
             self._next = now + self._gaps.pop(0)
         else:
-            self._next = max(self._next, now - 0.002) + 1 / (self._base + self._growth * in_flight)
+            gap = 1 / (self._base + self._growth * (self.height - self._floor))
+            self._next = max(self._next, now - 0.002) + gap
 
     def stop_scouting(self, now: float) -> None:
         self._gaps.clear()
@@ -41,16 +42,20 @@ class Ramp:
 
     def answered(self, latency: float, *, is_blind: bool) -> None:
         """A call has come back at full height."""
-        if self._base == _GENTLE[0]:
+        if self._base <= _GENTLE[0]:
             # With quick replies each call in flight is many a second, and all would hit an unseen limit.
-            self._growth = min(_GENTLE[1], max(1, 20 * latency)) if is_blind else _GENTLE[1]
+            self._growth = min(self._fastest, max(1, 20 * latency)) if is_blind else self._fastest
         if self.height < (self._eager_until if latency < 0.01 else self._eager_until / 4):
             self.height += 0.5
 
-    def slow_down(self, height: float) -> None:
-        self._base, self._growth = _GENTLE[0], min(self._growth, _GENTLE[1])
+    def restart(self, height: float, round_trip: float = 0) -> None:
+        """Climb again from here, slowly enough to hear of a first refusal before risking a second."""
+        per_trip = 1 / max(1.5 * round_trip, 1e-3)
+        self._base = min(_GENTLE[0], max(1, per_trip))
+        self._fastest = min(_GENTLE[1], max(1, per_trip / 2))
+        self._growth = min(self._growth, self._fastest)
         self._eager_until = 0
-        self.height = math.floor(min(self.height, height))
+        self.height = self._floor = height
 
 
 class QueueWatch:

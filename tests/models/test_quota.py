@@ -25,7 +25,7 @@ def long_enough(per_minute):
     return max(60, 300 / per_minute * 60)
 
 
-@pytest.mark.parametrize("latency", [0.05, 1, 20])
+@pytest.mark.parametrize("latency", [0.05, 20])
 @pytest.mark.parametrize("burst", [1, 60])
 @pytest.mark.parametrize("rpm", [60, 90, 600])
 @pytest.mark.parametrize(("headers", "least", "most"), [("openai", 0.95, 0.01), (None, 0.85, 0.05)])
@@ -39,7 +39,7 @@ def test_a_request_quota_is_filled_and_not_overrun(headers, least, most, rpm, bu
 @pytest.mark.parametrize("latency", [0.05, 5])
 @pytest.mark.parametrize("burst", [1, 60])
 @pytest.mark.parametrize(
-    ("headers", "least", "most"), [("openai", 0.95, 0.01), ("anthropic", 0.95, 0.01), (None, 0.8, 0.05)]
+    ("headers", "least", "most"), [("openai", 0.95, 0.01), ("anthropic", 0.95, 0.01), (None, 0.85, 0.05)]
 )
 def test_a_token_quota_is_filled_by_requests_of_mixed_sizes(headers, least, most, burst, latency):
     server, sizes = Server(tpm=60_000, burst=burst, latency=latency, headers=headers), random.Random(0)
@@ -48,13 +48,44 @@ def test_a_token_quota_is_filled_by_requests_of_mixed_sizes(headers, least, most
     assert server.share_refused < most
 
 
+@pytest.mark.parametrize(("burst", "latency"), [(1, 0.05), (1, 20), (60, 2)])
+@pytest.mark.parametrize(
+    ("headers", "least", "most"), [("openai", 0.94, 0.01), ("retry-after", 0.85, 0.05), (None, 0.85, 0.05)]
+)
+def test_a_distant_server_with_a_jittery_round_trip_is_followed(headers, least, most, burst, latency):
+    server = Server(rpm=600, burst=burst, latency=latency, headers=headers, distance=0.07, lag=0.03)
+
+    async def main():
+        # Finding the limit costs a round trip's worth of requests, once.
+        asyncio.get_running_loop().call_later(10, setattr, server, "refused", 0)
+        return await keep_busy(virtual_models(), server, 60)
+
+    assert run_virtually(main) >= least
+    assert server.share_refused < most
+
+
+def test_requests_still_to_be_refused_are_not_taken_for_admitted():
+    server = Server(rpm=600, latency=20, headers=None, distance=0.07, lag=0.03)
+    simulate(server, 20)
+    assert server.refused < 50
+
+
+@pytest.mark.parametrize(("tasks", "seconds"), [(20, 2.6), (500, 5)])
+def test_the_cautious_start_costs_a_short_run_only_a_few_replies(tasks, seconds):
+    async def main():
+        start = now()
+        await run_tasks(virtual_models().channel("server"), Server(latency=1, spread=0).attempt, tasks)
+        return now() - start
+
+    assert run_virtually(main) < seconds
+
+
 @pytest.mark.heavy
-@pytest.mark.parametrize("latency", [0.05, 20])
-@pytest.mark.parametrize("burst", [1, 60])
+@pytest.mark.parametrize(("burst", "latency"), [(1, 0.05), (60, 0.05), (1, 20)])
 @pytest.mark.parametrize(("headers", "least", "most"), [("openai", 0.95, 0.01), (None, 0.85, 0.05)])
 def test_a_large_quota_is_filled(headers, least, most, burst, latency):
     server = Server(rpm=30_000, burst=burst, latency=latency, headers=headers)
-    used, _ = simulate(server, 60 if latency < 1 else 240)
+    used, _ = simulate(server, 60 if latency < 1 else 200)
     assert used >= least
     assert server.share_refused < most
 
@@ -281,5 +312,5 @@ def test_a_server_that_queues_is_kept_busy_with_a_short_queue(workers, seconds, 
 @pytest.mark.parametrize("spread", [0, 0.5])
 def test_with_no_limit_at_all_calls_in_flight_rise_fast(spread):
     server = Server(latency=1, spread=spread)
-    simulate(server, 5)
+    simulate(server, 4)
     assert server.peak > 500

@@ -61,7 +61,8 @@ class Server:
     """`openai`, `anthropic`, `retry-after` for that alone, or None."""
     refusal_headers: dict = field(default_factory=dict)
     lag: float = 0.002
-    """Mean seconds each way on the wire."""
+    """Mean seconds each way on the wire, beyond `distance`. A busy machine adds to it."""
+    distance: float = 0
     seed: int = 0
     in_flight: int = 0
     peak: int = 0
@@ -74,7 +75,7 @@ class Server:
         self.buckets = None
 
     async def attempt(self, request):
-        await asyncio.sleep(self.random.expovariate(1 / self.lag))
+        await asyncio.sleep(self.distance + self.random.expovariate(1 / self.lag))
         wait, headers = self._charge({"requests": 1, "tokens": request.tokens})
         answered = not wait and self.in_flight < self.slots
         if answered:
@@ -85,7 +86,7 @@ class Server:
             await asyncio.sleep(seconds)
             self.in_flight -= 1
         self.refused += not answered
-        await asyncio.sleep(self.random.expovariate(1 / self.lag))
+        await asyncio.sleep(self.distance + self.random.expovariate(1 / self.lag))
         if not answered:
             raise sort_status(429, "Rate limit reached.", headers | self.refusal_headers)
         request.headers = headers

@@ -4,8 +4,10 @@ import asyncio
 import os
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from datetime import datetime
 from functools import cache
 from typing import TYPE_CHECKING, Any
+from uuid import uuid4
 
 import orjson
 
@@ -56,6 +58,16 @@ def _unlogged() -> Iterator[None]:
         yield
     finally:
         flag.reset(token)
+
+
+def _unpriced(call: dict[str, Any]) -> dict[str, Any]:
+    """Spare a call litellm's pricing, which is most of its CPU and which we do ourselves."""
+    utils = load_litellm().utils
+    log, call = utils.function_setup(
+        "acompletion", utils.Rules(), datetime.now(), litellm_call_id=str(uuid4()), **call
+    )
+    log.response_cost_calculator = lambda *_, **__: None
+    return call | {"litellm_logging_obj": log}
 
 
 class Translated(Transport):
@@ -138,7 +150,7 @@ class Translated(Transport):
 
     async def _complete(self, request: dict[str, Any]) -> Any:
         with _unlogged():
-            return await load_litellm().acompletion(**(request | self._options))
+            return await load_litellm().acompletion(**_unpriced(request | self._options))
 
     def _sort(self, error: BaseException) -> Trouble:
         """Find what was on the wire, since litellm's own statuses and classes lose it."""
