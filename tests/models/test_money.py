@@ -96,8 +96,8 @@ def test_no_split_of_tokens_costs_more_than_the_dearest_rates(
 
 
 def spend(provider, lengths, request, earlier=0.0, workers=50):
-    """Call until a budget of $1 halts, at $100 a million output tokens. Returns replies, the bill and the run."""
-    billed, replies = [], []
+    """Call until a budget of $1 halts, at $100 a million output tokens. Returns replies, the bill and the waste."""
+    billed, replies, discarded = [], [], []
 
     def script(asked):
         wanted = lengths(len(billed))
@@ -114,12 +114,12 @@ def spend(provider, lengths, request, earlier=0.0, workers=50):
     async def main():
         async with Models(LimitSettings(max_cost=1, prices={NAME: "0,100"}, concurrency=workers)) as models:
             models.count_spent(earlier)
+            models.on_discard = lambda model, role, usage: discarded.append(usage.cost_usd)
             await asyncio.gather(*(work(models.get(NAME), ["agent", "judge"][n % 2]) for n in range(workers)))
-        return models
 
     provider(script=script)
-    models = asyncio.run(main())
-    return replies, sum(billed) / 10_000, models
+    asyncio.run(main())
+    return replies, sum(billed) / 10_000, sum(discarded)
 
 
 @pytest.mark.parametrize(("earlier", "calls"), [(0, 10), (0.35, 6), (1, 0)])
@@ -129,16 +129,14 @@ def test_bounded_calls_stop_at_the_cap(provider, earlier, calls):
 
 
 def test_unbounded_calls_use_most_of_the_budget_and_never_more(provider):
-    replies, bill, models = spend(provider, lambda _: 50, ASKED)
+    replies, bill, waste = spend(provider, lambda _: 50, ASKED)
     assert 0.99 <= bill <= 1
-    assert sum(reply.usage.cost_usd for reply in replies) + models.unrecorded_usd == pytest.approx(bill)
+    assert sum(reply.usage.cost_usd for reply in replies) + waste == pytest.approx(bill)
 
 
 def test_a_reply_cut_off_by_the_budget_is_never_returned(provider):
-    replies, bill, models = spend(
-        provider, lambda n: 900 if n % 40 == 39 else 20 if n < 100 else 10**6, ASKED
-    )
+    replies, bill, waste = spend(provider, lambda n: 900 if n % 40 == 39 else 20 if n < 100 else 10**6, ASKED)
     assert bill <= 1
     assert {reply.finish_reason for reply in replies} == {"stop"}
-    assert models.unrecorded_usd == pytest.approx(bill - sum(reply.usage.cost_usd for reply in replies))
-    assert models.unrecorded_usd > 0
+    assert waste == pytest.approx(bill - sum(reply.usage.cost_usd for reply in replies))
+    assert waste > 0

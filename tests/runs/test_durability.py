@@ -16,7 +16,7 @@ from evalmill import Eval, resume
 from evalmill.records import Task
 from evalmill.standin import Response
 from evalmill.store.keys import JobMaker
-from evalmill.store.manifest import Variant
+from evalmill.store.manifest import Variant, read_manifest
 from support.driving import JUDGED, calls_made, rows, stable_rows, started, sum_cases, wait_until, write_cases
 
 ROOT = Path(__file__).parents[2]

@@ -93,21 +93,24 @@ def _models(variants: Sequence[dict[str, Any]]) -> list[str]:
 def _spend(manifest: Manifest) -> dict[str, Any]:
     """All that the folder's work has used, including what was since redone."""
 
-    def totals(spends: Sequence[Spend]) -> dict[str, Any]:
+    def totals(spends: Sequence[Spend], assumed_usd: float = 0.0) -> dict[str, Any]:
         priced = sum(spend.priced_usd for spend in spends)
         unpriced = sum(spend.unpriced_calls for spend in spends)
         calls = sum(spend.calls for spend in spends)
+        lost = sum(spend.lost_requests for spend in spends)
         return {
             "calls": calls,
             "unpriced_calls": unpriced,
+            "lost_requests": lost,
             "input_tokens": sum(spend.input_tokens for spend in spends),
             "output_tokens": sum(spend.output_tokens for spend in spends),
-            "cost_usd": priced if calls and not unpriced else None,
+            "cost_usd": priced if calls and not (unpriced or lost or assumed_usd) else None,
             "known_cost_usd": priced,
         }
 
     return {
-        **totals(list(manifest.spend.values())),
+        **totals(list(manifest.spend.values()), manifest.unrecorded_usd),
+        "assumed_usd": manifest.unrecorded_usd,
         "roles": {role: totals([spend]) for role, spend in manifest.spend.items()},
         "set_aside_usd": manifest.set_aside_usd,
     }

@@ -227,15 +227,31 @@ def _cautions(summary: Data) -> Iterator[Line]:
             yield Line(f"{each['variant']}: {counted(count, 'flaky task')}, with both passes and failures.")
 
 
+def _spend(summary: Data) -> Iterator[Line]:
+    """What the table of usage, which covers only the rows, does not show."""
+    spend, invocations = summary["spend"], len(summary["invocations"])
+    calls, lost, assumed = spend["calls"], spend["lost_requests"], spend["assumed_usd"]
+    in_rows = sum(used["calls"] for each in summary["variants"] for used in each["usage"].values())
+    total = f"{counted(calls, 'call')}, cost {dollars(spend['cost_usd'], spend['known_cost_usd'])}."
+    if calls and invocations > 1:
+        yield Line(f"Over {invocations} invocations: {total}")
+    elif calls > in_rows:
+        yield Line(f"In all, with replies that no result uses: {total}")
+    elif calls and (lost or assumed):
+        yield Line(f"In all: {total}")
+    if lost:
+        yield Line(
+            f"{counted(lost, 'request')} gave no reply or usage, and may have been billed too.", "warning"
+        )
+    if assumed:
+        yield Line(f"--max-cost holds {dollars(assumed)} more for requests of unknown cost.", "warning")
+
+
 def _work(summary: Data) -> Iterator[Line]:
-    reuse, spend = summary["reuse"] or {}, summary["spend"]
+    reuse = summary["reuse"] or {}
     if reuse.get("kept"):
         yield Line(f"Kept {counted(reuse['kept'], 'result')} from earlier work.")
-    if len(summary["invocations"]) > 1 and spend["calls"]:
-        cost = dollars(spend["cost_usd"], spend["known_cost_usd"])
-        yield Line(
-            f"Over {len(summary['invocations'])} invocations: {counted(spend['calls'], 'call')}, cost {cost}."
-        )
+    yield from _spend(summary)
     if summary["wall_s"] is not None:
         bottleneck = summary["bottleneck"]
         limit = (

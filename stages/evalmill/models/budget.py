@@ -4,10 +4,12 @@ import asyncio
 from collections.abc import Callable
 from heapq import heappop, heappush
 from itertools import count
+from time import monotonic
 
 from evalmill.models.channel import Halt
 
 _ROUNDING = 1e-9
+_REAL_SHARE = 0.3
 
 
 class Budget:
@@ -15,7 +17,15 @@ class Budget:
         self.cap = cap
         self.spent = 0.0
         self.unrecorded = 0.0
-        """The part of `spent` that no reply shows: lost replies, and replies without usage."""
+        """The part of `spent` that is assumed: for lost requests, and replies without usage."""
+        self.at_risk = 0.0
+        """What the requests now at a provider would count as, if they were lost."""
+        self.before_send: Callable[[], None] = lambda: None
+        self.least_prompts: dict[str, int] = {}
+        """The fewest input tokens that each model has billed in earlier invocations."""
+        self.waited_s = 0.0
+        """For how long any call has been kept waiting."""
+        self._served_at: float | None = None
         self._reserved = 0.0
         self._holders = 0
         self._halt = halt
@@ -51,7 +61,23 @@ class Budget:
         self.spent += cost
         self._serve()
 
+    def bottleneck(self, seconds: float) -> tuple[str, str] | None:
+        if self.waited_s <= _REAL_SHARE * seconds:
+            return None
+        return (
+            f"--max-cost {self.cap:g}",
+            f"Calls waited {min(1, self.waited_s / seconds):.0%} of the time for room in the budget, since each "
+            "reserves the most that it could cost. Raise --max-cost, or lower --max-tokens.",
+        )
+
     def _serve(self) -> None:
+        now = monotonic()
+        if self._served_at is not None:
+            self.waited_s += now - self._served_at
+        self._grant()
+        self._served_at = now if self._waiting else None
+
+    def _grant(self) -> None:
         while self._waiting:
             _, _, turn, ask = self._waiting[0]
             if not turn.done():
@@ -66,10 +92,15 @@ class Budget:
             heappop(self._waiting)
 
     def _run_out(self) -> None:
+        assumed = (
+            f" and ${self.unrecorded:.4g} more is held for requests of unknown cost"
+            if self.unrecorded
+            else ""
+        )
         self._halt(
             "budget",
-            f"${self.spent:.4g} of the ${self.cap:g} budget is spent, and the next call could cost more "
-            "than is left. Raise --max-cost to go on.",
+            f"${max(0, round(self.spent - self.unrecorded, 12)):.4g} of the ${self.cap:g} budget is spent"
+            f"{assumed}, and the next call could cost more than is left. Raise --max-cost to go on.",
         )
 
     def _close(self, error: Callable[[], Exception]) -> None:

@@ -7,10 +7,11 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from evalmill.errors import Rejected, UsageError
+from evalmill.errors import Rejected, Trouble, UsageError
 from evalmill.models.budget import Budget
 from evalmill.models.channel import Channel, Halt
-from evalmill.models.prices import Price
+from evalmill.models.faults import Passing
+from evalmill.models.prices import FREE, Price
 from evalmill.models.replies import read_choice, read_usage, true_finish
 from evalmill.models.spending import Purchase, Spending
 from evalmill.models.tokens import Chat, Habits
@@ -33,6 +34,7 @@ class Model:
         open_channel: Callable[[], Channel],
         budget: Budget | None,
         halt: Halt,
+        discard: Callable[[Role, Usage | None], None],
     ) -> None:
         self.name = transport.name
         self.endpoint = transport.endpoint
@@ -44,6 +46,7 @@ class Model:
         self._open_channel = open_channel
         self._budget = budget
         self._halt = halt
+        self._discard = discard
         self._channel: Channel | None = None
         self._opening = asyncio.Lock()
         self._habits: dict[Role, Habits] = defaultdict(Habits)
@@ -87,19 +90,37 @@ class Model:
 
     async def _attempt(self, chat: Chat) -> Reply:
         transport = self.transport
-        data, chat.headers = await transport.send(chat.body)
-        message, reason = read_choice(data, transport.secrets)
-        price = self._price
-        if "service_tier" in chat.payload:
-            price = self.price_at(data.get("service_tier") or chat.payload["service_tier"])
-        usage = chat.usage = read_usage(data, price)
+        usage = None
+        try:
+            data, chat.headers = await transport.send(chat.body)
+            price = self._price
+            if "service_tier" in chat.payload and isinstance(data, dict):
+                price = self.price_at(data.get("service_tier") or chat.payload["service_tier"])
+            usage = chat.usage = read_usage(data, price)
+            message, reason = read_choice(data, transport.secrets)
+        except (Trouble, asyncio.CancelledError) as error:
+            self._note_failure(chat.role, usage, error)
+            raise
         if chat.marks or chat.habits.replies < 16:  # else no quota has been seen that needs it
             chat.habits.learn(chat.guess, usage)
         return Reply(message, true_finish(message, reason, usage, chat.cap), usage)
 
+    def _note_failure(self, role: Role, usage: Usage | None, error: BaseException) -> None:
+        is_lost = error.maybe_billed if isinstance(error, Passing) else not isinstance(error, Trouble)
+        if usage and usage.input_tokens is not None:
+            self._discard(role, usage)
+        elif is_lost and self._price is not FREE:
+            self._discard(role, None)
+
     def _spending_at(self, budget: Budget, tier: str | None) -> Spending | None:
         if tier not in self._spending and (price := self.price_at(tier)) and any(price.dearest(1 << 31)):
-            self._spending[tier] = Spending(budget, price, self.transport.row.get("max_output_tokens"))
+            self._spending[tier] = Spending(
+                budget,
+                price,
+                self.transport.row.get("max_output_tokens"),
+                least_prompt=budget.least_prompts.get(self.name),
+                discard=self._discard,
+            )
         return self._spending.get(tier)
 
     async def _open(self) -> Channel:

@@ -4,8 +4,11 @@ import math
 import re
 from typing import Any, NamedTuple, Self
 
+from msgspec.structs import replace
+
 from evalmill.errors import UsageError
 from evalmill.models.catalog import Row
+from evalmill.records import Usage
 
 BATCH_SHARE = 0.5
 """Of the ordinary price, at both providers that take batches."""
@@ -46,6 +49,13 @@ class Price:
             + max(0, tokens_out - reasoning) * rates.output
             + reasoning * rates.reasoning
         )
+
+    def applied(self, usage: Usage) -> Usage:
+        """With its cost, if its tokens are known."""
+        if usage.input_tokens is None or usage.output_tokens is None:
+            return usage
+        parts = (usage.cached_tokens or 0, usage.cache_write_tokens or 0, usage.reasoning_tokens or 0)
+        return replace(usage, cost_usd=self.cost(usage.input_tokens, usage.output_tokens, *parts))
 
     def dearest(self, input_tokens: int) -> tuple[float, float]:
         """The most that an input token and an output token can cost, in a prompt of up to this length."""

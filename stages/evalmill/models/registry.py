@@ -18,7 +18,7 @@ from evalmill.models.providers import STAND_IN, provider_named, qualify
 from evalmill.models.tokens import CEILING
 from evalmill.models.translated import Translated
 from evalmill.models.transport import Transport
-from evalmill.records import Role
+from evalmill.records import Role, Usage
 from evalmill.settings.limits import LimitSettings
 from evalmill_pipeline.pacing import Pacer
 from evalmill_pipeline.quotas import Ceiling
@@ -33,6 +33,8 @@ class Models:
         self._clock = clock
         self.switch = Halt()
         self.budget = Budget(settings.max_cost, self.switch) if settings.max_cost else None
+        self.on_discard: Callable[[str, Role, Usage | None], None] = lambda *_: None
+        """Hears of each request that gave no answer and may be billed, with its usage if that is known."""
         self._prices = {name: Price.parse(name, given) for name, given in settings.prices.items()}
         self._models: dict[str, Model] = {}
         self._channels: dict[str, Channel] = {}
@@ -57,12 +59,19 @@ class Models:
         full_name = qualify(name)
         if full_name not in self._models:
             transport = self._transport(full_name)
-            prices = cache(partial(self._price, transport))
+            prices = cache(partial(self._price, transport.name, transport.row))
             # The stand-in serves from this process, so each of its calls takes two sockets.
             channel = partial(
                 self.channel, full_name, sockets_per_call=2 if transport.prefix == STAND_IN else 1
             )
-            self._models[full_name] = Model(transport, prices, channel, self.budget, self.switch)
+            self._models[full_name] = Model(
+                transport,
+                prices,
+                channel,
+                self.budget,
+                self.switch,
+                lambda role, usage: self.on_discard(full_name, role, usage),
+            )
         return self._models.setdefault(name, self._models[full_name])
 
     def channel(self, name: str, *, concurrency: int | None = None, sockets_per_call: int = 1) -> Channel:
@@ -82,15 +91,16 @@ class Models:
                 channel.pacer.limit_sockets(max(1, share // channel.sockets_per_call))
         return self._channels[name]
 
-    def count_spent(self, usd: float) -> None:
-        """Add what earlier invocations spent to what --max-cost counts."""
+    def count_spent(self, usd: float, unrecorded_usd: float = 0.0) -> None:
+        """Add what earlier invocations spent, and are assumed to have spent, to what --max-cost counts."""
         if self.budget:
-            self.budget.spent += usd
+            self.budget.spent += usd + unrecorded_usd
+            self.budget.unrecorded += unrecorded_usd
 
-    @property
-    def unrecorded_usd(self) -> float:
-        """What --max-cost counts as spent in this invocation although no reply shows it."""
-        return self.budget.unrecorded if self.budget else 0.0
+    def price_of(self, name: str) -> Price | None:
+        """Of any model, whether or not this invocation could call it."""
+        prefix, _, bare_name = name.partition("/")
+        return self._price(name, catalog.describe(prefix, bare_name), None)
 
     def halt(self, kind: str, message: str) -> None:
         """Calls that wait and new calls raise Halted; calls in flight land. The first cause stands."""
@@ -106,7 +116,10 @@ class Models:
 
     def bottleneck(self) -> tuple[str, str] | None:
         """The limit that held calls back for much of the run, and what would lift it."""
-        return name_bottleneck(self._channels.values(), (self._ended or self._clock()) - self._began)
+        seconds = (self._ended or self._clock()) - self._began
+        # Calls that wait for a quota hold reservations meanwhile, so the quota is asked first.
+        quota = name_bottleneck(self._channels.values(), seconds)
+        return quota or (self.budget.bottleneck(seconds) if self.budget else None)
 
     def _transport(self, name: str) -> Transport:
         prefix, _, bare_name = name.partition("/")
@@ -115,6 +128,7 @@ class Models:
         is_direct = provider_named(prefix).direct and not (prefix == "openai" and needs_responses_api)
         return (Direct if is_direct else Translated)(name, row, self.http)
 
-    def _price(self, transport: Transport, tier: str | None) -> Price | None:
-        given = self._prices.get(transport.name) or self._prices.get(transport.bare_name)
-        return given or (FREE if transport.prefix == STAND_IN else Price.listed(transport.row, tier))
+    def _price(self, name: str, row: catalog.Row, tier: str | None) -> Price | None:
+        prefix, _, bare_name = name.partition("/")
+        given = self._prices.get(name) or self._prices.get(bare_name)
+        return given or (FREE if prefix == STAND_IN else Price.listed(row, tier))

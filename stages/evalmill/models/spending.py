@@ -1,12 +1,15 @@
 """One model's calls under a budget: the most each can cost, and what it turned out to cost."""
 
+import asyncio
+import math
 from collections.abc import Awaitable, Callable
 
+from evalmill.errors import Trouble
 from evalmill.models.budget import Budget
 from evalmill.models.faults import Passing
 from evalmill.models.prices import Price
 from evalmill.models.tokens import Chat
-from evalmill.records import Reply
+from evalmill.records import Reply, Role, Usage
 
 _HIDDEN_TOKENS = 64
 _HIDDEN_TOOL_TOKENS = 1024
@@ -23,16 +26,40 @@ class Spending:
     """
 
     def __init__(
-        self, budget: Budget, price: Price, longest_possible: int | None, share: int = _SHARE
+        self,
+        budget: Budget,
+        price: Price,
+        longest_possible: int | None,
+        *,
+        share: int = _SHARE,
+        least_prompt: int | None = None,
+        discard: Callable[[Role, Usage], None] | None = None,
     ) -> None:
         self.share = share
-        self.records_cut_replies = False
-        """Whether the run's spend shows a reply that our cap cut off, as it does for batches."""
+        self.discard = discard
+        """Hears of each reply that our cap cuts off. Without it, calls go in batches, which keep their own record."""
         self.budget = budget
         self.price = price
         self.longest_possible = longest_possible
-        self.longest = self.replies = self.hidden = 0
+        self.longest = self.replies = 0
         self.dearest = 0.0
+        self.first_call = asyncio.Lock() if discard and price.dearest(1 << 31)[0] else None
+        """Calls take turns until a reply shows how many tokens a gateway adds to each prompt."""
+        self._surely_added = 0
+        self._likely_added = least_prompt or math.inf
+
+    @property
+    def added(self) -> float:
+        """Input tokens to allow for, beyond those of the request."""
+        return max(self._surely_added, 0 if self._likely_added == math.inf else self._likely_added)
+
+    def learn(self, usage: Usage, most_in: int, likely_in: float) -> None:
+        self.first_call = None
+        self.dearest = max(self.dearest, usage.cost_usd or 0)
+        if usage.input_tokens is not None:
+            self._surely_added = max(self._surely_added, usage.input_tokens - most_in)
+            # The slack in a long prompt's bound would hide what a short one will be billed for.
+            self._likely_added = min(self._likely_added, usage.input_tokens - likely_in - _HIDDEN_TOKENS)
 
     def reply_cap(self, affordable: float, is_last: bool, must_exceed: int) -> int | None:
         """Tokens to allow a reply, out of those that the free budget pays for; None if they are too few."""
@@ -56,6 +83,7 @@ class Purchase:
         self.held: float | None = None
         self._our_cap: int | None = None
         self._cut_at = 0
+        self._turn: asyncio.Lock | None = None
 
     async def make(
         self,
@@ -63,13 +91,11 @@ class Purchase:
         attempt: Callable[[Chat], Awaitable[Reply]],
     ) -> Reply:
         async def metered(chat: Chat) -> Reply:
+            chat.usage = None
             try:
-                return await attempt(chat)
-            except Passing as failure:
-                if failure.maybe_billed:
-                    self._settle(
-                        self._spending.dearest if failure.kind != "timeout" else None, recorded=False
-                    )
+                return await (self._at_risk(attempt) if self._spending.discard else attempt(chat))
+            except Trouble as trouble:
+                self._failed(trouble)
                 raise
 
         self._chat.prepare = self._reserve
@@ -82,9 +108,39 @@ class Purchase:
             self._chat.prepare = None
             self._settle(0, recorded=False)
 
+    async def _at_risk(self, attempt: Callable[[Chat], Awaitable[Reply]]) -> Reply:
+        """If the process is killed or leaves meanwhile, the call counts like a reply lost with its connection."""
+        budget, held = self._spending.budget, self.held or 0
+        risk = min(held, self._spending.dearest or held)
+        budget.at_risk += risk
+        try:
+            budget.before_send()
+            return await attempt(self._chat)
+        except asyncio.CancelledError:
+            self._settle(risk, recorded=False)
+            raise
+        finally:
+            budget.at_risk -= risk
+
+    def _failed(self, trouble: Trouble) -> None:
+        usage = self._chat.usage
+        if usage and usage.cost_usd is not None:
+            self._spending.learn(usage, self._tokens_in, self._chat.guess)
+            self._settle(usage.cost_usd, recorded=True)
+        elif isinstance(trouble, Passing) and trouble.maybe_billed:
+            self._settle(None if trouble.kind == "timeout" else self._spending.dearest, recorded=False)
+        elif self._turn:  # Another call may go first while this one backs off.
+            self._settle(0, recorded=False)
+
     async def _reserve(self) -> None:
         if self.held is not None:
             return
+        if turn := self._spending.first_call:
+            await turn.acquire()
+            if self._spending.first_call:
+                self._turn = turn
+            else:
+                turn.release()
         chat = self._chat
         self.held = await self._spending.budget.reserve(chat.rank, self._ask)
         if not self._asked and chat.cap != self._our_cap:
@@ -93,7 +149,7 @@ class Purchase:
 
     def _ask(self, free: float, is_last: bool) -> float | None:
         spending = self._spending
-        tokens_in = self._tokens_in + spending.hidden
+        tokens_in = self._tokens_in + math.ceil(spending.added)
         per_input, per_output = spending.price.dearest(tokens_in)
         for_input = tokens_in * per_input
         if for_input > free:
@@ -114,15 +170,18 @@ class Purchase:
         self._cut_at = cap if cap and is_cut else 0
         spending.replies += 1
         spending.longest = max(spending.longest, tokens_out or 0, self._cut_at)
-        spending.hidden = max(spending.hidden, (usage.input_tokens or 0) - self._tokens_in)
-        spending.dearest = max(spending.dearest, usage.cost_usd or 0)
-        is_shown = spending.records_cut_replies or not is_cut
-        self._settle(usage.cost_usd, recorded=usage.cost_usd is not None and is_shown)
+        spending.learn(usage, self._tokens_in, self._chat.guess)
+        if is_cut and spending.discard:
+            spending.discard(self._chat.role, usage)
+        self._settle(usage.cost_usd, recorded=usage.cost_usd is not None)
         return not is_cut
 
     def _settle(self, cost: float | None, *, recorded: bool) -> None:
         """A cost of None is unknown, so the whole reservation is taken as spent."""
         held, self.held = self.held, None
+        if self._turn:
+            self._turn.release()
+            self._turn = None
         if held is not None:
             cost = held if cost is None else cost if recorded else min(cost, held)
             self._spending.budget.unrecorded += 0 if recorded else cost

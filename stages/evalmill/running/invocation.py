@@ -13,6 +13,7 @@ from evalmill.aggregate.run import Run
 from evalmill.aggregate.sequential import Decider
 from evalmill.aggregate.summary import summarize
 from evalmill.redaction import redact_json, register_environment
+from evalmill.running.accounts import Accounts
 from evalmill.running.interrupts import Interrupts
 from evalmill.running.provenance import next_manifest
 from evalmill.running.reuse import Reuse, describe_reuse, find_reuse
@@ -63,11 +64,14 @@ async def invoke(order: Order, interrupts: Interrupts) -> Run:
             if previous and reuse.kept < reuse.total:
                 work.verify(agents_have_work=reuse.unanswered > 0)
                 crew = crew or await _workers(work, stack)
+            accounts = Accounts(work, folder)
+            if previous and not settings.fresh:
+                accounts.review(previous, has_work=reuse.kept < reuse.total)
             if reuse.survey:
                 say(describe_reuse(reuse.as_data()))
             manifest = _begin(work, folder, previous, reuse)
             await work.callbacks.run_started(folder.path)
-            await Supervisor(work, folder, manifest, reuse, interrupts, decider, crew).run()
+            await Supervisor(work, folder, manifest, reuse, accounts, interrupts, decider, crew).run()
             run = Run(folder.path, as_shard(summarize(folder.path, settings, settings.by), settings))
             await work.callbacks.run_ended(run)
             with suppress(OSError):  # A full disk has been reported, and the summary is still printed.

@@ -15,6 +15,7 @@ from evalmill.errors import Halted
 from evalmill.jsonio import fingerprint
 from evalmill.records import Job, Result, Status
 from evalmill.redaction import redact
+from evalmill.running.accounts import Accounts
 from evalmill.running.bottleneck import find_bottleneck
 from evalmill.running.flow import Flow, alongside
 from evalmill.running.interrupts import GRACE_S, Interrupts
@@ -23,7 +24,6 @@ from evalmill.running.provenance import now
 from evalmill.running.reuse import Reuse
 from evalmill.running.work import Work
 from evalmill.setup.jobs import make_job
-from evalmill.store.checkpoint import Checkpoint
 from evalmill.store.folder import RunFolder
 from evalmill.store.manifest import Manifest, write_manifest
 from evalmill.store.writer import Writer
@@ -34,6 +34,7 @@ if TYPE_CHECKING:
     from evalmill.scale.crew import Crew
 
 _LOOK_EVERY_S = 0.02
+_STOPS_BY_CHOICE = ("budget", "decided", "interrupted")
 
 
 class Supervisor:
@@ -43,6 +44,7 @@ class Supervisor:
         folder: RunFolder,
         manifest: Manifest,
         reuse: Reuse,
+        accounts: Accounts,
         interrupts: Interrupts,
         decider: Decider | None,
         crew: "Crew | None" = None,
@@ -56,13 +58,8 @@ class Supervisor:
         self._models = work.models
         self._writer = Writer(folder, manifest)
         self._tally = Tally(reuse.total, reuse.counts(), manifest.spend)
-        checkpoint = Checkpoint(folder.memory, manifest.spend)
-        if any(earlier.finished_at is None for earlier in manifest.invocations[-2:-1]):
-            checkpoint.recount_spend()
-        self._unrecorded_before = manifest.unrecorded_usd
-        self._models.count_spent(
-            manifest.unrecorded_usd + sum(role.priced_usd for role in manifest.spend.values())
-        )
+        self._accounts = accounts
+        checkpoint = accounts.open(manifest)
         session = Session(work.models, checkpoint)
         if work.settings.batch or any(folder.batches.glob("*.json")):
             from evalmill.running.batching import open_batches
@@ -124,7 +121,7 @@ class Supervisor:
     async def _watch_for_stop(self) -> None:
         signals = self._interrupts.signals
         while not (signals or self._halted()):
-            self._note_unrecorded()
+            self._accounts.update()
             await anyio.sleep(_LOOK_EVERY_S)
         self._flow.pipeline.drain()
         while not signals:  # Whatever else stops a run, the calls in flight are paid for and may all land.
@@ -144,16 +141,13 @@ class Supervisor:
             )
         return self._models.halted
 
-    def _note_unrecorded(self) -> None:
-        self._manifest.unrecorded_usd = self._unrecorded_before + self._models.unrecorded_usd
-
     def _calls(self) -> int:
         return sum(role.calls for role in self._manifest.spend.values())
 
     def _conclude(self, wall_s: float, cpu_s: float, calls: int) -> None:
         manifest, tally, halted = self._manifest, self._tally, self._halted()
         stages = self._flow.pipeline.stats()
-        self._note_unrecorded()
+        self._accounts.close()
         manifest.finished = (
             tally.done == tally.total and not tally.counts["error"] and not self._writer.disk_error
         )
@@ -166,12 +160,12 @@ class Supervisor:
             | {name: round(getattr(stage, name), 3) for name in ("busy_s", "starved_s", "blocked_s")}
             for stage in stages
         ]
-        this.bottleneck = find_bottleneck(self._models, stages, wall_s, cpu_s)
-        if self._batches and calls and self._work.settings.batch:
-            this.bottleneck = {
-                "name": "batches",
-                "advice": "Leave out --batch for quicker replies at the full price.",
-            }
+        is_broken = (halted and halted.kind not in _STOPS_BY_CHOICE) or 2 * tally.counts["error"] > stages[
+            -1
+        ].done
+        if not is_broken:
+            is_batched = bool(self._batches and calls and self._work.settings.batch)
+            this.bottleneck = find_bottleneck(self._models, stages, wall_s, cpu_s, is_batched=is_batched)
         if halted and not manifest.finished:
             this.stopped = {"kind": halted.kind, "message": redact(halted.message)}
             logger().warning("stopped", **this.stopped)

@@ -1,8 +1,11 @@
 """The replies and answers that have been paid for."""
 
+import os
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import msgspec
+from msgspec.structs import replace
 
 from evalmill.jsonio import encode
 from evalmill.records import Job, Record, Reply, Role, Trace, Usage
@@ -26,14 +29,28 @@ class Step(Record, frozen=True):
     work_s: float
 
 
+class Discard(Record, frozen=True):
+    """A request that gave no answer, kept only so that it is counted."""
+
+    role: Role
+    model: str
+    usage: Usage | None = None
+    """None if it was lost."""
+
+
 class Entry(Record, frozen=True):
     """One value in the checkpoint. Exactly one field is set."""
 
     reply: PaidReply | None = None
     answer: Trace | None = None
     step: Step | None = None
+    discard: Discard | None = None
 
 
+Pricer = Callable[[str, Usage, bool], Usage]
+"""Given a model, usage with no cost and whether it was a batch's, adds the cost if a price is known."""
+
+_NO_OWNER = 0
 _decode = msgspec.json.Decoder(Entry).decode
 
 
@@ -43,8 +60,9 @@ def deserves_more_time(error_kind: str, latency_s: float | None, timeout_s: floa
 
 
 class Checkpoint:
-    def __init__(self, memory: Memory, spend: dict[str, Spend]) -> None:
+    def __init__(self, memory: Memory, spend: dict[str, Spend], pricer: Pricer | None = None) -> None:
         self.memory = memory
+        self._pricer = pricer
         self.spend = spend
 
     def reply(self, job: Job, key: int) -> PaidReply | None:
@@ -59,7 +77,7 @@ class Checkpoint:
     def entry(self, job: Job, key: int) -> Entry | None:
         value = self.memory.get(job.row_key, key)
         # Masked text is never graded or sent on: if its secret is gone, the work is done again.
-        return _decode(whole) if value and (whole := reveal(value)) else None
+        return self._read(whole) if value and (whole := reveal(value)) else None
 
     def keep_step(self, job: Job, key: int, step: Step) -> None:
         self.keep(job, key, Entry(step=step))
@@ -70,12 +88,25 @@ class Checkpoint:
     def keep_answer(self, job: Job, trace: Trace) -> None:
         self.keep(job, job.answer_key, Entry(answer=trace))
 
-    def recount_spend(self) -> None:
-        """After a kill, the manifest's count is behind the journal."""
+    def keep_discard(self, model: str, role: Role, usage: Usage | None) -> None:
+        self.keep_for(_NO_OWNER, int.from_bytes(os.urandom(7)), Entry(discard=Discard(role, model, usage)))
+
+    def recount_spend(self, seen: Callable[[Role, str, Usage], None] = lambda *_: None) -> None:
+        """After a kill, the manifest's count is behind the journal. `seen` hears of each call that we made."""
         self.spend.clear()
+        for entry in self._entries():
+            self._count(entry)
+            if paid := entry.reply:
+                seen(paid.role, paid.model, paid.reply.usage)
+            elif (discard := entry.discard) and discard.usage:
+                seen(discard.role, discard.model, discard.usage)
+
+    def _entries(self) -> Iterator[Entry]:
         for part in self.memory.scan(["value"]):
-            for value in part["value"].to_pylist():
-                self._count(_decode(value))
+            yield from map(self._read, part["value"].to_pylist())
+
+    def _read(self, value: bytes) -> Entry:
+        return _priced(_decode(value), self._pricer) if self._pricer else _decode(value)
 
     def keep(self, job: Job, key: int, entry: Entry) -> None:
         self.keep_for(job.row_key, key, entry)
@@ -86,11 +117,34 @@ class Checkpoint:
 
     def _count(self, entry: Entry) -> None:
         if entry.reply:
-            self._add(entry.reply.role, entry.reply.reply.usage)
+            self._spend_of(entry.reply.role).add(entry.reply.reply.usage)
         elif entry.answer:
             for call in entry.answer.calls:
                 if call.reported:
-                    self._add(call.role, call.usage)
+                    self._spend_of(call.role).add(call.usage)
+        elif discard := entry.discard:
+            if discard.usage:
+                self._spend_of(discard.role).add(discard.usage)
+            else:
+                self._spend_of(discard.role).lost_requests += 1
 
-    def _add(self, role: Role, usage: Usage) -> None:
-        (self.spend.get(role) or self.spend.setdefault(role, Spend())).add(usage)
+    def _spend_of(self, role: Role) -> Spend:
+        return self.spend.get(role) or self.spend.setdefault(role, Spend())
+
+
+def _priced(entry: Entry, pricer: Pricer) -> Entry:
+    """With a cost for calls that were made before their price was known. Only a batch's reply has no latency."""
+    if (paid := entry.reply) and paid.reply.usage.cost_usd is None:
+        usage = pricer(paid.model, paid.reply.usage, not paid.reply.latency_s)
+        return Entry(reply=replace(paid, reply=replace(paid.reply, usage=usage)))
+    if (discard := entry.discard) and discard.usage and discard.usage.cost_usd is None:
+        return Entry(discard=replace(discard, usage=pricer(discard.model, discard.usage, False)))
+    if (answer := entry.answer) and any(call.usage.cost_usd is None for call in answer.calls):
+        calls = [
+            replace(call, usage=pricer(call.model, call.usage, not (call.reported or call.latency_s)))
+            if call.model and call.usage.cost_usd is None
+            else call
+            for call in answer.calls
+        ]
+        return Entry(answer=replace(answer, calls=calls))
+    return entry

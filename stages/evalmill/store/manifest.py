@@ -36,6 +36,8 @@ class Spend(msgspec.Struct):
     input_tokens: int = 0
     output_tokens: int = 0
     priced_usd: float = 0.0
+    lost_requests: int = 0
+    """Beyond `calls`: those that may have been billed though no usage came back, as after a timeout."""
 
     def add(self, usage: Usage) -> None:
         self.calls += 1

@@ -175,6 +175,7 @@ class Batch:
             self._failures.append((call, unread))
             return
         usage, spare = read_usage(data, self._price), spare_key(submission, slip)
+        call.usage = usage
         try:
             message, reason = read_choice(data, self._api.transport.secrets)
         except Trouble as trouble:
@@ -185,7 +186,7 @@ class Batch:
         reply = Reply(message, true_finish(message, reason, usage, slip.cap), usage)
         is_answer = not (slip.is_our_cap and is_cut_by(slip.cap, reply))
         keep(slip.owner, slip.key if is_answer else spare, slip.role, submission.model, reply)
-        self._hand_out(call, reply, slip.most_usd if usage.cost_usd is None else usage.cost_usd)
+        self._hand_out(call, reply, slip.most_usd)
 
     def _refused(self, refusal: Trouble) -> None:
         """None of it was run. Its lane decides what becomes of a batch that was only too large."""
@@ -207,9 +208,10 @@ class Batch:
             self._hand_out(call, outcome, call.slip.most_usd if self.is_on_record else 0)
         self._calls, self._failures = {}, []
 
-    def _hand_out(self, call: Call, outcome: Reply | Trouble, cost: float) -> None:
+    def _hand_out(self, call: Call, outcome: Reply | Trouble, cost_if_unknown: float) -> None:
         if call.holds_budget and self._office.budget:
-            self._office.budget.settle(call.slip.most_usd, cost)
+            cost = call.usage.cost_usd if call.usage else None
+            self._office.budget.settle(call.slip.most_usd, cost_if_unknown if cost is None else cost)
             call.holds_budget = False
         if not call.outcome.done():
             call.outcome.set_result(outcome)

@@ -154,7 +154,10 @@ class Batches:
             call = Call(Slip(owner, key, chat.role, most_usd, chat.cap, chat.cap != asked, line.hints), line)
             self._lane(terms, line.features).add(call, len(line.body))
             del line
-            return await self._outcome(call)
+            try:
+                return await self._outcome(call)
+            finally:
+                chat.usage = call.usage
 
         reply = await (purchase.make(self._run, attempt) if purchase else self._run(attempt, chat))
         return replace(reply, attempts=chat.attempts)
@@ -214,9 +217,7 @@ class Batches:
         if not (office.budget and price and any(price.dearest(1 << 31))):
             return Terms(api, price, None)
         longest = transport.row.get("max_output_tokens")
-        spending = Spending(office.budget, price, longest, self._share)
-        spending.records_cut_replies = True
-        return Terms(api, price, spending)
+        return Terms(api, price, Spending(office.budget, price, longest, share=self._share))
 
     def _lane(self, terms: Terms, features: str) -> Lane:
         name = (terms.api.transport.name, features)

@@ -12,7 +12,7 @@ from evalmill.models.batch.ledger import Keeper, Ledger, Slip, Submission
 from evalmill.models.budget import Budget
 from evalmill.models.channel import Halt
 from evalmill.models.faults import Passing
-from evalmill.records import Reply
+from evalmill.records import Reply, Usage
 
 _FIRST_POLL_S, _LONGEST_POLL_S = 0.2, 60.0
 
@@ -48,6 +48,8 @@ class Call:
     """Until it is sent."""
     holds_budget: bool = False
     """No task answers for its reservation, so its batch does."""
+    usage: Usage | None = None
+    """What its result reported, even if that was no answer."""
     outcome: asyncio.Future[Reply | Trouble] = field(default_factory=asyncio.Future)
 
 

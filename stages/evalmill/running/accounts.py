@@ -1,0 +1,101 @@
+"""Carries what a run has cost from one invocation to the next, and holds --max-cost to it."""
+
+import os
+from contextlib import suppress
+from functools import cache
+
+from evalmill.errors import UsageError
+from evalmill.models.prices import BATCH_SHARE, Price
+from evalmill.records import Role, Usage
+from evalmill.running.work import Work
+from evalmill.store.checkpoint import Checkpoint
+from evalmill.store.folder import RunFolder
+from evalmill.store.manifest import Manifest, Spend
+
+_AT_RISK = "at-risk"
+"""Under --max-cost, what `unrecorded_usd` would be if the process were killed now."""
+
+
+class Accounts:
+    def __init__(self, work: Work, folder: RunFolder) -> None:
+        self._models, self._budget = work.models, work.models.budget
+        self._folder = folder
+        self._pricer = self._priced if work.settings.prices or self._budget else None
+        self._price_of = cache(self._find_price)
+        self._unpriced: dict[str, str] = {}
+        """For each role, a model whose stored replies have tokens and no price."""
+        self._path = folder.checkpoint / _AT_RISK
+        self._file: int | None = None
+        self._written = b""
+
+    def review(self, previous: Manifest, *, has_work: bool) -> None:
+        """Bring the earlier invocations' count up to date, in memory. Raises UsageError if a cap cannot hold."""
+        was_killed = any(last.finished_at is None for last in previous.invocations[-1:])
+        if was_killed:
+            with suppress(OSError, ValueError):
+                previous.unrecorded_usd = max(previous.unrecorded_usd, float(self._path.read_bytes()))
+        may_price = self._pricer and any(spend.unpriced_calls for spend in previous.spend.values())
+        if was_killed or may_price or (self._budget and has_work):
+            self._recount(previous.spend, was_killed)
+        for role, model in self._unpriced.items():
+            if self._budget and has_work and previous.spend[role].unpriced_calls:
+                raise UsageError(
+                    f"--max-cost covers this run's earlier calls too, and {model} has no known price. "
+                    f"Give it in USD per million tokens: --price {model}=INPUT,OUTPUT. Or use another --out."
+                )
+
+    def _recount(self, spend: dict[str, Spend], was_killed: bool) -> None:
+        found = Checkpoint(self._folder.memory, {}, self._pricer)
+        found.recount_spend(self._see)
+        for role, new in found.spend.items():
+            old = spend.setdefault(role, new)
+            # A damaged checkpoint holds less than was paid for, and a price given once need not be given again.
+            if new.calls >= old.calls and (was_killed or new.unpriced_calls < old.unpriced_calls):
+                spend[role] = new
+
+    def _see(self, role: Role, model: str, usage: Usage) -> None:
+        if self._budget and (tokens := usage.input_tokens) is not None:
+            least = self._budget.least_prompts
+            least[model] = min(tokens, least.get(model, tokens))
+            if usage.cost_usd is None:
+                self._unpriced[role] = model
+
+    def _find_price(self, model: str, is_batch: bool) -> Price | None:
+        price = self._models.price_of(model)
+        return price.times(BATCH_SHARE) if price and is_batch else price
+
+    def _priced(self, model: str, usage: Usage, is_batch: bool) -> Usage:
+        price = self._price_of(model, is_batch)
+        return price.applied(usage) if price else usage
+
+    def open(self, manifest: Manifest) -> Checkpoint:
+        """The checkpoint, into which all that is paid for from now on is counted."""
+        self._manifest = manifest
+        checkpoint = Checkpoint(self._folder.memory, manifest.spend, self._pricer)
+        self._models.on_discard = checkpoint.keep_discard
+        known = sum(spend.priced_usd for spend in manifest.spend.values())
+        self._models.count_spent(known, manifest.unrecorded_usd)
+        if self._budget:
+            self._budget.before_send = self.update
+        return checkpoint
+
+    def update(self) -> None:
+        if not (budget := self._budget):
+            return
+        self._manifest.unrecorded_usd = budget.unrecorded
+        figure = b"%32.12f" % (budget.unrecorded + budget.at_risk)  # Of one width, so one write replaces it.
+        if figure != self._written:
+            with suppress(OSError):  # A full disk is noticed by the journal.
+                if self._file is None:
+                    self._file = os.open(self._path, os.O_WRONLY | os.O_CREAT, 0o666)
+                os.lseek(self._file, 0, os.SEEK_SET)
+                os.write(self._file, figure)
+                self._written = figure
+
+    def close(self) -> None:
+        self.update()
+        if self._file is not None:
+            os.close(self._file)
+            self._file = None
+        with suppress(OSError):
+            self._path.unlink()
