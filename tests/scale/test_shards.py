@@ -143,6 +143,7 @@ def test_an_empty_shard_is_complete_and_says_that_it_is_a_shard(provider, evalmi
     assert json.loads(runs[0].stdout)["shard"] == "1/2"
     assert "shard 2/2" in runs[1].stdout + runs[1].stderr
     assert sorted(len(rows(n)) for n in "12") == [0, 1]
+    assert [evalmill("report", n).returncode for n in "12"] == [0, 0]
     assert merge(["1", "2"], "merged").exit_code == 0
 
 

@@ -23,8 +23,10 @@ def _summarize(folder: Path, gates: GateSettings | None, by: Sequence[str]) -> d
     manifest = read_manifest(folder)
     gates = gates or stored_gates(manifest)
     variants = _variants(folder, manifest)
-    complete = bool(variants) and all(
-        0 < each["total"] == each["passed"] + each["failed"] for each in variants
+    shard = manifest.settings.get("shard")
+    has_tasks = any(each["total"] for each in variants)  # Only a shard can rightly have none.
+    complete = bool(has_tasks or shard) and all(
+        each["total"] == each["passed"] + each["failed"] for each in variants
     )
     decision = manifest.decision if any(each["pending"] for each in variants) else None
     if decision:
@@ -37,10 +39,11 @@ def _summarize(folder: Path, gates: GateSettings | None, by: Sequence[str]) -> d
     _rank(variants)
     if not decision:
         _test_against_best(folder, variants)
-    checked = check_gates(folder, variants, gates, complete=complete, decision=decision)
+    checked = check_gates(folder, variants, gates, complete=complete, decision=decision) if has_tasks else []
     decided = bool(decision and (checked or decision["best"]))
     return {
         "run": str(folder),
+        **({"shard": shard} if shard else {}),
         "complete": complete,
         "exit_code": exit_code(checked, settled=complete or decided),
         "stopped_early": bool(decision),

@@ -48,6 +48,7 @@ def _verdict(summary: Data) -> Line:
     variants = summary["variants"]
     total, errors, pending = (sum(each[key] for each in variants) for key in ("total", "errors", "pending"))
     coverage = f"{total - errors - pending:,}/{total:,} scored"
+    coverage += f" in shard {summary['shard']}" if "shard" in summary else ""
     if summary["complete"] and summary.get("callback_errors"):
         return Line(f"Complete: {coverage}, but a callback failed.", "warning")
     if summary["exit_code"] == 3:

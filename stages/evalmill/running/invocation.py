@@ -19,7 +19,7 @@ from evalmill.running.provenance import next_manifest
 from evalmill.running.reuse import Reuse, describe_reuse, find_reuse
 from evalmill.running.supervisor import Supervisor
 from evalmill.running.work import Order, Work
-from evalmill.scale.shards import ShardSpool, as_shard, refuse_other_shard
+from evalmill.scale.shards import ShardSpool, refuse_other_shard
 from evalmill.store.folder import LOG, RunFolder
 from evalmill.store.manifest import SUMMARY, Manifest, write_json, write_manifest
 from evalmill.store.spool import Spool, forget_other_tasks
@@ -72,7 +72,7 @@ async def invoke(order: Order, interrupts: Interrupts) -> Run:
             manifest = _begin(work, folder, previous, reuse)
             await work.callbacks.run_started(folder.path)
             await Supervisor(work, folder, manifest, reuse, accounts, interrupts, decider, crew).run()
-            run = Run(folder.path, as_shard(summarize(folder.path, settings, settings.by), settings))
+            run = Run(folder.path, summarize(folder.path, settings, settings.by))
             await work.callbacks.run_ended(run)
             with suppress(OSError):  # A full disk has been reported, and the summary is still printed.
                 write_json(folder.path / SUMMARY, run.summary)

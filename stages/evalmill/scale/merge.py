@@ -53,7 +53,7 @@ def merge(runs: Sequence[str | os.PathLike[str]], out: str | os.PathLike[str], *
     _refuse_used(target, pieces)
     for piece in pieces:
         with _at_rest(piece):
-            _refuse_damaged(piece)
+            _refuse_unsettled(piece)
     with closing(Spool()) as tasks:
         for task in pieces[0].tasks():
             tasks.add(task)
@@ -90,12 +90,16 @@ def _at_rest(piece: Piece) -> Iterator[None]:
         yield
 
 
-def _refuse_damaged(piece: Piece) -> None:
+def _refuse_unsettled(piece: Piece) -> None:
     """A journal entry that a kill cut short is no damage: it is only work to do again."""
     for table in piece.folder.tables:
         table.verify()
         for path in table.damaged:
             raise UsageError(f"{path} is damaged. Mend it with: evalmill resume {piece}")
+    if any(piece.folder.batches.glob("*.json")):
+        raise UsageError(
+            f"{piece} has batches open at its provider. Collect them with: evalmill resume {piece}"
+        )
 
 
 @contextmanager

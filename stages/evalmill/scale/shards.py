@@ -2,7 +2,7 @@
 
 import re
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from xxhash import xxh3_64_intdigest
 
@@ -71,12 +71,3 @@ def refuse_other_shard(settings: Settings, folder: Path, previous: Manifest | No
             f"{folder} holds {f'shard {held}' if held else 'a whole run'}, not shard {wanted}. "
             "Give each shard an --out of its own."
         )
-
-
-def as_shard(summary: dict[str, Any], settings: Settings) -> dict[str, Any]:
-    """A shard's summary says that it is one. With no task, it has nothing left to do and nothing to gate."""
-    if settings.shard is None:
-        return summary
-    is_empty = not any(variant["total"] for variant in summary["variants"])
-    settled = {"complete": True, "exit_code": 0, "gates": []} if is_empty else {}
-    return summary | settled | {"shard": str(Shard.parse(settings.shard))}
