@@ -18,8 +18,13 @@ from evalmill.standin.options import Options
 _PATH = re.compile(r"/(messages/batches|batches|files)(?:/([\w-]+))?(/\w+)?$")
 _ANTHROPIC_ID = re.compile(r"[\w-]{1,64}", re.ASCII)
 _ANTHROPIC_ERRORS = {
-    400: "invalid_request_error", 401: "authentication_error", 402: "billing_error",
-    403: "permission_error", 404: "not_found_error", 429: "rate_limit_error", 529: "overloaded_error",
+    400: "invalid_request_error",
+    401: "authentication_error",
+    402: "billing_error",
+    403: "permission_error",
+    404: "not_found_error",
+    429: "rate_limit_error",
+    529: "overloaded_error",
 }
 _MOST_AT_OPENAI, _MOST_AT_ANTHROPIC = 50_000, 100_000
 _DAY = 86400
