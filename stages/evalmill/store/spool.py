@@ -6,7 +6,7 @@ from array import array
 from collections.abc import Iterator
 from io import BufferedReader
 from pathlib import Path
-from typing import BinaryIO
+from typing import IO
 
 import msgspec
 import pyarrow as pa
@@ -28,7 +28,7 @@ class Spool:
 
     def __init__(self) -> None:
         self.count = 0
-        self._file: BinaryIO = tempfile.TemporaryFile(buffering=1 << 16)  # noqa: SIM115
+        self._file: IO[bytes] = tempfile.TemporaryFile(buffering=1 << 16)  # noqa: SIM115
         self._shuffled: array[int] | None = None
 
     def add(self, task: Task) -> None:
