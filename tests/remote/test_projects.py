@@ -99,7 +99,7 @@ def test_connect_sends_no_other_servers_key_and_writes_no_secret(serve, capsys):
         "agent": f"{new.url}/agent?token=${{AGENT_SECRET}}",
         "adapter": "http",
         "check": "contains",
-        "headers": {"Authorization": "${AGENT_2_SECRET}"},
+        "headers": {"Authorization": "Bearer ${AGENT_2_SECRET}"},
     }
     assert "AGENT_SECRET, AGENT_2_SECRET" in capsys.readouterr().err
 

@@ -1,6 +1,7 @@
 """`connect`: finding an agent, and writing down how to reach it."""
 
 import re
+import shlex
 from collections.abc import Callable, Sequence
 from functools import cache, partial
 from pathlib import Path
@@ -30,6 +31,12 @@ from evalmill.terminal import say
 from evalmill_pipeline.files import replace_file
 
 _ANSWER_S = 120.0
+_KEY_HEADER = "Authorization: Bearer ${AGENT_TOKEN}"
+_SCHEME = re.compile(r"(bearer|basic|token|key) ", re.I)
+
+
+class _Refused(Exception):
+    """The server that the user named is there, and wants a key."""
 
 
 async def connect(
@@ -62,6 +69,8 @@ async def connect(
             if found := await _detect(address, sent, pool, may_post, is_named=bool(url)):
                 _write(path, with_path(address, found.path), found, given, keeps_headers=is_same)
                 return True
+    except _Refused:
+        return False
     finally:
         await pool.close()
     say(
@@ -83,7 +92,13 @@ async def _detect(
         if is_named:
             say(f"{origin}: {unreachable}")
         return None
-    if not found:
+    if not found and detector.refusal:
+        problem = "refused the headers that it was sent" if headers else "asks for a key"
+        say("\n  ".join([f"{origin} {problem} (HTTP {detector.refusal}).", *detector.seen[:3]]))
+        say(f"Give its key: evalmill connect {shlex.quote(sealed_url(url))} --header {_KEY_HEADER!r}")
+        if is_named:
+            raise _Refused
+    elif not found:
         say("\n  ".join([f"{origin} listens, but gave no answer that evalmill knows.", *detector.seen]))
     return found
 
@@ -112,7 +127,8 @@ def _write(path: Path, url: str, found: Found, headers: dict[str, str], keeps_he
     changes |= found.options if is_evalviews or not found.options else {"adapter_options": found.options}
     if headers:
         changes["headers"] = {
-            name: _referring(value, variables) for name, value in sealed_headers(headers).items()
+            name: _referring(_with_scheme(value, headers[name]), variables)
+            for name, value in sealed_headers(headers).items()
         }
     in_the_way = {"header", "headers"} if not keeps_headers and keys & {"agent", "endpoint"} else set()
     retired = sorted(keys & (in_the_way | (set() if is_evalviews else {"model", "models", "system"})))
@@ -133,6 +149,12 @@ def _write(path: Path, url: str, found: Found, headers: dict[str, str], keeps_he
         say(
             f"Secrets are not written down. Export {', '.join(variables)}, with the values that they stand for."
         )
+
+
+def _with_scheme(sealed: str, given: str) -> str:
+    """People keep the bare token in a variable, without the `Bearer` before it."""
+    scheme = _SCHEME.match(given)
+    return scheme[0] + sealed if scheme and sealed == MASK else sealed
 
 
 def _referring(sealed: str, variables: list[str]) -> str:

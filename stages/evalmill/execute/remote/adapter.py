@@ -1,5 +1,6 @@
 """What a protocol's module provides."""
 
+from contextlib import suppress
 from typing import Any
 from urllib.parse import urlsplit
 
@@ -7,8 +8,10 @@ from evalmill.errors import UsageError
 from evalmill.execute.remote.line import Line
 from evalmill.execute.remote.options import Options
 from evalmill.execute.remote.replies import OUTPUT_KEYS, read_reply
+from evalmill.execute.remote.streams import usage_in
 from evalmill.execute.remote.templates import Paths, Template
-from evalmill.execute.remote.turn import Answer, Ask
+from evalmill.execute.remote.turn import Answer, Ask, BadReply
+from evalmill.records import Call
 
 _CONTINUING = ("history", "messages", "session_id", "thread_id")
 
@@ -55,6 +58,14 @@ class Adapter:
 
     def read(self, reply: Any, ask: Ask, keys: tuple[str, ...] = OUTPUT_KEYS) -> Answer:
         return self.paths.read(reply, ask.query) if self.paths else read_reply(reply, ask.query, keys)
+
+    def usage_in(self, told: list[dict[str, Any]]) -> list[Call]:
+        """What a reply that was no answer, or its events, say was used."""
+        answer = Answer(calls=usage_in(told))
+        if self.paths and told:
+            with suppress(BadReply):
+                self.paths.with_parts(answer, told[-1])
+        return answer.calls
 
     async def take(self, ask: Ask, line: Line) -> Answer:
         """Take one turn, unless an earlier invocation has."""

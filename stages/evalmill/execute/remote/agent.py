@@ -5,7 +5,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from evalmill.context import Context
+from evalmill.context import Context, Session
 from evalmill.errors import Fault, Trouble, UsageError
 from evalmill.execute.agent import Agent
 from evalmill.execute.model_agent import sampling_params
@@ -23,6 +23,7 @@ from evalmill.models import Models
 from evalmill.models.faults import excerpt
 from evalmill.records import Call, Task, Trace, text_of
 from evalmill.settings import Settings
+from evalmill.terminal import say
 
 
 class RemoteAgent(Agent):
@@ -38,6 +39,7 @@ class RemoteAgent(Agent):
         self._has_user = settings.user is not None
         self._provider_models: set[str] = set()
         self._allowance: Allowance | None = None
+        self._has_explained = False
         self.sees = ("context", "turns", "route", *(["metadata"] if b"metadata" in encode(options) else []))
         self.name = adapter or "agent"
         shaping = {"adapter": adapter, "version": settings.version, "endpoint": url and url_digest(url)}
@@ -76,31 +78,49 @@ class RemoteAgent(Agent):
         ask.session = scratch.get("session")
         ask.is_last = ctx.turn + 1 >= len(task.turns) and not self._has_user
         activity.messages += task.messages[len(task.history) :]
-        allowance, calls_before = self._allowance_in(ctx.session.models), len(activity.calls)
+        allowance = self._allowance_in(ctx.session)
         reserved = await allowance.reserve(ctx) if allowance else 0.0
         try:
             if not (ask.is_last or ctx.turn):  # A resume must carry on under the same id.
                 ask.thread_id, _ = await line.once("thread", ask.own_thread_id)
             answer = await _taken(route.adapter, ask, line)
             line.note(answer)
+            route.server.answered.set()
         except Trouble as trouble:
             trouble.message = excerpt(trouble.message, route.server.secrets)
             trouble.attempts = line.retries + 1
-            if any(call.role == "agent" for call in activity.calls) and not route.server.is_provider:
+            if calls := route.adapter.usage_in(await line.last_told()):
+                line.note(Answer(calls=calls))
+            elif any(call.role == "agent" for call in activity.calls) and not route.server.is_provider:
                 activity.calls.append(Call())  # The earlier turns' cost is not the whole.
             raise
         finally:
             if allowance:
-                allowance.settle(reserved, activity.calls[calls_before:])
+                allowance.settle(reserved, line.paid)
+        if activity.calls[-1].usage.cost_usd is None and not self._has_explained:
+            self._explain_unknown_cost(ctx)
         activity.messages.append({"role": "assistant", "content": answer.output})
         scratch["thread_id"], scratch["session"] = ask.thread_id, answer.session or ask.session
         first_token_s = scratch.setdefault("first_token_s", answer.first_token_s)
         return Trace(answer.output, finish_reason=answer.finish_reason, first_token_s=first_token_s)
 
-    def _allowance_in(self, models: Models) -> Allowance | None:
-        if self._allowance is None and (budget := models.budget):
-            self._allowance = Allowance(budget)
+    def _allowance_in(self, session: Session) -> Allowance | None:
+        if self._allowance is None and (budget := session.models.budget):
+            self._allowance = Allowance(budget, session.checkpoint)
         return self._allowance
+
+    def _explain_unknown_cost(self, ctx: Context) -> None:
+        is_limited = any(stated.check == "max_cost" for stated in ctx.task.expectations) or any(
+            str(spec).startswith(("max_cost", "{'max_cost", "MaxCost"))
+            for spec in ctx.session.settings.checks
+        )
+        if is_limited:
+            self._has_explained = True
+            say(
+                f"Case {ctx.task.id!r} cannot pass its `max_cost`, since the agent's cost is unknown; nor can others "
+                "like it. Have the agent report `cost`, or its input and output tokens and a model with a price "
+                "(--adapter-option model=NAME, --price), or else remove `max_cost`."
+            )
 
 
 class NamedAdapter(RemoteAgent):

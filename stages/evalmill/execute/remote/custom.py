@@ -4,7 +4,7 @@ import inspect
 import re
 from typing import Any
 
-from evalmill.errors import AgentFault, Fault, UsageError
+from evalmill.errors import AgentFault, Fault, Trouble, UsageError
 from evalmill.execute.remote.adapter import Adapter
 from evalmill.execute.remote.line import Line
 from evalmill.execute.remote.options import Options
@@ -61,7 +61,11 @@ class Custom(Adapter):
         value = await line.paced(call)
         if ctx.session.settings.verbose:
             show_reply(ctx, "returned", encode(value), secrets)
-        return _read(value, ask)
+        try:
+            return _read(value, ask)
+        except Trouble:
+            line.heard = encode(value)
+            raise
 
 
 def _instance(kind: type, given: dict[str, Any]) -> Any:

@@ -1,7 +1,7 @@
 """Recognising what serves at an address: by GETs if they tell enough, and else by one test message."""
 
 import re
-from collections.abc import AsyncIterator, Callable
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 from urllib.parse import urlsplit
@@ -9,7 +9,7 @@ from urllib.parse import urlsplit
 import anyio
 
 from evalmill.errors import Trouble
-from evalmill.execute.remote.events import NOT_JSON, decoded, events
+from evalmill.execute.remote.events import NOT_JSON, decoded, events_in
 from evalmill.execute.remote.langserve import is_schema, wants_input
 from evalmill.execute.remote.replies import read_reply
 from evalmill.execute.remote.streams import read_stream
@@ -59,6 +59,8 @@ class Detector:
     may_post: Callable[[], bool]
     seen: list[str] = field(default_factory=list)
     """What came back that was not an agent's answer."""
+    refusal: int | None = None
+    """The status with which the server asked for a key."""
 
     async def detect(self) -> Found | None:
         """Raises Unreachable if nothing listens."""
@@ -125,6 +127,7 @@ class Detector:
         if status == 422 and wants_input(content.decode(errors="replace")):
             return Found("langserve", path, {})
         if not 200 <= status < 300:
+            self.refusal = status if status in (401, 403) else self.refusal
             self.seen += [f"POST {path}: {f'HTTP {status}: ' if status else ''}{shown}"] * (
                 status not in (404, 405, 501)
             )
@@ -145,7 +148,7 @@ class Detector:
                     "crewai" if path.endswith("/crew") else "langgraph" if is_graph else "http", path, {}
                 )
             if reply is NOT_JSON or isinstance(reply, dict):
-                await read_stream(events(_as_chunks(content), 0), TEST_MESSAGE, None)
+                await read_stream(events_in(content), TEST_MESSAGE, None)
                 if _GRAPH_EVENT.search(content):
                     return Found("langgraph", path, {"streaming": True})
                 return Found("streaming", path, {})
@@ -158,7 +161,7 @@ class Detector:
         with anyio.move_on_after(_LOOK_S):
             status, content = await self._send("GET", path, None)
             if status in (401, 403) and not self.seen:
-                self.seen.append(f"GET {path}: HTTP {status}. Give the key with --header.")
+                self.seen.append(f"GET {path}: HTTP {status}")
             return decoded(content) if status == 200 else None
         return None
 
@@ -176,7 +179,3 @@ class Detector:
         except Trouble as trouble:
             return 0, trouble.message.encode()
         return response.status, content
-
-
-async def _as_chunks(content: bytes) -> AsyncIterator[bytes]:
-    yield content

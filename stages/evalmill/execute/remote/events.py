@@ -65,6 +65,17 @@ async def events(chunks: AsyncIterator[bytes], sent_at: float) -> AsyncGenerator
             yield Event(name, text, data, monotonic() - sent_at)
 
 
+async def events_in(content: bytes) -> AsyncGenerator[Event]:
+    """Of a body that has come already."""
+
+    async def chunks() -> AsyncIterator[bytes]:
+        yield content
+
+    async with aclosing(events(chunks(), monotonic())) as framed:
+        async for event in framed:
+            yield event
+
+
 async def _server_sent(chunks: AsyncIterator[bytes]) -> AsyncGenerator[tuple[str | None, str]]:
     import httpx2
 

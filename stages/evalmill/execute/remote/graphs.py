@@ -3,7 +3,7 @@
 from typing import Any
 
 from evalmill.execute.remote.messages import is_message
-from evalmill.execute.remote.turn import objects, raise_if_error
+from evalmill.execute.remote.turn import CANCELLED, objects, raise_if_error
 
 
 class GraphState:
@@ -20,16 +20,22 @@ class GraphState:
         return self._updated | ({"messages": [*self._messages.values()]} if self._messages else {})
 
     def replace(self, state: dict[str, Any]) -> None:
-        raise_if_error(state)
-        self._whole = state
+        self._whole = _without_own_status(state)
+        raise_if_error(self._whole)
 
     def update(self, by_node: dict[str, Any]) -> None:
         raise_if_error({name: value for name, value in by_node.items() if name.startswith("__")})
         for change in objects([*by_node.values()]):
-            self._updated |= change
+            self._updated |= _without_own_status(change)
             given = change.get("messages")
             for message in objects(given if isinstance(given, list) else [given]):
                 self._messages[str(message.get("id") or len(self._messages))] = message
+
+
+def _without_own_status(state: dict[str, Any]) -> dict[str, Any]:
+    """In a graph's own state, what is cancelled is an order or the like, and not the run."""
+    is_own = "messages" in state and state.get("status") in CANCELLED
+    return state | {"status": None} if is_own else state
 
 
 def is_update(data: dict[str, Any]) -> bool:

@@ -122,8 +122,6 @@ class LangGraph(Adapter):
         if not graph.state:
             raise broken_stream("The run's stream closed before the graph had any state.", last)
         answer = self.read(graph.state, ask, STATE_KEYS)
-        if not answer.output and answer.tool_calls and answer.tool_calls[-1].result is None:
-            raise broken_stream("The run's stream closed while the graph was calling a tool.", last)
         answer.first_token_s = first_token_s
         return answer
 

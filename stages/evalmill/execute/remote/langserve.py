@@ -19,6 +19,7 @@ from evalmill.execute.remote.turn import (
     broken_stream,
     crash,
     first,
+    is_error_kind,
     objects,
     raise_if_error,
 )
@@ -66,7 +67,7 @@ class LangServe(Adapter):
         first_token_s, last = None, ""
         async for event in events:
             last = event.text or last
-            if event.name == "error":
+            if is_error_kind(event.name):
                 raise crash(event.text)
             if event.name == "end":
                 answer = self._read({"output": _joined(chunks)}, ask)

@@ -1,9 +1,10 @@
 """One turn's requests to one server: paced, timed, remembered, and never sent twice unasked."""
 
 import asyncio
+import re
 from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Container
-from contextlib import aclosing
-from dataclasses import dataclass
+from contextlib import aclosing, suppress
+from dataclasses import dataclass, field
 from time import monotonic
 from typing import Any, TypeVar
 from urllib.parse import urljoin
@@ -18,9 +19,9 @@ from pyreqwest.response import Response
 from evalmill.context import Context, timed_out
 from evalmill.errors import AgentFault, Fault, Halted, Rejected, Trouble
 from evalmill.execute.agent import DEFAULT_CONCURRENCY
-from evalmill.execute.remote.events import NOT_JSON, Event, decoded, events
-from evalmill.execute.remote.pricing import Prices
-from evalmill.execute.remote.turn import Answer, BadReply
+from evalmill.execute.remote.events import NOT_JSON, Event, decoded, events, events_in
+from evalmill.execute.remote.pricing import Prices, book
+from evalmill.execute.remote.turn import Answer, BadReply, objects
 from evalmill.execute.remote.verbose import show_reply, show_request
 from evalmill.jsonio import encode
 from evalmill.models import http
@@ -34,6 +35,11 @@ Reader = Callable[[AsyncIterator[Event]], Awaitable[Answer]]
 _ANY_REFUSAL = frozenset(range(300, 600)) - {429, 503}
 _LOOK_S = 10.0
 _MOST_REDIRECTS = 3
+_WANTS_KEY = re.compile(
+    r"authenticat|credential|unauthori[sz]ed|authori[sz]ation header|api[ _-]?key|bearer"
+    r"|(invalid|missing|expired|bad|no) (\w+ )?token|token (\w+ )?(invalid|missing|expired|required)",
+    re.I,
+)
 _NOT_RESENT = " The agent may have acted on the request, so it was not sent again (see --resend)."
 
 
@@ -49,6 +55,7 @@ class Server:
     """The run's own, rather than one that some cases name."""
     is_provider: bool = False
     """Its failures are a model provider's, never an agent's."""
+    answered: asyncio.Event = field(default_factory=asyncio.Event)
 
 
 class Declined(Exception):
@@ -70,6 +77,11 @@ class Line:
         self.server = server
         self.ctx = ctx
         self.retries = 0
+        self.heard: bytes | bytearray = b""
+        """The last reply, until its usage has been noted."""
+        self.paid: list[Call] = []
+        """The turn's calls, but for those that an earlier invocation made."""
+        self._is_new = True
         self._work_s = 0.0
         """Of the step under way, during which the task's clock stands still."""
         self._verbose = ctx.session.settings.verbose
@@ -81,6 +93,7 @@ class Line:
         async def take() -> tuple[Any, float]:
             nonlocal is_new
             is_new, self._work_s, before = True, 0.0, self.retries
+            self._is_new = True
             try:
                 return (await produce(), self.retries - before), self._work_s
             except Trouble:
@@ -88,6 +101,7 @@ class Line:
                 raise
 
         value, retries = await ctx.remember((ctx.job.answer_key, ctx.turn, what), take)
+        self._is_new = is_new
         if is_new:
             return value, True
         self.retries += retries
@@ -101,8 +115,24 @@ class Line:
         *calls, last = [*map(self._prices.priced, answer.calls)] or [Call()]
         elapsed_s = activity.clock.elapsed_s
         latency_s = last.latency_s if calls else elapsed_s - self._noted_s
-        activity.calls += [*calls, replace(last, attempts=last.attempts + self.retries, latency_s=latency_s)]
-        self.retries, self._noted_s = 0, elapsed_s
+        calls.append(replace(last, attempts=last.attempts + self.retries, latency_s=latency_s))
+        priced = [call for call in calls if call.usage.cost_usd is not None]
+        self.paid += calls if self._is_new else []
+        if priced and self._is_new:
+            book(ctx, priced, self.paid)
+        # What is booked must not be counted again when the answer is stored.
+        activity.calls += [replace(call, reported=call.usage.cost_usd is None) for call in calls]
+        self.retries, self._noted_s, self.heard = 0, elapsed_s, b""
+
+    async def last_told(self) -> list[dict[str, Any]]:
+        """The last reply, or its events, as far as they are JSON objects."""
+        told = [decoded(content := bytes(self.heard))]
+        if content and told[0] is NOT_JSON:
+            with suppress(Trouble):
+                async with aclosing(events_in(content)) as framed:
+                    async for event in framed:
+                        told += [{"event": event.name} | data for data in objects([event.data])]
+        return objects(told)
 
     async def post(
         self,
@@ -124,13 +154,13 @@ class Line:
 
     async def look(self, url: str) -> Any:
         """What a GET tells of the server, if anything. It is no part of the agent's work."""
-        work_s, retries = self._work_s, self.retries
+        work_s, retries, heard = self._work_s, self.retries, self.heard
         try:
             return _json((await self.fetch("GET", url, None, _ANY_REFUSAL, False, _LOOK_S))[1])
         except (Declined, Fault):
             return None
         finally:
-            self._work_s, self.retries = work_s, retries
+            self._work_s, self.retries, self.heard = work_s, retries, heard
 
     async def fetch(
         self,
@@ -149,7 +179,7 @@ class Line:
             )
             if self._verbose:
                 show_reply(self.ctx, response.status, content, self.server.secrets)
-            request.headers = response.headers
+            request.headers, self.heard = response.headers, content
             if not 200 <= response.status < 300:
                 raise self._refusal(url, response, content, expected)
             return response.status, content
@@ -161,6 +191,7 @@ class Line:
 
         async def send(url: str, request: Request) -> Answer:
             received, sent_at, status = bytearray(), monotonic(), None
+            self.heard = received
             try:
                 post = pool.client.post(url).headers(self.server.headers).body_bytes(data)
                 async with post.streamed_read_buffer_limit(0).build_streamed() as response:
@@ -272,8 +303,11 @@ class Line:
         if server.is_provider:
             return trouble
         # One case may well get a 403 or a 404 of its own, so only a refused key stops the run.
+        wants_key = status == 403 and not server.answered.is_set() and _WANTS_KEY.search(text[:2000])
+        if wants_key and trouble.kind != "no_credit":
+            trouble = Halted("bad_key", trouble.message)
         stops_run = server.is_main and (
-            status in (401, 407) or (status in (402, 429) and trouble.kind == "no_credit")
+            wants_key or status in (401, 407) or (status in (402, 429) and trouble.kind == "no_credit")
         )
         if isinstance(trouble, Halted) and not stops_run:
             trouble = Rejected("bad_request", trouble.message)

@@ -6,7 +6,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from evalmill.execute.remote.turn import Answer, as_text, first, objects
+from evalmill.execute.remote.turn import Answer, as_text, crash, ended_in_error, first, objects
 from evalmill.execute.remote.usage import reported
 from evalmill.jsonio import plain
 from evalmill.records import Call, Message, ToolCall
@@ -33,12 +33,23 @@ def read_messages(given: Any, query: str) -> Answer | None:
     if not messages[-1].keys() & {"content", "tool_calls"}:
         return None
     answer, last = Answer(content_of(messages[-1])), messages[-1]
+    if ended_in_error(last.get("response_metadata")):
+        raise crash(last)
     for message in messages:
         _take(message, answer)
     if role_of(last) == "assistant" and not last.get("tool_calls"):
         answer.steps.pop()
     answer.finish_reason = finish_reason_of(last.get("response_metadata"))
     return answer
+
+
+def awaits_tool(answer: Answer) -> bool:
+    """Whether the last message that the agent wrote calls a tool that has not answered."""
+    for results, step in enumerate(reversed(answer.steps)):
+        if step["role"] != "tool":
+            is_last = results > 0 or step["content"] == answer.output
+            return is_last and len(step.get("tool_calls", ())) > results
+    return False
 
 
 def is_message(value: Any) -> bool:

@@ -1,17 +1,23 @@
 """Prices what an agent reports, and holds it to --max-cost."""
 
+import time
 from functools import lru_cache
 
+import msgspec
 from msgspec.structs import replace
 
 from evalmill.context import Context
 from evalmill.execute.remote.options import ModelOption
+from evalmill.jsonio import fingerprint
 from evalmill.models import catalog
 from evalmill.models.budget import Budget
 from evalmill.models.prices import Price
-from evalmill.records import Call, total_usage
+from evalmill.records import Call, Trace, total_usage
 from evalmill.settings import Settings
+from evalmill.store.checkpoint import Checkpoint, Entry
 from evalmill.terminal import say
+
+_BOOKED = fingerprint("an agent's reported usage")
 
 
 class Prices:
@@ -54,12 +60,32 @@ def _listed(name: str, provider: str | None) -> Price | None:
     return Price.listed(row) if row else None
 
 
+def book(ctx: Context, calls: list[Call], turn_so_far: list[Call]) -> None:
+    """Add to the run's spend at once, since the task may never have an answer to store these calls with."""
+    receipt = Trace(calls=calls, state=_known_cost(turn_so_far), started_at=time.time())
+    ctx.session.checkpoint.keep(ctx.job, _BOOKED, Entry(answer=receipt))
+
+
+def _dearest_booked(checkpoint: Checkpoint) -> float | None:
+    receipts = (
+        msgspec.json.decode(part["value"][place].as_py())["answer"]
+        for part in checkpoint.memory.scan(["key", "value"])
+        for place, key in enumerate(part["key"].to_pylist())
+        if key == _BOOKED
+    )
+    return max((receipt["state"] for receipt in receipts), default=None)
+
+
+def _known_cost(calls: list[Call]) -> float:
+    return sum(call.usage.cost_usd or 0 for call in calls)
+
+
 class Allowance:
     """An agent's cost is known only afterwards, so each turn reserves as much as the dearest so far."""
 
-    def __init__(self, budget: Budget) -> None:
+    def __init__(self, budget: Budget, checkpoint: Checkpoint) -> None:
         self._budget = budget
-        self._dearest: float | None = None
+        self._dearest = _dearest_booked(checkpoint) if budget.spent else None
         self._has_warned = False
 
     async def reserve(self, ctx: Context) -> float:
@@ -75,7 +101,7 @@ class Allowance:
         return self._dearest if self._dearest <= free else None
 
     def settle(self, reserved: float, calls: list[Call]) -> None:
-        cost = sum(call.usage.cost_usd or 0 for call in calls)
+        cost = _known_cost(calls)
         if calls:
             self._dearest = max(self._dearest or 0, cost)
             if total_usage([call.usage for call in calls]).cost_usd is None and not self._has_warned:

@@ -4,8 +4,24 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from evalmill.execute.remote.messages import finish_reason_of, is_message, read_messages, tool_call_of
-from evalmill.execute.remote.turn import Answer, BadReply, as_text, first, objects, raise_if_error
+from evalmill.execute.remote.messages import (
+    awaits_tool,
+    finish_reason_of,
+    is_message,
+    read_messages,
+    tool_call_of,
+)
+from evalmill.execute.remote.turn import (
+    Answer,
+    BadReply,
+    as_text,
+    crash,
+    first,
+    is_failed,
+    objects,
+    raise_if_error,
+    stated_error,
+)
 from evalmill.execute.remote.usage import amount, reported
 from evalmill.records import Call, ToolCall, total_usage
 
@@ -13,6 +29,7 @@ OUTPUT_KEYS = ("response", "output", "result", "answer", "final_output")
 STATE_KEYS = (*OUTPUT_KEYS, "running_summary", "text", "content")
 
 _UNDER_WAY = ("pending", "queued", "running", "processing", "in_progress", "accepted", "started")
+_ERROR_FIELDS = {"status", "type", "message", "detail", "details", "reason", "code", "traceback"}
 _NO_USAGE = Call()
 
 
@@ -41,6 +58,12 @@ def find_answer(reply: Any, query: str, keys: tuple[str, ...] = OUTPUT_KEYS) -> 
         answer = read_value(output, query)
     elif answer is not None and output and isinstance(output, str) and not is_state:
         answer.output = output
+    elif answer is not None and "messages" in reply and awaits_tool(answer):
+        raise BadReply(
+            "The agent stopped at a tool call that has no result, and so has not answered.",
+            answer.steps[-1],
+            "unfinished",
+        )
     return answer and with_details(answer, reply)
 
 
@@ -48,6 +71,8 @@ def read_value(value: Any, query: str) -> Answer:
     """The value that stands where an answer belongs. Data that is no wrapper is itself the answer, as JSON."""
     if isinstance(value, str):
         return Answer(value)
+    if isinstance(value, dict) and _is_error(value):
+        raise crash(value)
     messages = [value] if isinstance(value, dict) else value
     if isinstance(messages, list) and messages and all(map(is_message, messages)):
         answer = read_messages(messages, query)
@@ -60,12 +85,19 @@ def read_value(value: Any, query: str) -> Answer:
     return answer
 
 
+def _is_error(value: dict[str, Any]) -> bool:
+    """A structured answer may tell of a failed payment or a cancelled order, so it takes more than in a reply."""
+    said = [str(value.get(key)).lower() for key in ("status", "type")]
+    if "error" in said or first(value, "is_error", "isError") is True:
+        return True
+    if value.get("error"):
+        return bool(stated_error(value))
+    is_bare = value.keys() <= _ERROR_FIELDS | {"error_message", "exception"}
+    return is_bare and bool(stated_error(value) or is_failed(value.get("status")))
+
+
 def _is_wrapper(value: dict[str, Any]) -> bool:
-    if (
-        value.get("error")
-        or value.get("__interrupt__")
-        or is_message(next(iter(objects(value.get("messages"))), 0))
-    ):
+    if value.get("__interrupt__") or is_message(next(iter(objects(value.get("messages"))), 0)):
         return True
     # A structured answer may well have a field called `answer`, beside others that checks want to see.
     return "output" in value or (len(value) == 1 and isinstance(first(value, *STATE_KEYS), str))
@@ -131,9 +163,10 @@ def _total_usage(reply: dict[str, Any], steps: list[dict[str, Any]]) -> Call:
     if cost is None and tokens is None and model is None and not steps and "tokens" not in reply:
         return _NO_USAGE
     total = reported(tokens or reply.get("tokens"), cost, model, cached_apart=not tokens)
-    costs = [usd for step in steps if (usd := amount(step.get("cost"))) is not None]
-    if total.usage.cost_usd is None and any(costs):  # Free steps say nothing of what the model cost.
-        return replace(total, usage=replace(total.usage, cost_usd=sum(costs)))
+    costs = [amount(step.get("cost")) for step in steps]
+    # Free steps say nothing of what the model cost, and some of the steps' costs are no total.
+    if total.usage.cost_usd is None and any(costs) and None not in costs:
+        return replace(total, usage=replace(total.usage, cost_usd=sum(filter(None, costs))))
     return total
 
 

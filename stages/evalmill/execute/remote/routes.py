@@ -46,6 +46,7 @@ class Routes:
         self._settings = settings
         self._adapter, self._url, self._options = adapter, url, options
         self._origin = origin_of(expand(url)) if url else None
+        expanded({"headers": settings.headers, "options": options})  # An unset variable is no case's fault.
         self._trusted = {self._origin, *(origin_of(expand(given)) for given in settings.allow_origins)}
         self._kept: dict[bytes, Route] = {}
         self._mentioned: set[str | None] = set()

@@ -2,11 +2,13 @@
 
 import re
 from collections.abc import AsyncIterator, Callable
+from functools import lru_cache
 from typing import Any, ClassVar
 
+from evalmill.errors import Trouble
 from evalmill.execute.remote.events import NOT_JSON, Event
 from evalmill.execute.remote.graphs import GraphState, is_update
-from evalmill.execute.remote.messages import error_of, fill_result, finish_reason_of, tool_call_of
+from evalmill.execute.remote.messages import error_of, fill_result, finish_reason_of, role_of, tool_call_of
 from evalmill.execute.remote.replies import STATE_KEYS, find_answer, read_steps, session_of, with_details
 from evalmill.execute.remote.templates import Paths
 from evalmill.execute.remote.turn import (
@@ -16,11 +18,12 @@ from evalmill.execute.remote.turn import (
     broken_stream,
     crash,
     first,
+    is_error_kind,
     objects,
     raise_if_error,
 )
 from evalmill.execute.remote.usage import reported
-from evalmill.records import ToolCall
+from evalmill.records import Call, ToolCall
 
 Data = dict[str, Any]
 
@@ -28,6 +31,10 @@ _ASIDES = re.compile(
     r"(\w+_)?(start(ed)?|status|thinking|thought|reasoning|ping|heartbeat|keep_?alive|progress)(_\w+)?"
     r"|step_complete|log|debug|info|warning|connected|sources|citations|tool_\w+|tts_\w+"
 )
+_STEPS = re.compile(r"tool|function|_call|mcp|step|node|retry|attempt|subagent")
+"""Events about a part of the work, from whose failure the agent may recover."""
+_STATUSES = re.compile(r"status|progress")
+_OTHERS = ("user", "tool", "system", "developer")
 _ENDS = ("end", "done", "complete", "completed", "finish", "message_end", "message_stop")
 _PIECES = ("token", "delta", "text", "content", "chunk", "answer", "response", "message", "data")
 _WHOLES = ("output", "result", "final_output")
@@ -61,6 +68,10 @@ class _Reader:
         self._graph = GraphState()
         self._is_structured = False
         self._last = Event(None, "", NOT_JSON, 0.0)
+        self._failed_step: str | None = None
+        """Until the agent says more."""
+        self._roles: dict[str, str] = {}
+        """By message, since only a message's first piece says whose it is."""
 
     def take(self, event: Event) -> None:
         if event.name is None and not event.text.strip():
@@ -69,12 +80,12 @@ class _Reader:
             return
         self._last, data = event, event.data
         kind = str(first(data, "type", "event") or event.name or "")[:64].lower().replace("-", "_")
-        if "error" in (kind, event.name):
-            raise crash(event.text)
-        if isinstance(data, dict):
-            self._is_structured = True
+        self._is_structured |= isinstance(data, dict)
+        if failure := _failure(kind, event.name):
+            self._take_failure(failure, event)
+        elif isinstance(data, dict):
             self._take_object(kind, data)
-        elif not (kind in _ENDS or kind == "metadata" or _ASIDES.fullmatch(kind)):
+        elif not (kind in (*_ENDS, *_OTHERS, "metadata") or _ASIDES.fullmatch(kind)):
             self._take_text(event)
         self.has_ended = kind in ("end", "done")
 
@@ -87,12 +98,23 @@ class _Reader:
             told.calls, told.session = answer.calls or told.calls, told.session or answer.session
             told.first_token_s = answer.first_token_s
             return told
+        if self._failed_step:
+            raise crash(self._failed_step)
         if self._pieces is None:
             raise BadReply("The agent's stream ended with no answer in it.", self._last.text)
         answer.output = "".join(self._pieces)
         if not self._is_structured and self._last.name is None:
             answer.output = answer.output.rstrip("\n")
         return answer
+
+    def _take_failure(self, kind: str, event: Event) -> None:
+        if not _STEPS.search(kind):
+            raise crash(event.text or kind)
+        if "tool" in kind and isinstance(event.data, dict):
+            inner = _inner(event.data)
+            self._tool_result(inner | {"error": first(inner, "error", "message") or "The tool failed."})
+        elif "tool" not in kind and not self._is_final:
+            self._failed_step = event.text or kind
 
     def _take_text(self, event: Event) -> None:
         if (
@@ -109,9 +131,17 @@ class _Reader:
             self._add(event.data if isinstance(event.data, str) else event.text)
 
     def _take_object(self, kind: str, data: Data) -> None:
-        inner = data["data"] if isinstance(data.get("data"), dict) else data
+        inner = _inner(data)
         self._answer.session = session_of(inner) or session_of(data) or self._answer.session
-        if handler := self._HANDLERS.get(kind):
+        handler, (role, message) = self._HANDLERS.get(kind), self._speaker(kind, data)
+        if role in _OTHERS and not (handler and _STEPS.search(kind)):
+            if role == "tool":
+                self._tool_result(message)
+            else:
+                raise_if_error(data)
+        elif handler:
+            if inner is not data and not _STEPS.search(kind):
+                raise_if_error(data)
             handler(self, inner)
         elif kind == "updates" or (kind in ("", "message", "data") and is_update(data)):
             self._graph.update(inner)
@@ -119,12 +149,38 @@ class _Reader:
             self._graph.replace(inner)
         elif not _ASIDES.fullmatch(kind):
             self._other(kind, data)
+        elif _STATUSES.search(kind):
+            self._is_failed_step(kind, data)
+
+    def _speaker(self, kind: str, data: Data) -> tuple[str, Data]:
+        """Whose message an event is part of, and the part of the event that holds that message."""
+        choices = objects(data.get("choices"))[:1]
+        holder = choices[0] if choices else _inner(data)
+        message_id = "chunk" if choices else first(holder, "messageId", "message_id")
+        for part in objects([holder.get("delta"), holder.get("message"), holder, data]):
+            if (role := role_of(part)) in _OTHERS or part.get("role"):
+                if message_id:
+                    self._roles[str(message_id)] = role
+                return role, part
+        return (kind if kind in _OTHERS else self._roles.get(str(message_id), "assistant")), {}
+
+    def _is_failed_step(self, kind: str, data: Data) -> bool:
+        """Raises if the failure is the agent's own."""
+        inner = _inner(data)
+        try:
+            for part in objects([data, None if inner is data else inner, data.get("response")]):
+                self._paths.check(part) if self._paths else raise_if_error(part)
+        except Trouble:
+            if _STEPS.search(kind) or first(inner, "tool", "tool_name", "toolName", "tool_call_id"):
+                return True
+            raise
+        return False
 
     def _other(self, kind: str, data: Data) -> None:
-        if paths := self._paths:
-            paths.check(data)
-        else:
-            raise_if_error(data)
+        if self._is_failed_step(kind, data):
+            self._failed_step = None if self._is_final else self._last.text
+            return
+        paths = self._paths
         if paths and paths.has_output:
             self._add(paths.find("output", data))
         elif choices := objects(data.get("choices")):
@@ -158,6 +214,7 @@ class _Reader:
         if self._pieces is None:
             self._pieces = []
         self._pieces.append(as_text(piece))
+        self._failed_step = None
 
     def _replace(self, whole: Any) -> None:
         if whole is not None:
@@ -165,6 +222,7 @@ class _Reader:
             self._add(whole)
 
     def _token(self, data: Data) -> None:
+        raise_if_error(data)
         self._add(_piece(data))
 
     def _final(self, data: Data) -> None:
@@ -189,8 +247,7 @@ class _Reader:
             self._tool_call({"output": data.get("content")} | data)
 
     def _usage(self, data: Data) -> None:
-        tokens = data["usage"] if isinstance(data.get("usage"), dict) else data
-        self._answer.calls.append(reported(tokens, data.get("cost"), data.get("model"), cached_apart=True))
+        self._answer.calls.append(_used(data))
 
     _HANDLERS: ClassVar[dict[str, Callable[["_Reader", Data], None]]] = {
         "token": _token,
@@ -200,6 +257,35 @@ class _Reader:
         **dict.fromkeys(("step", "step_narration"), _step),
         "usage": _usage,
     }
+
+
+def usage_in(told: list[Data]) -> list[Call]:
+    """What a reply, or a stream's events, say was used on a turn that gave no answer."""
+    answer, is_whole = Answer(), False
+    for data in told:
+        before = [*answer.calls]
+        if first(data, "type", "event") == "usage":
+            answer.calls.append(_used(_inner(data)))
+            continue
+        for part in objects([data.get("error"), data.get("output"), data.get("data"), data]):
+            with_details(answer, part)
+        is_whole = answer.calls != before
+    return answer.calls if is_whole or not answer.calls else [*answer.calls, Call()]
+
+
+def _used(data: Data) -> Call:
+    tokens = data["usage"] if isinstance(data.get("usage"), dict) else data
+    return reported(tokens, data.get("cost"), data.get("model"), cached_apart=True)
+
+
+@lru_cache(256)
+def _failure(kind: str, name: str | None) -> str | None:
+    """Whichever of an event's two names tells of a failure."""
+    return next((each.lower() for each in (name or "", kind) if is_error_kind(each)), None)
+
+
+def _inner(data: Data) -> Data:
+    return data["data"] if isinstance(data.get("data"), dict) else data
 
 
 def _piece(data: Data) -> str | None:

@@ -1,6 +1,7 @@
 """One turn of a conversation: what is asked, what comes back, and the ways in which that can be no answer."""
 
 import re
+from collections.abc import Callable
 from typing import Any
 
 from msgspec import Struct
@@ -69,7 +70,12 @@ _OUTAGE = re.compile(
     r"|(code|status|http)\W{1,4}(401|402|429|5\d\d)\b",
     re.I,
 )
-_FAILED = ("error", "failed", "failure")
+_FAILED = ("error", "errored", "failed", "failure", "fail", "exception", "crashed")
+CANCELLED = ("cancelled", "canceled")
+_STOPPED = (*_FAILED, *CANCELLED, "timeout", "timed_out", "timedout", "aborted", "interrupted")
+_ERROR_KIND = re.compile(rf"error([._].*)?|(?!(.*_)?(no|without|with)_?error).*({'|'.join(_STOPPED)})")
+_ERROR_KEYS = ("error", "errors", "__error__", "error_message", "errorMessage", "error_msg", "exception")
+_HTTP_FAILURE = re.compile(r"[45]\d\d\b")
 
 
 def crash(error: Any, what: str = "The agent reported an error") -> Trouble:
@@ -81,11 +87,13 @@ def crash(error: Any, what: str = "The agent reported an error") -> Trouble:
 
 
 def raise_if_error(reply: dict[str, Any]) -> None:
+    """Only what the reply says of itself counts: its steps may fail, and the agent recover."""
     get = reply.get
-    error = get("error") or get("errors") or get("__error__")
-    if error and (not isinstance(error, dict) or any(error.values())):
+    if error := stated_error(reply) or stated_error(get("metadata")) or stated_error(get("meta")):
         raise crash({key: reply[key] for key in ("message", "detail") if get(key)} | {"error": error})
-    if get("success") is False or get("ok") is False or is_failed(get("status")):
+    if not _SIGNS.keys().isdisjoint(reply) and any(
+        shows_failure(reply[key]) for key, shows_failure in _SIGNS.items() if key in reply
+    ):
         raise crash(reply)
     if get("__interrupt__"):
         raise AgentFault(
@@ -93,8 +101,40 @@ def raise_if_error(reply: dict[str, Any]) -> None:
         )
 
 
+def stated_error(reply: Any) -> Any:
+    if not isinstance(reply, dict) or reply.keys().isdisjoint(_ERROR_KEYS):
+        return None
+    stated = filter(None, map(reply.get, _ERROR_KEYS))
+    return next((error for error in stated if not isinstance(error, dict) or any(error.values())), None)
+
+
 def is_failed(status: Any) -> bool:
     return isinstance(status, str) and status.lower() in _FAILED
+
+
+def is_error_kind(kind: Any) -> bool:
+    """Such as `error`, `RUN_ERROR` or `response.failed`."""
+    return isinstance(kind, str) and bool(_ERROR_KIND.fullmatch(kind[:64].lower()))
+
+
+def ended_in_error(ending: Any) -> bool:
+    return is_error_kind(first(ending, "finish_reason", "finishReason", "stop_reason"))
+
+
+def _is_stopped(status: Any) -> bool:
+    if isinstance(status, dict):
+        status = first(status, "state", "code")
+    text = str(status).lower().replace(" ", "_") if isinstance(status, str | int) else ""
+    return is_error_kind(text) or bool(_HTTP_FAILURE.match(text.replace("_", " ")))
+
+
+_SIGNS: dict[str, Callable[[Any], bool]] = {
+    **dict.fromkeys(("success", "ok"), lambda value: value is False),
+    **dict.fromkeys(("is_error", "isError", "failed"), lambda value: value is True),
+    **dict.fromkeys(("status", "statusCode", "status_code", "http_status"), _is_stopped),
+    **dict.fromkeys(("type", "subtype", "finish_reason", "finishReason", "stop_reason"), is_error_kind),
+    "choices": lambda choices: any(ended_in_error(it) or stated_error(it) for it in objects(choices)[:1]),
+}
 
 
 def as_text(value: Any) -> str:
