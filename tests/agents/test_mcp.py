@@ -111,6 +111,24 @@ def test_errors_and_silence_go_to_the_agent_and_a_dead_server_is_replaced(provid
 
 
 @pytest.mark.heavy
+def test_a_bystander_of_a_servers_death_gets_its_verdict_on_a_resume():
+    async def agent(task, ctx):
+        if task.id == "killer":
+            while not Path("silent").exists():
+                await anyio.sleep(0.05)
+            await ctx.tools.call("die")
+        return (await ctx.tools.call("silent")).text
+
+    configure(test=local())
+    cases = [{"id": name, "input": "Go"} for name in ("bystander", "killer")]
+    for statuses in (["error", "error"], ["passed", "error"]):
+        Path("silent").unlink(missing_ok=True)
+        run = evaluation(cases, agent=agent, tool_timeout=15).run("run")
+        assert [row["status"] for row in results(run)] == statuses
+    assert not any(map(is_alive, pids()))
+
+
+@pytest.mark.heavy
 def test_a_server_that_hangs_is_replaced_before_it_fails_other_tasks():
     async def agent(task, ctx):
         return (await ctx.tools.call(task.input)).text

@@ -13,11 +13,13 @@ from typing import TYPE_CHECKING, Any
 import anyio
 from anyio.abc import TaskGroup
 
-from evalmill.context import Context
+from evalmill.clock import LOOK_EVERY_S
+from evalmill.context import Activity, Context
 from evalmill.errors import Fault, UsageError
-from evalmill.jsonio import plain
+from evalmill.jsonio import fingerprint, plain
 from evalmill.setup.environments import ToolSource
 from evalmill.setup.mcp.config import Server, read_servers
+from evalmill.store.checkpoint import Step
 from evalmill.tools import Tool
 
 if TYPE_CHECKING:
@@ -47,7 +49,16 @@ class McpTool(Tool):
         await self._connection().ready()
 
     async def run(self, arguments: dict[str, Any], ctx: Context) -> Any:
-        return await self._connection().call(self._listed.name, arguments)
+        connection = self._own or await self._servers.serving(self._server, ctx)
+        try:
+            return await connection.call(self._listed.name, arguments)
+        except Fault as fault:
+            if connection.is_down and not self._own:
+                ctx.session.checkpoint.keep_step(ctx.job, _witness_key(self._server, ctx), Step(True, 0.0))
+                fault.message += (
+                    " The call was not sent again. `resume` sends it apart from other tasks' calls."
+                )
+            raise
 
     def _connection(self) -> "Connection":
         """A task's own server is not restarted, since its state would be gone."""
@@ -65,6 +76,7 @@ class Servers:
         self.config = {server.name: server.shown for server in self._servers}
         self._tools: dict[str, list[McpTool]] = {}
         self._shared: dict[str, Connection] = {}
+        self._apart: dict[tuple[str, Activity], Connection] = {}
         self._starting = anyio.Semaphore(2 * (os.cpu_count() or 1))
         self._owners: TaskGroup
 
@@ -106,6 +118,31 @@ class Servers:
             self._shared[server.name] = self._connect(server)
         return self._shared[server.name]
 
+    async def serving(self, server: Server, ctx: Context) -> "Connection":
+        """Of the tasks that saw a shared server die, any may be the cause, so on a resume each has its own."""
+        if not ctx.session.checkpoint.step(ctx.job, _witness_key(server, ctx)):
+            return self.shared(server)
+        key = server.name, ctx.activity
+        if key not in self._apart or self._apart[key].is_down:
+            self._apart[key] = self._connect(server)
+            self._owners.start_soon(self._close_after_task, key, self._apart[key])
+        connection = self._apart[key]
+        try:
+            await connection.ready()
+        except anyio.get_cancelled_exc_class():  # The model must not be told that the tool timed out.
+            raise Fault(
+                "mcp_server",
+                f"The MCP server {server.name!r} had not started within --tool-timeout. Raise it.",
+            ) from None
+        return connection
+
+    async def _close_after_task(self, key: tuple[str, Activity], connection: "Connection") -> None:
+        while not (key[1].is_over or connection.is_down):
+            await anyio.sleep(LOOK_EVERY_S)
+        connection.close()
+        if self._apart.get(key) is connection:
+            del self._apart[key]
+
     def _connect(self, server: Server) -> "Connection":
         from evalmill.setup.mcp.connection import Connection
 
@@ -122,6 +159,10 @@ class Servers:
         finally:
             connection.close()
             await connection.has_ended.wait()
+
+
+def _witness_key(server: Server, ctx: Context) -> int:
+    return fingerprint(ctx.job.row_key, "saw it die", server.name)
 
 
 def _allowed(name: str) -> str:
