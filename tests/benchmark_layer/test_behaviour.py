@@ -335,7 +335,6 @@ def test_workers_run_at_once_and_repetitions_share_no_data():
         ({"score": 0.9}, ("passed", 0.9), None),
         ({"correct": True, "score": 7}, ("passed", 1), {"correct": True, "score": 7}),
         ([{"score": 1, "a": 1}, {"score": 0.5}], ("failed", 0.75), {"score_1": 1, "a": 1, "score_2": 0.5}),
-        ({"score": math.nan}, ("error", None), None),
         ({"words": 7}, ("error", None), None),
     ],
 )
@@ -344,6 +343,32 @@ def test_evaluations_become_the_verdict(found, verdict, metrics):
     [row] = rows(benchmark)
     assert (report["status"], row["status"], row["score"]) == ("success", *verdict)
     assert json.loads(row["scores"][0]["metrics"] or "null") == metrics
+
+
+@pytest.mark.parametrize(
+    ("other", "status"),
+    [
+        *((it, "failed") for it in (False, [{"passed": False}], [[False]], 0.1, {"success": 0})),
+        *((it, "error") for it in (None, "false", math.nan, {"passed": "false"}, {"correct": "no"})),
+        *((it, "error") for it in ({"score": math.nan}, {"score": 7}, {"error": "judge down"})),
+        ({"passed": None, "score": 1}, "error"),
+        *((it, "passed") for it in (True, [], {"words": 7}, {"passed": True, "score": 7})),
+    ],
+)
+def test_one_evaluators_pass_does_not_stand_for_anothers_verdict(other, status):
+    (benchmark := bench(judge=lambda _: [{"passed": True}, other])).run(tasks(1))
+    assert rows(benchmark)[0]["status"] == status
+
+
+def test_an_evaluator_that_gave_no_readable_verdict_is_asked_again():
+    def judge(_):
+        return {"passed": True} if Path("up").exists() else {"passed": None, "error": "judge down"}
+
+    (benchmark := bench(judge=judge)).run(tasks(1), out="run")
+    assert "judge down" in rows(benchmark)[0]["error_message"]
+    Path("up").touch()
+    benchmark.run(tasks(1), out="run")
+    assert rows(benchmark)[0]["status"] == "passed"
 
 
 def test_an_evaluation_that_cannot_be_stored_is_an_error():

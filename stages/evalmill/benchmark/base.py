@@ -104,7 +104,7 @@ class Benchmark(ABC):
         offered["endpoint"] = _scope().endpoint
         query, answer = task.query if user is None else _of_user(user.get_initial_query), None
         for invocations_left in reversed(range(self.max_invocations)):
-            answer = signatures.call(self, "run_agents", query=query, **offered)
+            answer = signatures.call(self, "run_agents", offered | {"query": query})
             if user is None:
                 break
             said, is_played = "" if answer is None else str(answer), isinstance(user, LLMUser)

@@ -1,9 +1,11 @@
 """One call of `Benchmark.run`, as an Eval whose agent is the benchmark's hooks."""
 
 import copy
+import gc
 import inspect
 from collections import Counter
 from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -137,8 +139,9 @@ class Launch:
 
     def _reports_by_task(self, folder: Path) -> dict[str, list[Report]]:
         by_task: dict[str, list[Report]] = {}
-        for report in stored_reports(folder, self._tasks):
-            by_task.setdefault(str(report["task_id"]), []).append(report)
+        with _no_collection():
+            for report in stored_reports(folder, self._tasks):
+                by_task.setdefault(str(report["task_id"]), []).append(report)
         for reports in by_task.values():
             reports.sort(key=lambda report: report["repeat_idx"])
         return by_task
@@ -161,6 +164,21 @@ class Launch:
     def _missing(self, summary: dict[str, Any], has_reports: bool) -> int:
         [variant] = summary["variants"]
         return int(variant["total"] - len(self._benchmark.reports) if has_reports else variant["pending"])
+
+
+@contextmanager
+def _no_collection() -> Iterator[None]:
+    """Reports hold no cycles, and searching them for some as they pile up takes longer than reading them."""
+    was_on = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if not gc.get_freeze_count():  # Straight to the oldest generation, which spares them two searches.
+            gc.freeze()
+            gc.unfreeze()
+        if was_on:
+            gc.enable()
 
 
 def _by_id(items: Any) -> dict[str, Task]:

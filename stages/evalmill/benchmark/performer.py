@@ -20,6 +20,7 @@ from evalmill.clock import LOOK_EVERY_S
 from evalmill.context import Context
 from evalmill.errors import Halted, UsageError
 from evalmill.hooks import in_thread
+from evalmill.judge.offload import Offload
 from evalmill.records import Trace
 
 if TYPE_CHECKING:
@@ -49,6 +50,7 @@ class Performer:
         self.fatal: BaseException | None = None
         """To be raised once the run is saved."""
         self.halted: Halted | None = None
+        self._offload: Offload | None = None
 
     async def __call__(self, ctx: Context) -> Trace:
         if not self._serves:
@@ -127,7 +129,7 @@ class Performer:
         timer = loop.call_later(LOOK_EVERY_S, look)
         try:
             with anyio.CancelScope() as waiting:
-                trace: Trace | None = await in_thread(work)
+                trace: Trace | None = await self._threads().run(work)
                 return trace
         except BaseException:
             repetition.is_abandoned = True
@@ -136,6 +138,12 @@ class Performer:
             timer.cancel()
         repetition.stop_clock()
         return None
+
+    def _threads(self) -> Offload:
+        """An adaptive queue's steps each have an event loop of their own."""
+        if self._offload is None or self._offload.loop is not asyncio.get_running_loop():
+            self._offload = Offload()
+        return self._offload
 
     def _perform(self, repetition: Repetition, attempt: int) -> Trace | None:
         scope.current.set(repetition)

@@ -59,16 +59,16 @@ class Repetition(scope.Scope):
             registered["seeding", "seed_generator"] = seeds
         had = {"agent_data": self._agent_data, "task": task, "seed_generator": seeds, "ctx": self.ctx}
         had["endpoint"] = self.endpoint
-        had["environment"] = self._environment = signatures.call(benchmark, "setup_environment", **had)
+        had["environment"] = self._environment = signatures.call(benchmark, "setup_environment", had)
         self._register("environment", "env", self._environment)
-        had["user"] = signatures.call(benchmark, "setup_user", **had)
+        had["user"] = signatures.call(benchmark, "setup_user", had)
         self._register("user", "user", had["user"])
-        had["agents"], named = _agents(signatures.call(benchmark, "setup_agents", **had))
+        had["agents"], named = _agents(signatures.call(benchmark, "setup_agents", had))
         for name, agent in named.items():
             self._register("agents", name, agent)
-        had["evaluators"] = signatures.call(benchmark, "setup_evaluators", **had)
+        had["evaluators"] = signatures.call(benchmark, "setup_evaluators", had)
         self._begin("execute")
-        self.answer = signatures.call(benchmark, "execution_loop", **had)
+        self.answer = signatures.call(benchmark, "execution_loop", had)
         if (
             outage := self.ctx.activity.outage
         ):  # Caught or not: an answer made in an outage is no fair answer.
@@ -78,7 +78,7 @@ class Repetition(scope.Scope):
         had |= {"agents": named, "final_answer": self.answer, "traces": self._traces}
         had["ctx"] = self.ctx.as_role("judge")
         with scope.acting_as("judge"):
-            self._evaluations = signatures.call(benchmark, "evaluate", **had)
+            self._evaluations = signatures.call(benchmark, "evaluate", had)
         if outage := self.ctx.activity.outage:
             raise outage
 

@@ -19,7 +19,7 @@ _GROUPS = ("agents", "models", "tools", "simulators", "callbacks", "other")
 
 def collect(scope: Scope | None, method: str) -> dict[str, Any]:
     """What each registered component gives for `gather_traces`, `gather_config` or `gather_usage`."""
-    found: dict[str, Any] = {group: {} for group in _GROUPS} | dict.fromkeys(_SINGLE)
+    found: dict[str, Any] = {"metadata": None, **{group: {} for group in _GROUPS}, **dict.fromkeys(_SINGLE)}
     components, total = dict(scope.registered) if scope else {}, 0
     if scope and scope.ledgers and method == "gather_usage":  # Registered or not, a model's calls cost money.
         known = set(map(id, components.values()))
@@ -43,7 +43,8 @@ def collect(scope: Scope | None, method: str) -> dict[str, Any]:
                 found[category] = data
             else:
                 found.setdefault(category, {})[name] = data
-    return {"metadata": {"timestamp": now(), "total_components": total}} | found
+    found["metadata"] = {"timestamp": now(), "total_components": total}
+    return found
 
 
 def error_of(error: BaseException) -> dict[str, Any]:
@@ -66,8 +67,7 @@ def stored_reports(folder: Path, tasks: Mapping[str, Task]) -> Iterator[Report]:
     from evalmill.aggregate.parts import list_parts, read_batches
 
     for batch in read_batches(list_parts(folder, "traces"), ["kind", "task_id", "repeat", "content"]):
-        places = [place for place, kind in enumerate(batch["kind"].to_pylist()) if kind == "state"]
-        task_ids, repeats, contents = (batch[name].to_pylist() for name in ("task_id", "repeat", "content"))
-        for place in places:
-            if task := tasks.get(task_ids[place]):
-                yield with_task(msgspec.json.decode(contents[place])["report"], task, repeats[place])
+        columns = (batch[name].to_pylist() for name in ("kind", "task_id", "repeat", "content"))
+        for kind, task_id, repeat, content in zip(*columns, strict=True):
+            if kind == "state" and (task := tasks.get(task_id)):
+                yield with_task(msgspec.json.decode(content)["report"], task, repeat)

@@ -1,6 +1,5 @@
 """What belongs to the repetition under way. Components find it here, so tasks that share one share nothing else."""
 
-import inspect
 from collections.abc import Awaitable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -47,7 +46,7 @@ def acting_as(role: Role, agent: str | None = None) -> Iterator[None]:
 
 def settled(value: Any) -> Any:
     """The result of a hook that may be async. Within a task, it runs on the run's event loop."""
-    if not inspect.isawaitable(value):
+    if not hasattr(type(value), "__await__"):
         return value
     if scope := current.get():
         return scope.ctx.wait_for(lambda: _awaited(value))

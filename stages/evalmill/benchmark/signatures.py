@@ -19,20 +19,21 @@ ARGUMENTS = {
 }
 
 
-def call(owner: Any, hook: str, **offered: Any) -> Any:
+def call(owner: Any, hook: str, offered: dict[str, Any]) -> Any:
     method = getattr(owner, hook)
     by_place, by_name = wanted(method, hook)
-    return settled(method(*[offered[name] for name in by_place], **{name: offered[name] for name in by_name}))
+    named = {name: offered[name] for name in by_name} if by_name else {}
+    return settled(method(*map(offered.__getitem__, by_place), **named))
 
 
 def wanted(method: Callable[..., Any], hook: str) -> tuple[list[str], list[str]]:
     """The arguments to pass by place, and those to pass by name."""
     function = getattr(method, "__func__", method)
-    return _wanted(function, hook, is_bound=function is not method)
+    return _wanted(function, hook, function is not method)
 
 
 @functools.lru_cache(256)
-def _wanted(function: Callable[..., Any], hook: str, *, is_bound: bool) -> tuple[list[str], list[str]]:
+def _wanted(function: Callable[..., Any], hook: str, is_bound: bool) -> tuple[list[str], list[str]]:
     """A parameter gets the argument of its name, or else the one that MASEval passes in its place."""
     usual, known = ARGUMENTS[hook], (*ARGUMENTS[hook], "ctx", "endpoint")
     parameters = list(inspect.signature(function).parameters.values())[is_bound:]

@@ -7,6 +7,7 @@ from msgspec.structs import replace
 
 from evalmill.benchmark.adapters import FrameworkAdapter
 from evalmill.benchmark.repetition import Repetition
+from evalmill.benchmark.verdicts import unreadable
 from evalmill.frameworks.accounts import priced, unseen
 from evalmill.frameworks.runners.base import Transcript, as_text
 from evalmill.jsonio import encode, well_formed
@@ -19,7 +20,9 @@ def trace_of(repetition: Repetition, report: dict[str, Any]) -> Trace:
     report = msgspec.json.decode(encode(report))
     state, traces = {"report": report}, report["traces"]
     judge_calls = [call for call in activity.calls if call.role == "judge"]
-    if judge_calls and not repetition.error:  # A task that failed never reaches the check.
+    # Not left to the check, which sees only the stored evaluations: a resume must ask the evaluators again.
+    failure = repetition.failure or unreadable(report["eval"])
+    if judge_calls and not failure:  # A task that failed never reaches the check.
         state["judge_calls"] = msgspec.to_builtins(judge_calls)
         activity.calls = [call for call in activity.calls if call.role != "judge"]
     output = None if repetition.answer is None else well_formed(as_text(repetition.answer))
@@ -34,7 +37,7 @@ def trace_of(repetition: Repetition, report: dict[str, Any]) -> Trace:
     tool_calls = activity.tool_calls + transcript.tool_calls
     tool_calls += _invocations(traces, {call.name for call in tool_calls})
     calls = _reported_calls(repetition, report["usage"]["agents"])
-    return Trace(output or "", messages, tool_calls, calls, state=state, failure=repetition.failure)
+    return Trace(output or "", messages, tool_calls, calls, state=state, failure=failure)
 
 
 def _messages(traces: Any) -> list[Message]:

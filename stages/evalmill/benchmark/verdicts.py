@@ -7,17 +7,16 @@ import msgspec
 
 from evalmill.context import Context
 from evalmill.errors import Fault
-from evalmill.records import Call, Score, Trace
-
-_VERDICTS = ("passed", "correct", "success")
+from evalmill.jsonio import encode
+from evalmill.records import Call, Failure, Score, Trace
+from evalmill.redaction import redact
 
 
 async def evaluators(trace: Trace, ctx: Context) -> Score:
     """They have run already, since they need the live agents and environment."""
     if calls := trace.state.get("judge_calls"):
         ctx.activity.calls += msgspec.convert(calls, list[Call])
-    given = trace.state["report"]["eval"]
-    results = [each for each in (given if isinstance(given, list) else [given]) if isinstance(each, dict)]
+    results = _results(trace.state["report"]["eval"])
     findings = [
         finding for result in results if (finding := _finding(result, ctx.session.settings.threshold))
     ]
@@ -30,13 +29,52 @@ async def evaluators(trace: Trace, ctx: Context) -> Score:
     return Score(score, all(passed for passed, _ in findings), metrics=_metrics(results))
 
 
+def unreadable(evaluations: Any) -> Failure | None:
+    """One evaluator's pass must not stand for another's verdict that cannot be read."""
+    for number, result in enumerate(_results(evaluations), 1):
+        try:
+            _finding(result, 0)
+        except Fault as fault:
+            return Failure("judge", fault.kind, redact(f"Evaluator {number}: {fault}"))
+    return None
+
+
+def _results(given: Any) -> list[dict[str, Any]]:
+    if isinstance(given, list):
+        return [result for each in given for result in _results(each)]
+    if isinstance(given, dict):
+        return [given]
+    return [{"score" if type(given) in (int, float) else "passed": given}]
+
+
 def _finding(result: dict[str, Any], threshold: float) -> tuple[bool, float] | None:
-    passed = bool(result["passed"]) if result.get("passed") in (0, 1) else None
-    if passed is None:
-        passed = next((result[name] for name in _VERDICTS if isinstance(result.get(name), bool)), None)
+    """None for a result that only measures. A NaN has become None by now."""
+    passed = _passed(result)
     if _is_share(score := result.get("score")):
         return (score >= threshold if passed is None else passed), float(score)
+    if passed is None and ("score" in result or result.get("error")):
+        raise _no_verdict(result)
     return None if passed is None else (passed, float(passed))
+
+
+def _passed(result: dict[str, Any]) -> bool | None:
+    if "passed" in result:
+        if result["passed"] not in (0, 1):
+            raise _no_verdict(result)
+        return bool(result["passed"])
+    stated = [result[name] for name in ("correct", "success") if name in result]
+    if verdicts := [value for value in stated if isinstance(value, bool)]:
+        return all(verdicts)
+    if any(isinstance(value, str | None) for value in stated):
+        raise _no_verdict(result)
+    return False if 0 in stated and "score" not in result else None  # Any other number may be a count.
+
+
+def _no_verdict(result: dict[str, Any]) -> Fault:
+    return Fault(
+        "no_verdict",
+        f"{encode(result).decode()[:300]} is no verdict. Return `passed` as True or False, or a `score` from 0 to 1.",
+    )
 
 
 def _is_share(score: Any) -> TypeGuard[float]:
