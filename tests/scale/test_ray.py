@@ -145,7 +145,7 @@ def test_litellm_runs_in_the_workers_under_one_budget_and_no_key_is_stored(
     stopped = json.loads(evalmill("run", *options, "--max-cost", 1, *on_cluster).stdout)
 
     assert stopped["stopped"]["kind"] == "budget"
-    assert 0.5 < stopped["spend"]["cost_usd"] <= 1
+    assert 0.5 < stopped["spend"]["known_cost_usd"] <= 1 - stopped["spend"]["assumed_usd"]
     assert stopped["spend"]["calls"] == server.stats()["ok"]
     assert two_nodes.files_holding(key) == []
     assert {row["status"] for row in rows("run")} == {"passed", "failed"}
