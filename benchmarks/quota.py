@@ -14,9 +14,11 @@ import re
 import sys
 import tempfile
 import time
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
+from threading import Semaphore
 
 import harness
 from entrants import ENTRANTS, prepare, run
@@ -101,7 +103,23 @@ def write_cases(path: Path, count: int) -> Path:
     return path
 
 
-def measure(case: Case, seconds: float) -> dict[str, object]:
+def time_sending(
+    case: Case, calls: int, server: harness.Provider, running: Future[harness.Measured]
+) -> float:
+    """Seconds from the first request until the last is admitted."""
+    began = now = time.monotonic()
+    while not running.done():
+        stats, now = server.stats(), time.monotonic()
+        began = began if stats.get("requests") else now
+        left = calls - stats.get("requests", 0) + stats.get("throttled", 0)
+        if left <= 0:
+            break
+        # Only the first and the last request need timing, and looking costs CPU.
+        time.sleep(min(2, max(0.1, left / case.per_second / 4)) if left < calls else 0.1)
+    return now - began
+
+
+def measure(case: Case, seconds: float, turn: AbstractContextManager[object]) -> dict[str, object]:
     tasks = int(case.per_second * seconds * case.stretch + case.at_once) // (1 + case.shared)
     calls = tasks * (1 + case.shared)
     limits = {"rpm": case.rpm, "tpm": case.tpm, "burst": case.burst, "slots": case.slots or None}
@@ -115,19 +133,13 @@ def measure(case: Case, seconds: float) -> dict[str, object]:
         cases = write_cases(Path(scratch, "cases.jsonl"), tasks)
         command = [harness.EVALMILL, "run", cases, "--model", model, "--check", check, "--json"]
         command += ["--param", NOT_A_VERDICT] if case.shared else []
-        running = pool.submit(harness.measure, command, server.env, cwd=Path(scratch), limit=20 * seconds)
-        began = ended = time.monotonic()
-        while not running.done():
-            stats, now = server.stats(), time.monotonic()
-            began = began if stats.get("requests") else now
-            ended = now
-            if stats.get("requests", 0) - stats.get("throttled", 0) >= calls:
-                break
-            time.sleep(0.1)
+        with turn:
+            running = pool.submit(harness.measure, command, server.env, cwd=Path(scratch), limit=20 * seconds)
+            sending = time_sending(case, calls, server, running)
         process, stats = running.result(), server.stats()
     summary = json.loads(process.stdout)["variants"][0] if process.stdout else {"passed": 0, "failed": 0}
     lost = tasks - summary["passed"] - summary["failed"]
-    used = stats.get("ok", 0) / (case.per_second * (ended - began) + case.at_once)
+    used = stats.get("ok", 0) / (case.per_second * sending + case.at_once)
     refused = stats.get("throttled", 0) / max(1, stats.get("requests", 0))
     to_last_reply = stats.get("ok", 0) / (case.per_second * stats["busy_s"] + case.at_once)
     row = {"Case": case.label, "Calls": calls, "Used %": 100 * used, "To last reply %": 100 * to_last_reply}
@@ -138,12 +150,12 @@ def measure(case: Case, seconds: float) -> dict[str, object]:
 
 
 def measure_all(cases: list[Case], seconds: float, at_once: int) -> list[dict[str, object]]:
-    """Most cases only wait, so they all run side by side, the longest first."""
-    with ThreadPoolExecutor(len(CASES)) as light, ThreadPoolExecutor(at_once) as heavy:
-        running = {}
-        for case in sorted(cases, key=lambda case: (case.is_heavy, -case.stretch)):
-            running[case] = (heavy if case.is_heavy else light).submit(measure, case, seconds)
-            time.sleep(START_GAP)
+    """Most cases only wait, so they run side by side, the longest first. Heavy ones take turns to send."""
+    turns, running = Semaphore(at_once), {}
+    with ThreadPoolExecutor(len(CASES)) as pool:
+        for case in sorted(cases, key=lambda case: (case.is_heavy, -case.stretch, case.wire)):
+            running[case] = pool.submit(measure, case, seconds, turns if case.is_heavy else nullcontext())
+            time.sleep(START_GAP if case.wire == "openai" else 2 * START_GAP)
     return [running[case].result() for case in cases]
 
 

@@ -209,7 +209,7 @@ class Pacer:
         if hit := prober.collision:
             if now < hit.over_at - _SOON:
                 return hit.over_at - now, "ramp"
-            prober.weigh(hit, now)
+            prober.weigh(hit, now, self.latency)
             self._ramp.restart(prober.slots if prober.is_sure_of_slots else 0, hit.round_trip)
         limit, holder = self.sockets, "sockets"
         if self.concurrency and self.concurrency <= limit:

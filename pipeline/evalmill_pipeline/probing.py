@@ -17,6 +17,8 @@ _CYCLE = 70
 _FIT, _LOOSE_FIT = 1.15, 1.4
 """Requests differ in size and in travel time, so a bucket need only fit within these factors."""
 _QUIET = 1.03
+_SLOWEST_TRIP = 0.6
+"""A refusal that took longer was held up on the way, and says nothing of the next."""
 _LONGEST_PAUSE = 8.0
 _DEAF_SECONDS = 10.0
 
@@ -44,7 +46,7 @@ class Collision:
     @property
     def over_at(self) -> float:
         """By then, whatever has not been refused was admitted."""
-        return self.heard_at + min(1.5 * self.round_trip, _QUIET)
+        return self.heard_at + 1.5 * self.round_trip
 
 
 class Prober:
@@ -100,14 +102,16 @@ class Prober:
         """Note a refusal. Returns seconds for this call alone to stand aside."""
         if now < self._deaf_until and self._stays_deaf(admitted):
             return min(_LONGEST_PAUSE, 0.05 * (1 << min(ticket.refusals, 10)))
-        if ticket.number <= self._last.sent:  # a straggler
+        if ticket.number <= self._last.sent:  # a straggler, which was counted as admitted and at work
             self._history.discount()
+            self._level, self.slots = max(1, self._level - 1), max(1, self.slots - 1)
             return 0
         hit = self.collision = self.collision or Collision(sent, now)
         hit.size += 1
         hit.answers = min(hit.answers, ticket.admitted - ticket.others)
         hit.at, hit.number = max(hit.at, ticket.sent_at), max(hit.number, ticket.number)
-        hit.round_trip, hit.wait = max(hit.round_trip, now - ticket.sent_at), max(hit.wait, wait)
+        hit.round_trip = min(_SLOWEST_TRIP, max(hit.round_trip, now - ticket.sent_at))
+        hit.wait = max(hit.wait, wait)
         return 0
 
     def count(self, in_flight: int, sent: int, admitted: int) -> None:
@@ -118,7 +122,7 @@ class Prober:
             # About as many as came back meanwhile had already ended, and were on their way.
             hit.fewest = max(0, in_flight - max(0, hit.most - in_flight - 1))
 
-    def weigh(self, hit: Collision, now: float) -> None:
+    def weigh(self, hit: Collision, now: float, latency: float) -> None:
         progress = hit.admitted - self._last.admitted
         if self.pace and progress > 0:
             self._hasty = self._hasty + 1 if progress < _CYCLE / 5 else max(0, self._hasty - 1)
@@ -127,7 +131,7 @@ class Prober:
             # Slowing down has not helped, so these refusals are not about our pace.
             self._deaf_until, self._unheard, self._hasty = now + _DEAF_SECONDS, 0, self._patience
             self.slots, self.pace, self._history = math.inf, None, History()
-        elif self._means_slots(hit, progress):
+        elif self._means_slots(hit, progress, latency):
             self.slots, self.pace = self._level, None
             soonest = max(_QUIET, 10 * hit.wait * bool(self._agreeing))
             latest = max(soonest, (_QUIET, 15, 2 * MINUTE)[min(self._agreeing, 2)])
@@ -137,8 +141,8 @@ class Prober:
         self._history.empty.append((hit.at, hit.admitted))
         self._last, self.collision, self._busiest = hit, None, -1
 
-    def _means_slots(self, hit: Collision, progress: int) -> bool:
-        """It also moves the level."""
+    def _means_slots(self, hit: Collision, progress: int, latency: float) -> bool:
+        """Compare its level with the last collision's, and keep the result for the next."""
         level, agreeing, excused = self._level, self._agreeing, self._excused
         self._level, self._agreeing, self._excused = hit.fewest, 0, False
         blur = hit.most - hit.fewest
@@ -156,12 +160,13 @@ class Prober:
                 return False
             self._level, self._agreeing = level, agreeing - 1
             return True
-        slack = 1 + level / 20 if agreeing and not self.pace else 0
+        on_the_wire = round(level * min(0.25, 3 * hit.round_trip / (latency + 1e-6)))
+        slack = max(on_the_wire, 1 + level / 20 if agreeing and not self.pace else 0)
         agrees = hit.most >= max(1, level - slack) and hit.fewest <= self._last.most + slack
         if not agrees or self._busiest > hit.most + blur - 0.5:
             return not self.pace and agreeing > 0 and hit.fewest > level  # it has been given more
         self._level, self._agreeing = min(max(level, hit.fewest, 1), hit.most), min(agreeing + 1, 4)
-        return not self.pace or agreeing > 0
+        return not self.pace or agreeing > 0 or (level >= 4 and progress > _CYCLE / 2)
 
     def _pace_after(self, hit: Collision) -> "Pace":
         low, high = self._history.bounds(hit.at, hit.admitted, blur=hit.round_trip / 4)

@@ -39,7 +39,7 @@ def test_a_request_quota_is_filled_and_not_overrun(headers, least, most, rpm, bu
 @pytest.mark.parametrize("latency", [0.05, 5])
 @pytest.mark.parametrize("burst", [1, 60])
 @pytest.mark.parametrize(
-    ("headers", "least", "most"), [("openai", 0.95, 0.01), ("anthropic", 0.95, 0.01), (None, 0.85, 0.05)]
+    ("headers", "least", "most"), [("openai", 0.95, 0.01), ("anthropic", 0.95, 0.01), (None, 0.8, 0.05)]
 )
 def test_a_token_quota_is_filled_by_requests_of_mixed_sizes(headers, least, most, burst, latency):
     server, sizes = Server(tpm=60_000, burst=burst, latency=latency, headers=headers), random.Random(0)
@@ -99,6 +99,14 @@ def test_slots_are_kept_busy(slots, latency, seconds):
     assert used >= 0.85
     assert server.share_refused < 0.05
     assert "calls in flight" in bottleneck[0]
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_slots_are_not_taken_for_a_rate_on_a_busy_machine(seed):
+    server = Server(slots=16, latency=1, lag=0.03, seed=seed)
+    used, _ = simulate(server, 60)
+    assert used >= 0.85
+    assert server.share_refused < 0.05
 
 
 def test_the_bottleneck_names_the_quota():

@@ -67,7 +67,7 @@ def _unpriced(call: dict[str, Any]) -> dict[str, Any]:
         "acompletion", utils.Rules(), datetime.now(), litellm_call_id=str(uuid4()), **call
     )
     log.response_cost_calculator = lambda *_, **__: None
-    return call | {"litellm_logging_obj": log}
+    return {**call, "litellm_logging_obj": log}
 
 
 class Translated(Transport):
