@@ -1,5 +1,6 @@
 import json
 import os
+import random
 import subprocess
 import sys
 from contextlib import ExitStack
@@ -24,6 +25,7 @@ def anyio_backend():
 @pytest.fixture(autouse=True)
 def isolated(tmp_path, monkeypatch):
     """Each test has its own folder, and cannot reach a real provider with the developer's keys."""
+    random.seed(0)  # The retries' jitter
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(sys, "path", [*sys.path])
     monkeypatch.setenv("PATH", f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}")

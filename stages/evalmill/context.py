@@ -5,6 +5,7 @@ import functools
 from collections.abc import Awaitable, Callable, Coroutine, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
+from hashlib import sha256
 from typing import TYPE_CHECKING, Any, Protocol, Self, TypeVar
 
 import anyio
@@ -178,10 +179,8 @@ class Context:
 
     def seed(self, name: str, per_repeat: bool = True) -> int:
         """A 31-bit seed for one component of this task, the same as MASEval derives."""
-        from hashlib import sha256
-
         parts = [self.session.settings.seed, self.task.id, *([self.repeat] if per_repeat else []), name]
-        return int.from_bytes(sha256(":".join(map(str, parts)).encode()).digest()[:4]) & 0x7FFFFFFF
+        return seed_from(parts)
 
     def as_agent(self, name: str) -> "Context":
         """For one of several agents: what is done through it is traced under that name.
@@ -422,6 +421,10 @@ class Context:
 def charge_for(role: Role, latency_s: float) -> float:
     """What a call adds to its task's clock."""
     return 0 if role in _SIMULATORS else latency_s
+
+
+def seed_from(parts: Iterable[object]) -> int:
+    return int.from_bytes(sha256(":".join(map(str, parts)).encode()).digest()[:4]) & 0x7FFFFFFF
 
 
 def timed_out(timeout_s: float) -> AgentFault:

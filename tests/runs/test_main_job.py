@@ -228,3 +228,34 @@ def test_a_judge_that_rambles_is_at_last_held_to_the_schema(provider, takes_sche
 def test_a_long_prompt_given_for_a_path_is_bad_usage():
     with pytest.raises(UsageError):
         Eval(["word " * 100], model="standin/agent").run()
+
+
+LEAVING = """
+import asyncio, sys, time
+from evalmill.models.http import Http
+
+class Dawdling(asyncio.SelectorEventLoop):
+    def call_soon_threadsafe(self, *args, **options):
+        handle = super().call_soon_threadsafe(*args, **options)
+        time.sleep(0.1)
+        return handle
+
+class SlowToGo:
+    def __del__(self, sleep=time.sleep):
+        sleep(0.3)
+
+async def main():
+    pool = Http(30)
+    await pool.send("GET", sys.argv[1], {})
+    await pool.close()
+
+Dawdling().run_until_complete(main())
+sys.last = SlowToGo()
+"""
+
+
+def test_a_process_may_exit_as_soon_as_its_pool_is_closed(provider):
+    assert (
+        subprocess.run([sys.executable, "-c", LEAVING, f"{provider().url}/stats"], check=False).returncode
+        == 0
+    )

@@ -1,11 +1,11 @@
 """Seeds for each task, repetition and component, from one global seed."""
 
 from abc import ABC, abstractmethod
-from hashlib import sha256
 from typing import Any, Self
 
 from evalmill.benchmark.components import ConfigurableMixin
 from evalmill.benchmark.errors import SeedingError
+from evalmill.context import seed_from
 
 
 class SeedGenerator(ConfigurableMixin, ABC):
@@ -58,7 +58,7 @@ class DefaultSeedGenerator(SeedGenerator):
             )
         path = self._path(name)
         parts = [self._seed, self._task_id, *([self._repeat] if per_repetition else []), path]
-        self._log[path] = int.from_bytes(sha256(":".join(map(str, parts)).encode()).digest()[:4]) & 0x7FFFFFFF
+        self._log[path] = seed_from(parts)
         return self._log[path]
 
     def child(self, name: str) -> Self:

@@ -134,12 +134,15 @@ def _arguments(call: ToolCall) -> dict[str, Any]:
     return arguments if isinstance(arguments, dict) else {}
 
 
+_NO_COST = " Have the agent report its cost, or its tokens and a model with a --price, or remove max_cost."
+
+
 class MaxCost(Rule, frozen=True):
     kind = "max_cost"
     usd: Limit
 
     def find(self, answer: str, task: Task, trace: Trace) -> Finding:
-        return _within(trace.usage.cost_usd, self.usd, "cost", "USD")
+        return _within(trace.usage.cost_usd, self.usd, "cost", "USD", _NO_COST)
 
 
 class MaxLatency(Rule, frozen=True):
@@ -150,9 +153,9 @@ class MaxLatency(Rule, frozen=True):
         return _within(trace.latency_s, self.seconds, "latency", "s")
 
 
-def _within(used: float | None, limit: float, what: str, unit: str) -> Finding:
+def _within(used: float | None, limit: float, what: str, unit: str, fix: str = "") -> Finding:
     if used is None:
-        return 0.0, f"The {what} is unknown, so it cannot be shown to be within {limit:g} {unit}."
+        return 0.0, f"The {what} is unknown, so it cannot be shown to be within {limit:g} {unit}.{fix}"
     if round(used, 12) <= limit:  # 0.1 + 0.2 is within 0.3.
         return MET
     return 0.0, f"The {what} was {used:g} {unit}, over the limit of {limit:g}."

@@ -1,6 +1,8 @@
 """The run's one HTTP pool, with a deadline and a size limit on every reply."""
 
+import asyncio
 import sys
+import threading
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from datetime import timedelta
@@ -16,6 +18,7 @@ from evalmill.models.faults import Passing, Unreachable, excerpt, sort_status
 
 MAX_REPLY_BYTES = 32 << 20
 _CONNECT_SECONDS = 10
+_LEAVING_MS = 500
 _WANTED_FILES = 65_536
 _OTHER_FILES = 32
 _LONGEST_TIMEOUT = 86400 * 365
@@ -75,6 +78,15 @@ class Http:
         client, self._client = self._client, None
         if client is not None:
             await client.close()
+            await _let_native_threads_leave()
+
+
+async def _let_native_threads_leave() -> None:
+    """pyreqwest's thread may still be inside the call that woke us, and would abort a process that exits now."""
+    for _ in range(_LEAVING_MS):
+        if not sys._current_exceptions().keys() - {thread.ident for thread in threading.enumerate()}:
+            return
+        await asyncio.sleep(0.001)
 
 
 def check_status(response: Response, content: bytes, secrets: Iterable[str] = ()) -> None:

@@ -105,6 +105,6 @@ class Progress:
 
 def _cost(spend: list[Spend]) -> str:
     usd = sum(role.priced_usd for role in spend)
-    if spend and not any(role.unpriced_calls for role in spend):
+    if spend and not any(role.unpriced_calls or role.lost_requests for role in spend):
         return f"${usd:,.4f}"
     return f"over ${usd:,.4f}" if usd else "cost unknown"

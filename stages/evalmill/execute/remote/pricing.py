@@ -35,9 +35,7 @@ class Prices:
         name = call.model or self._model.name or None
         if not (price := self._price_of(name or "")):
             return replace(call, model=name)
-        parts = (usage.cached_tokens or 0, usage.cache_write_tokens or 0, usage.reasoning_tokens or 0)
-        cost = price.cost(usage.input_tokens, usage.output_tokens, *parts)
-        return replace(call, model=name, usage=replace(usage, cost_usd=cost))
+        return replace(call, model=name, usage=price.applied(usage))
 
     def _find(self, name: str) -> Price | None:
         model = self._model
