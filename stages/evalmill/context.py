@@ -2,7 +2,7 @@
 
 import asyncio
 import functools
-from collections.abc import Awaitable, Callable, Coroutine, Iterable, Iterator, Mapping
+from collections.abc import Awaitable, Callable, Coroutine, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from hashlib import sha256
@@ -12,6 +12,7 @@ import anyio
 from anyio.lowlevel import EventLoopToken, current_token
 from msgspec.structs import replace
 
+from evalmill.activity import Activity
 from evalmill.clock import LOOK_EVERY_S, Clock
 from evalmill.errors import AgentFault, Fault, Halted, Rejected, Trouble
 from evalmill.hooks import describe, trouble_behind
@@ -24,12 +25,10 @@ from evalmill.store.checkpoint import Checkpoint, PaidReply, Step
 if TYPE_CHECKING:
     from evalmill.models.batch import Batches
     from evalmill.toolbox import Tools
-    from evalmill.tools import Tool
 
 T = TypeVar("T")
 
 _SIMULATORS = ("user", "tool")
-_NO_TOOLS: Mapping[str, "Tool"] = {}
 
 
 class Relay(Protocol):
@@ -58,66 +57,6 @@ class Session:
     """Tells the callbacks of an event, given its name, its job and its other facts."""
     batches: "Batches | None" = None
     relay: Relay | None = None
-
-
-class Activity:
-    """What one stage has done for one job so far."""
-
-    __slots__ = (
-        "asked",
-        "calls",
-        "clock",
-        "is_over",
-        "is_untimed",
-        "messages",
-        "outage",
-        "scratch",
-        "threads",
-        "tool_calls",
-        "tools",
-        "turn_outputs",
-    )
-
-    def __init__(self) -> None:
-        self.clock = Clock()
-        self.calls: list[Call] = []
-        self.messages: list[Message] = []
-        self.tool_calls: list[ToolCall] = []
-        self.asked: dict[int, int] = {}
-        """How often each request has been made."""
-        self.threads: dict[str | None, list[Message]] = {}
-        """Each agent's latest conversation."""
-        self.is_over = False
-        """A sync agent that timed out runs on in its thread, and must not go on spending."""
-        self.is_untimed = False
-        """A reply came from a batch, which does not say how long it took."""
-        self.outage: Trouble | None = None
-        """It stands even if the agent catches it, since an answer made in an outage is no fair answer."""
-        self.tools = _NO_TOOLS
-        self.turn_outputs: list[str] = []
-        self.scratch: dict[str, Any] = {}
-
-    @property
-    def finish_reason(self) -> str | None:
-        """Of the agent's last model call: an answer that is a model's reply ended as that did."""
-        for call in reversed(self.calls):
-            if call.role == "agent":
-                return call.finish_reason
-        return None
-
-    def note_conversation(self, agent: str | None, conversation: list[Message]) -> None:
-        """Trace what is new in it: a chat resends its whole history with each call."""
-        known = 0
-        for old, new in zip(self.threads.get(agent, ()), conversation, strict=False):
-            if old is not new and (old.get("role"), old.get("content")) != (
-                new.get("role"),
-                new.get("content"),
-            ):
-                break
-            known += 1
-        self.threads[agent] = conversation
-        news = conversation[known:]
-        self.messages += news if agent is None else [{**message, "agent": agent} for message in news]
 
 
 class Context:

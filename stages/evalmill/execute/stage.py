@@ -7,8 +7,9 @@ from typing import Any
 import anyio
 import msgspec
 
+from evalmill.activity import Activity
 from evalmill.clock import LOOK_EVERY_S
-from evalmill.context import Activity, Context, Session, timed_out
+from evalmill.context import Context, Session, timed_out
 from evalmill.errors import AgentFault, Halted, Trouble, UsageError
 from evalmill.execute.agent import Agent
 from evalmill.execute.conversation import User, converse

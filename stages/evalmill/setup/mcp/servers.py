@@ -13,8 +13,9 @@ from typing import TYPE_CHECKING, Any
 import anyio
 from anyio.abc import TaskGroup
 
+from evalmill.activity import Activity
 from evalmill.clock import LOOK_EVERY_S
-from evalmill.context import Activity, Context
+from evalmill.context import Context
 from evalmill.errors import Fault, UsageError
 from evalmill.jsonio import fingerprint, plain
 from evalmill.setup.environments import ToolSource
