@@ -15,7 +15,6 @@ import sys
 import tempfile
 import time
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 from threading import Semaphore
@@ -119,7 +118,7 @@ def time_sending(
     return now - began
 
 
-def measure(case: Case, seconds: float, turn: AbstractContextManager[object]) -> dict[str, object]:
+def measure(case: Case, seconds: float, turn: Semaphore) -> dict[str, object]:
     tasks = int(case.per_second * seconds * case.stretch + case.at_once) // (1 + case.shared)
     calls = tasks * (1 + case.shared)
     limits = {"rpm": case.rpm, "tpm": case.tpm, "burst": case.burst, "slots": case.slots or None}
@@ -150,11 +149,11 @@ def measure(case: Case, seconds: float, turn: AbstractContextManager[object]) ->
 
 
 def measure_all(cases: list[Case], seconds: float, at_once: int) -> list[dict[str, object]]:
-    """Most cases only wait, so they run side by side, the longest first. Heavy ones take turns to send."""
-    turns, running = Semaphore(at_once), {}
+    """Cases take turns to send, the longest first, so that they do not starve each other of CPU."""
+    heavy, light, running = Semaphore(at_once), Semaphore(4 * at_once), {}
     with ThreadPoolExecutor(len(CASES)) as pool:
-        for case in sorted(cases, key=lambda case: (case.is_heavy, -case.stretch, case.wire)):
-            running[case] = pool.submit(measure, case, seconds, turns if case.is_heavy else nullcontext())
+        for case in sorted(cases, key=lambda case: -case.stretch):
+            running[case] = pool.submit(measure, case, seconds, heavy if case.is_heavy else light)
             time.sleep(START_GAP if case.wire == "openai" else 2 * START_GAP)
     return [running[case].result() for case in cases]
 
@@ -190,7 +189,12 @@ def main() -> int:
     add = parser.add_argument
     add("--match", default="", metavar="REGEX", help="only the cases whose label matches")
     add("--seconds", type=float, default=60, help="the length of a run; the targets are set for 60 or more")
-    add("--at-once", type=int, default=2, help="heavy cases run at the same time")
+    add(
+        "--at-once",
+        type=int,
+        default=2,
+        help="heavy cases at the same time, beside four times as many light ones",
+    )
     add(
         "--race", nargs="*", choices=field, metavar="NAME", help="race these entrants instead; by default all"
     )
