@@ -45,7 +45,7 @@ class Mirror:
         self._at = now
         charge = min(ticket.amount(self.name) * self._scale, self._size)
         # Hovering above empty costs nothing, since the bucket goes on filling.
-        reserve = max(slack, min((self._size - charge) / 4, self.rate / 2))
+        reserve = max(slack, min((self._size - charge) / 4, self.rate))
         return (charge + reserve - self._level) / self.rate
 
     def take(self, ticket: Ticket) -> Mark:
