@@ -19,6 +19,7 @@ FLUSH_EVERY_S = 2.0
 """How far results/ lags, and about what a power cut can cost."""
 
 _FLUSH_AT_BYTES = 8 << 20
+_WAIT_AT_BYTES = 9 << 20
 
 
 class Writer:
@@ -53,7 +54,7 @@ class Writer:
     @property
     def is_behind(self) -> bool:
         """The caller should wait for a flush, or memory would grow as fast as the disk is slow."""
-        return self._backlog > 2 * _FLUSH_AT_BYTES
+        return self._backlog > _WAIT_AT_BYTES
 
     async def keep_flushing(self) -> None:
         while True:
@@ -85,10 +86,13 @@ class Writer:
             _append_lines(folder.traces, traces)
             _append_lines(folder.results, results)
             write_manifest(folder.path, manifest)
+            pa.default_memory_pool().release_unused()
 
         return save
 
 
 def _append_lines(parts: Parts, lines: bytearray) -> None:
     if lines:
-        parts.append(from_json_lines(redact_json(bytes(lines)), parts.schema))
+        data = redact_json(bytes(lines))
+        lines.clear()
+        parts.append(from_json_lines(data, parts.schema))
