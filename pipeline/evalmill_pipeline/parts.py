@@ -123,9 +123,13 @@ class Parts:
             "write_page_checksum": True,
             "write_statistics": False,  # They would copy long texts into the footer.
         }
-        with replace_file(path) as file, pq.ParquetWriter(file, self.schema, **options) as writer:
+        # Not straight to a Python file: each of its many small writes would wait for a busy loop's GIL.
+        encoded = pa.BufferOutputStream()
+        with pq.ParquetWriter(encoded, self.schema, **options) as writer:
             for group in groups:
                 writer.write_table(group)
+        with replace_file(path) as file:
+            file.write(encoded.getvalue())
 
     def _sound_groups(self, path: Path) -> list[pa.Table]:
         groups = []

@@ -49,6 +49,9 @@ class Http:
         self, method: str, url: Url | str, headers: Mapping[str, str], body: bytes | None = None
     ) -> tuple[Response, bytes]:
         """The response, whatever its status, and its whole body."""
+        await asyncio.sleep(
+            0
+        )  # Requests then leave in bursts, and each burst wakes the client's thread only once.
         try:
             request = (self._client or self.client).request(method, url).headers(headers)
             if body is not None:

@@ -101,8 +101,8 @@ class Supervisor:
             logger().error("task error", variant=job.variant, task_id=job.task.id, repeat=job.repeat, **facts)
         if self._decider:
             self._observe(job, verdict.status)
-        if self._writer.is_behind:
-            await self._writer.flush()
+        if self._writer.is_full:
+            await self._writer.make_room()
 
     def _observe(self, job: Job, status: Status) -> None:
         if self._decider and (

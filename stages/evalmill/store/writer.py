@@ -19,7 +19,7 @@ FLUSH_EVERY_S = 2.0
 """How far results/ lags, and about what a power cut can cost."""
 
 _FLUSH_AT_BYTES = 8 << 20
-_WAIT_AT_BYTES = 9 << 20
+_LOOK_EVERY_S = 0.05
 
 
 class Writer:
@@ -27,17 +27,20 @@ class Writer:
         self._folder = folder
         self._manifest = manifest
         self._flush_error: OSError | None = None
-        self._results = bytearray()
-        self._traces = bytearray()
+        self._results: list[bytes] = []
+        self._traces: list[bytes] = []
+        self._row_bytes = 0
         self._keys = [array("q") for _ in LEDGER]
+        self._filled, self._taken = anyio.Event(), anyio.Event()
         self._one_flush = anyio.Lock()
         self._thread = anyio.CapacityLimiter(1)  # Its own, so that users' threads cannot starve it.
         self._flushed_at = monotonic()
 
     def add(self, job: Job, result: bytes, trace: bytes) -> None:
         """Take a job's rows, as JSON Lines."""
-        self._results += result
-        self._traces += trace
+        self._results.append(result)
+        self._traces.append(trace)
+        self._row_bytes += len(result) + len(trace)
         rows, answers, results = self._keys
         rows.append(job.row_key)
         answers.append(job.answer_key)
@@ -49,24 +52,31 @@ class Writer:
 
     @property
     def _backlog(self) -> int:
-        return len(self._results) + len(self._traces) + self._folder.memory.unsaved_bytes
+        return self._row_bytes + self._folder.memory.unsaved_bytes
 
     @property
-    def is_behind(self) -> bool:
-        """The caller should wait for a flush, or memory would grow as fast as the disk is slow."""
-        return self._backlog > _WAIT_AT_BYTES
+    def is_full(self) -> bool:
+        return self._backlog >= _FLUSH_AT_BYTES
+
+    async def make_room(self) -> None:
+        """Wait until the batch has been taken, or memory would grow as fast as the disk is slow."""
+        self._filled.set()
+        await self._taken.wait()
 
     async def keep_flushing(self) -> None:
         while True:
-            await anyio.sleep(0.05)
+            with anyio.move_on_after(_LOOK_EVERY_S):
+                await self._filled.wait()
             is_due = monotonic() - self._flushed_at >= FLUSH_EVERY_S
-            if self._backlog >= (1 if is_due else _FLUSH_AT_BYTES):
+            if self.is_full or (is_due and self._backlog):
                 await self.flush()
 
     async def flush(self) -> None:
         async with self._one_flush:
             self._flushed_at = monotonic()
             save = self._take_batch()
+            self._taken.set()
+            self._filled, self._taken = anyio.Event(), anyio.Event()
             try:
                 with anyio.CancelScope(shield=True):
                     await anyio.to_thread.run_sync(save, limiter=self._thread)
@@ -75,7 +85,8 @@ class Writer:
 
     def _take_batch(self) -> Callable[[], None]:
         folder, results, traces, keys = self._folder, self._results, self._traces, self._keys
-        self._results, self._traces, self._keys = bytearray(), bytearray(), [array("q") for _ in LEDGER]
+        self._results, self._traces, self._keys = [], [], [array("q") for _ in LEDGER]
+        self._row_bytes = 0
         save_memory = folder.memory.take_batch()
         manifest = msgspec.convert(msgspec.to_builtins(self._manifest), Manifest)
 
@@ -91,8 +102,8 @@ class Writer:
         return save
 
 
-def _append_lines(parts: Parts, lines: bytearray) -> None:
+def _append_lines(parts: Parts, lines: list[bytes]) -> None:
     if lines:
-        data = redact_json(bytes(lines))
+        data = redact_json(b"".join(lines))
         lines.clear()
         parts.append(from_json_lines(data, parts.schema))
