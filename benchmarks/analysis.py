@@ -56,7 +56,9 @@ def write_run(folder: Path, rows: int, seed: int, repeats: int, variants: int) -
             columns = [made[key] if key in made.column_names else pa.nulls(len(made)) for key in schema.names]
             (folder / name).mkdir(parents=True, exist_ok=True)
             table = pa.table(columns, names=schema.names).cast(schema)
-            pq.write_table(table, folder / name / f"part-{start:09}.parquet", compression="zstd")
+            pq.write_table(
+                table, folder / name / f"part-{start // _PART_ROWS:06}.parquet", compression="zstd"
+            )
     totals = [Variant(f"m{number}", rows // variants, {}) for number in range(variants)]
     write_manifest(folder, Manifest(FORMAT_VERSION, {"repeats": repeats, "min_pass_rate": 0.5}, [], totals))
 

@@ -11,6 +11,7 @@ import click
 
 from evalmill._version import __version__
 from evalmill.cli import commands
+from evalmill.cli.tuning import tune_process
 from evalmill.errors import UsageError
 from evalmill.terminal import say
 
@@ -35,12 +36,7 @@ def cli() -> None:
 
 
 def main() -> None:
-    # Tasks make many short-lived objects and few cycles, so the default collects far too often.
-    gc.set_threshold(50_000, 20, 20)
-    # Arrow's own allocator holds on to some 60 MB more, and by an amount that wanders over a long run.
-    os.environ.setdefault("ARROW_DEFAULT_MEMORY_POOL", "system")
-    # A flush takes the GIL some forty times, and at 5 ms a wait it would fall behind a busy event loop.
-    sys.setswitchinterval(0.001)
+    tune_process()
     code = _exit_code()
     if any(not thread.daemon for thread in threading.enumerate() if thread is not threading.current_thread()):
         # Python would wait for these, and one may be an agent's that timed out and is stuck for good.
