@@ -30,6 +30,7 @@ class Http:
     def __init__(self, timeout: float) -> None:
         self.timeout = min(timeout, _LONGEST_TIMEOUT)
         self._client: Client | None = None
+        self._others = _native_threads()
 
     @property
     def client(self) -> Client:
@@ -81,13 +82,18 @@ class Http:
         client, self._client = self._client, None
         if client is not None:
             await client.close()
-            await _let_native_threads_leave()
+            await _let_native_threads_leave(self._others)
 
 
-async def _let_native_threads_leave() -> None:
+def _native_threads() -> set[int]:
+    """Those in the interpreter now that `threading` did not start."""
+    return sys._current_exceptions().keys() - {thread.ident for thread in threading.enumerate()}
+
+
+async def _let_native_threads_leave(others: set[int]) -> None:
     """pyreqwest's thread may still be inside the call that woke us, and would abort a process that exits now."""
     for _ in range(_LEAVING_MS):
-        if not sys._current_exceptions().keys() - {thread.ident for thread in threading.enumerate()}:
+        if _native_threads() <= others:
             return
         await asyncio.sleep(0.001)
 
