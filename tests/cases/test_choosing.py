@@ -3,6 +3,7 @@ import tracemalloc
 from collections import deque
 from itertools import count
 from pathlib import Path
+from unittest.mock import patch
 
 import pytest
 from hypothesis import given
@@ -56,7 +57,8 @@ def test_recorded_tries_share_an_id():
 def test_the_ledger_agrees_with_a_dict(entries):
     ledger, model = Ledger(), {}
     for text, number, replace in entries:
-        assert ledger.add(text, number, replace=replace) == model.get(text)
+        with patch("evalmill.setup.cases.identity._PLAIN_ENTRIES", 2):
+            assert ledger.add(text, number, replace=replace) == model.get(text)
         if replace or text not in model:
             model[text] = number
 

@@ -7,7 +7,8 @@ import yaml
 from evalmill import Eval, ToolCall, Trace, UsageError
 from evalmill.settings import Settings
 from evalmill.setup.cases import read_tasks
-from evalmill.setup.evalview import config_options, find_config, is_case, to_task
+from evalmill.setup.evalview import config_options, find_config
+from evalmill.setup.evalview.case import is_case, to_task
 from support.grading import grader, verdict_on
 
 WEATHER = """

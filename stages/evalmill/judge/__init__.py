@@ -1,51 +1,50 @@
 """The built-in checks, under the names that `--check` and config files use too."""
 
-from evalmill.judge.conduct import ForbiddenTools, MaxCost, MaxLatency, ToolCalled, Tools, ToolSequence
-from evalmill.judge.llm import Behavior, Grounding, Judge, Quality, Safety
-from evalmill.judge.privacy import NoPii
-from evalmill.judge.structured import Json
-from evalmill.judge.textual import Choice, Contains, Exact, NotContains, Number, Regex
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
 
-__all__ = [
-    "behavior",
-    "choice",
-    "contains",
-    "exact",
-    "forbidden_tools",
-    "grounding",
-    "json",
-    "judge",
-    "max_cost",
-    "max_latency",
-    "no_pii",
-    "not_contains",
-    "number",
-    "quality",
-    "regex",
-    "safety",
-    "tool_call",
-    "tool_sequence",
-    "tools",
-]
+if TYPE_CHECKING:
+    from evalmill.judge import conduct, letters, llm, numerals, privacy, structured, textual
 
-exact = Exact
-contains = Contains
-not_contains = NotContains
-regex = Regex
-number = Number
-choice = Choice
-json = Json
-no_pii = NoPii
+    exact, contains, not_contains, regex = textual.Exact, textual.Contains, textual.NotContains, textual.Regex
+    number, choice, json, no_pii = numerals.Number, letters.Choice, structured.Json, privacy.NoPii
+    tools, forbidden_tools, tool_sequence = conduct.Tools, conduct.ForbiddenTools, conduct.ToolSequence
+    tool_call, max_cost, max_latency = conduct.ToolCalled, conduct.MaxCost, conduct.MaxLatency
+    judge, quality, behavior = llm.Judge, llm.Quality, llm.Behavior
+    grounding, safety = llm.Grounding, llm.Safety
 
-tools = Tools
-forbidden_tools = ForbiddenTools
-tool_sequence = ToolSequence
-tool_call = ToolCalled
-max_cost = MaxCost
-max_latency = MaxLatency
+# By name, so that a run compiles the patterns of only the checks that it uses.
+BUILT_IN = {
+    "exact": "textual.Exact",
+    "contains": "textual.Contains",
+    "not_contains": "textual.NotContains",
+    "regex": "textual.Regex",
+    "number": "numerals.Number",
+    "choice": "letters.Choice",
+    "json": "structured.Json",
+    "no_pii": "privacy.NoPii",
+    "tools": "conduct.Tools",
+    "forbidden_tools": "conduct.ForbiddenTools",
+    "tool_sequence": "conduct.ToolSequence",
+    "tool_call": "conduct.ToolCalled",
+    "max_cost": "conduct.MaxCost",
+    "max_latency": "conduct.MaxLatency",
+    "judge": "llm.Judge",
+    "quality": "llm.Quality",
+    "behavior": "llm.Behavior",
+    "grounding": "llm.Grounding",
+    "safety": "llm.Safety",
+}
 
-judge = Judge
-quality = Quality
-behavior = Behavior
-grounding = Grounding
-safety = Safety
+if not TYPE_CHECKING:  # A type checker is to go on catching a misspelt name.
+    __all__ = list(BUILT_IN)
+
+    def __getattr__(name: str) -> Any:
+        if name not in BUILT_IN:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        module, _, kind = BUILT_IN[name].partition(".")
+        globals()[name] = getattr(import_module(f"{__name__}.{module}"), kind)
+        return globals()[name]
+
+    def __dir__() -> list[str]:
+        return __all__

@@ -5,10 +5,9 @@ import re
 from evalmill.judge.base import NoAnswer
 from evalmill.judge.patterns import last_match
 
-_TAG = re.compile(
-    r"<(?<!`<)(/?)(?:think|thinking|thought|reasoning|scratchpad|seed:think)>"
-    r"|\[(/?)THINK\]|<\|(?:begin|(end))_of_thought\|>|<\|channel\|>(?:analysis|(final))<\|message\|>",
-    re.IGNORECASE,
+_TAG = (
+    r"(?i)<(?<!`<)(/?)(?:think|thinking|thought|reasoning|scratchpad|seed:think)>"
+    r"|\[(/?)THINK\]|<\|(?:begin|(end))_of_thought\|>|<\|channel\|>(?:analysis|(final))<\|message\|>"
 )
 
 
@@ -18,7 +17,7 @@ def without_reasoning(output: str) -> str:
         return output
     kept: list[str] = []
     start: int | None = 0
-    for tag in _TAG.finditer(output):
+    for tag in re.finditer(_TAG, output):
         if any(tag.groups()):
             if start is not None:  # Some chat templates open the block themselves, in the prompt.
                 kept.clear()

@@ -5,8 +5,8 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-_OPENING = re.compile(r'\{\s*+["}]|\[\s*+\{')
-_FENCED = re.compile(r"```(?i:json)?(.*)```", re.DOTALL)
+_OPENING = r'\{\s*+["}]|\[\s*+\{'
+_FENCED = r"(?s)```(?i:json)?(.*)```"
 _MOST_FALSE_STARTS = 100  # Each costs a pass over the text.
 
 
@@ -20,7 +20,7 @@ _lenient = json.JSONDecoder(parse_constant=_refuse, strict=False)
 
 def whole_json(text: str) -> Any:
     """The value that is all of the text, or all of its one code block. Raises ValueError."""
-    fenced = _FENCED.fullmatch(text.strip())
+    fenced = re.fullmatch(_FENCED, text.strip()) if "`" in text else None
     try:
         return _strict.decode(fenced[1] if fenced else text)
     except RecursionError:
@@ -30,7 +30,7 @@ def whole_json(text: str) -> Any:
 def embedded_json(text: str) -> Iterator[tuple[Any, int]]:
     """Each outermost object, or list of objects, and where it ends. The parts of a broken one are skipped."""
     position, false_starts = 0, 0
-    while false_starts < _MOST_FALSE_STARTS and (opening := _OPENING.search(text, position)):
+    while false_starts < _MOST_FALSE_STARTS and (opening := re.compile(_OPENING).search(text, position)):
         try:
             value, position = _lenient.raw_decode(text, opening.start())
         except json.JSONDecodeError as error:

@@ -1,6 +1,11 @@
-"""The letters that a reply to a multiple-choice question picks. Takes linear time."""
+"""The `choice` check: the letters that a reply to a multiple-choice question picks. Takes linear time."""
 
 import re
+
+from evalmill.errors import UsageError
+from evalmill.judge.base import MET, Finding, NoAnswer, Rule, expected_of, listed, quoted
+from evalmill.judge.textual import differs
+from evalmill.records import Task, Trace
 
 _MARKUP = re.compile(r"\\(?:text|math)[a-z]{0,4}|\\[()\[\]]|[*_`$\"“”]|</?(?:b|strong|answer)>")
 _MARKER = re.compile(
@@ -19,6 +24,35 @@ _WORD_FOLLOWS = re.compile(r" (?!(?:because|since|as|is|and|or)\b)\w")
 _CLAUSE_FOLLOWS = re.compile(r" (?!(?:because|since|as|are|and|or)\b)[a-z]")
 _LABEL_ENDS = re.compile(r"[ \t]{0,20}(?:[.:\r\n]|[-–—] |\Z|is (?:the )?(?:correct|right|best|answer))")
 _ONLY_PUNCTUATION = re.compile(r"[\s.]*\Z")
+
+
+class Choice(Rule, frozen=True, kw_only=True):
+    """The answer picks the expected letter."""
+
+    kind = "choice"
+    first: int | None = None
+    """The number that stands for A, where expected values are numbers."""
+
+    def _wanted(self, text: str) -> str:
+        if self.first is not None and text.isdecimal() and len(text) < 3 and 0 <= int(text) - self.first < 26:
+            return chr(ord("A") + int(text) - self.first)
+        if letters := chosen_letters(text):
+            return letters
+        raise UsageError(
+            f"The check 'choice' needs a letter as the expected value, not {quoted(text)}. "
+            "If options are numbered, say which number is A: choice:first=0 or choice:first=1."
+        )
+
+    def admit(self, task: Task) -> None:
+        for text in expected_of(task, self):
+            self._wanted(text)
+
+    def find(self, answer: str, task: Task, trace: Trace) -> Finding:
+        found = chosen_letters(answer)
+        if found is None:
+            raise NoAnswer("The answer picks no option.")
+        accepted = [self._wanted(text) for text in listed(task.expected)]
+        return MET if found in accepted else differs(found, accepted)
 
 
 def chosen_letters(text: str) -> str | None:

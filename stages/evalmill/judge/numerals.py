@@ -1,9 +1,18 @@
-"""The last number in a text, as people and models write numbers. Takes linear time."""
+"""The `number` check: the last number in a text, as people and models write numbers. Takes linear time."""
 
 import re
 import unicodedata
 from decimal import Context, Decimal
-from typing import NamedTuple
+from typing import Annotated, NamedTuple
+
+from msgspec import Meta
+
+from evalmill.errors import UsageError
+from evalmill.judge.base import MET, Finding, NoAnswer, Rule, expected_of, listed, quoted
+from evalmill.judge.textual import differs
+from evalmill.records import Task, Trace
+
+Margin = Annotated[float, Meta(ge=0, le=1e300)]
 
 # Nothing traps: what overflows or divides by zero is not finite, and so no number.
 _MATH = Context(prec=60, traps=[])
@@ -70,6 +79,34 @@ class Numeral(NamedTuple):
 
     def __str__(self) -> str:
         return f"{self.value:.30g}" + {0: "", -2: "%"}.get(self.scale, f"e{self.scale}")
+
+
+class Number(Rule, frozen=True, kw_only=True):
+    """The answer's last number is the expected text's last number."""
+
+    kind = "number"
+    tolerance: Margin = 0.0
+    relative: Margin = 0.0
+
+    def admit(self, task: Task) -> None:
+        for text in expected_of(task, self):
+            if text.isdecimal() or last_number(text):
+                return
+        raise UsageError(
+            f"The check 'number' finds no number in the expected value {quoted(text)}. "
+            "Correct it, or choose another check."
+        )
+
+    def find(self, answer: str, task: Task, trace: Trace) -> Finding:
+        found = last_number(answer)
+        if found is None:
+            raise NoAnswer("The answer holds no number.")
+        missed = []
+        for wanted in filter(None, map(last_number, listed(task.expected))):
+            if agree(found, wanted, self.tolerance, self.relative):
+                return MET
+            missed.append(str(wanted))
+        return differs(str(found), missed)
 
 
 def last_number(text: str) -> Numeral | None:

@@ -10,10 +10,9 @@ import msgspec
 from evalmill import judge
 from evalmill.errors import UsageError, did_you_mean
 from evalmill.hooks import resolve
+from evalmill.judge import BUILT_IN
 from evalmill.judge.base import Check
 from evalmill.judge.jsontext import whole_json
-
-BUILT_IN: dict[str, type[Check]] = {name: getattr(judge, name) for name in judge.__all__}
 
 _WRITTEN = re.compile(r"([\w-]+)(?:=(.*)|:(\w+=.*))?", re.DOTALL)
 _NAME_LISTS = ("names", "categories", "kinds", "model")
@@ -82,7 +81,8 @@ def _as_text(value: Any) -> Any:
 
 
 def _class_of(name: Any) -> type[Check]:
-    if kind := BUILT_IN.get(str(name).replace("-", "_")):
+    if (usual := str(name).replace("-", "_")) in BUILT_IN:
+        kind: type[Check] = getattr(judge, usual)
         return kind
     raise UsageError(
         f"There is no check {name!r}. {did_you_mean(str(name), BUILT_IN)} Name your own as module:attribute."

@@ -1,16 +1,13 @@
 """Checks that compare the answer's text."""
 
 import re
-from typing import Annotated, Self
+from typing import Self
 from unicodedata import normalize
-
-from msgspec import Meta
 
 from evalmill.errors import UsageError
 from evalmill.judge.base import (
     MET,
     Finding,
-    NoAnswer,
     Rule,
     Texts,
     expected_of,
@@ -19,15 +16,14 @@ from evalmill.judge.base import (
     require_text,
     share_met,
 )
-from evalmill.judge.letters import chosen_letters
-from evalmill.judge.numerals import agree, last_number
 from evalmill.judge.patterns import compiled, occurs
 from evalmill.records import Task, Trace
 from evalmill.settings.judging import JudgeSettings
 
-Margin = Annotated[float, Meta(ge=0, le=1e300)]
-
-_BARE_NUMBER = re.compile(r"-?\d[\d,.]*")
+# Compiled on first use, since every judged run imports this module.
+_BARE_NUMBER = r"-?\d[\d,.]*"
+_NUMBER_STARTS = r"(?<!\d)(?<!\d\.)(?<![\s(=:]\.)(?<!^\.)(?<!(?<![\w)])[-−])(?!(?<=\d,)\d{3})"
+_NUMBER_ENDS = r"(?!\d|\.0*+[1-9]|,\d{3})"
 
 
 def _comparable(text: str, ignore_case: bool) -> str:
@@ -45,7 +41,7 @@ def matches_exactly(answer: str, accepted: list[str], ignore_case: bool = False)
     return answer in [_comparable(text.strip(), ignore_case) for text in accepted]
 
 
-def _differs(found: str, accepted: list[str]) -> Finding:
+def differs(found: str, accepted: list[str]) -> Finding:
     return 0.0, f"Got {found}; expected {' or '.join(accepted[:5])}."
 
 
@@ -65,7 +61,7 @@ class Exact(Rule, frozen=True):
         if matches_exactly(answer, accepted, self.ignore_case):
             return MET
         require_text(answer)
-        return _differs(quoted(answer), [quoted(text) for text in accepted])
+        return differs(quoted(answer), [quoted(text) for text in accepted])
 
 
 class _Search(Rule, frozen=True):
@@ -108,21 +104,18 @@ class Contains(_Search, frozen=True):
         return [value for value in values if self._holds(answer, _comparable(value, self.ignore_case))]
 
     def _holds(self, answer: str, value: str) -> bool:
-        if self.value is None and _BARE_NUMBER.fullmatch(value):
+        if self.value is None and re.fullmatch(_BARE_NUMBER, value):
             return _holds_number(answer, value)
         return value in answer
 
 
-_NUMBER_STARTS = re.compile(r"(?<!\d)(?<!\d\.)(?<![\s(=:]\.)(?<!^\.)(?<!(?<![\w)])[-−])(?!(?<=\d,)\d{3})")
-_NUMBER_ENDS = re.compile(r"(?!\d|\.0*+[1-9]|,\d{3})")
-
-
 def _holds_number(answer: str, number: str) -> bool:
     """An expected 5 is not in 25, -5 or 5.5."""
+    starts, ends = re.compile(_NUMBER_STARTS).match, re.compile(_NUMBER_ENDS).match
     start = answer.find(number)
     while start >= 0:
         end = start + len(number)
-        if _NUMBER_STARTS.match(answer, start) and _NUMBER_ENDS.match(answer, end):
+        if starts(answer, start) and ends(answer, end):
             return True
         start = answer.find(number, end)
     return False
@@ -147,60 +140,3 @@ class Regex(_Search, frozen=True):
 
     def _found(self, values: list[str], answer: str) -> list[str]:
         return [pattern for pattern in values if occurs(pattern, answer)]
-
-
-class Number(Rule, frozen=True, kw_only=True):
-    """The answer's last number is the expected text's last number."""
-
-    kind = "number"
-    tolerance: Margin = 0.0
-    relative: Margin = 0.0
-
-    def admit(self, task: Task) -> None:
-        for text in expected_of(task, self):
-            if text.isdecimal() or last_number(text):
-                return
-        raise UsageError(
-            f"The check 'number' finds no number in the expected value {quoted(text)}. "
-            "Correct it, or choose another check."
-        )
-
-    def find(self, answer: str, task: Task, trace: Trace) -> Finding:
-        found = last_number(answer)
-        if found is None:
-            raise NoAnswer("The answer holds no number.")
-        missed = []
-        for wanted in filter(None, map(last_number, listed(task.expected))):
-            if agree(found, wanted, self.tolerance, self.relative):
-                return MET
-            missed.append(str(wanted))
-        return _differs(str(found), missed)
-
-
-class Choice(Rule, frozen=True, kw_only=True):
-    """The answer picks the expected letter."""
-
-    kind = "choice"
-    first: int | None = None
-    """The number that stands for A, where expected values are numbers."""
-
-    def _wanted(self, text: str) -> str:
-        if self.first is not None and text.isdecimal() and len(text) < 3 and 0 <= int(text) - self.first < 26:
-            return chr(ord("A") + int(text) - self.first)
-        if letters := chosen_letters(text):
-            return letters
-        raise UsageError(
-            f"The check 'choice' needs a letter as the expected value, not {quoted(text)}. "
-            "If options are numbered, say which number is A: choice:first=0 or choice:first=1."
-        )
-
-    def admit(self, task: Task) -> None:
-        for text in expected_of(task, self):
-            self._wanted(text)
-
-    def find(self, answer: str, task: Task, trace: Trace) -> Finding:
-        found = chosen_letters(answer)
-        if found is None:
-            raise NoAnswer("The answer picks no option.")
-        accepted = [self._wanted(text) for text in listed(task.expected)]
-        return MET if found in accepted else _differs(found, accepted)

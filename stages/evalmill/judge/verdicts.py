@@ -2,7 +2,6 @@
 
 import re
 from collections import deque
-from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any
 
@@ -11,17 +10,18 @@ import orjson
 from evalmill.judge.answers import without_reasoning
 from evalmill.judge.jsontext import embedded_json
 
-_SECOND_THOUGHTS = re.compile(r"[{}\d]|score|verdict|grade", re.IGNORECASE)
+# Compiled on first use, since a plain verdict needs none of them.
+_SECOND_THOUGHTS = r"(?i)[{}\d]|score|verdict|grade"
 _DECIMAL = r"\d{1,9}(?:\.\d{1,20})?|\.\d{1,20}"
-_PLANTED_SCORE = re.compile(rf"score[\"'\\\s]*+[:=][\"'\\\s]*+({_DECIMAL})")
-_ESCAPED = re.compile(r"\\++(?:u([0-9a-fA-F]{4})|[bfnrt])?")
-_NOT_WORDS = re.compile(r"[\W_\U00010000-\U0010ffff]+")
+_PLANTED_SCORE = rf"score[\"'\\\s]*+[:=][\"'\\\s]*+({_DECIMAL})"
+_ESCAPED = r"\\++(?:u([0-9a-fA-F]{4})|[bfnrt])?"
+_NOT_WORDS = r"[\W_\U00010000-\U0010ffff]+"
 
-_PASS_KEYS = re.compile(r"(?:is_?)?pass(?:ed|es|ing)?_?")
-_OUTCOME_KEYS = re.compile(
+_PASS_KEYS = r"(?:is_?)?pass(?:ed|es|ing)?_?"
+_OUTCOME_KEYS = (
     r"(?:is_?|final_?)?(?:correct|success|ok|verdict|result|grade|outcome|status|decision|judge?ment|label)"
 )
-_FAIL_KEYS = re.compile(r"(?:is_?)?(?:fail(?:ed|s)?|incorrect|wrong)")
+_FAIL_KEYS = r"(?:is_?)?(?:fail(?:ed|s)?|incorrect|wrong)"
 _OUTCOMES = {
     **dict.fromkeys(("true", "yes", "pass", "passed", "correct"), True),
     **dict.fromkeys(("false", "no", "fail", "failed", "incorrect", "wrong"), False),
@@ -37,14 +37,18 @@ def read_verdict(reply: str, graded: str, threshold: float) -> tuple[float, str 
     verdict = _last_object(reply)
     if "score" not in verdict or "reasoning" not in verdict:
         verdict = {key.lower(): value for key, value in verdict.items()}
-    score = _score(verdict)
-    for passes in _stated_outcomes(verdict):
+    score = verdict.get("score")
+    if type(score) is not float or not 0 <= score <= 1:
+        score = _score(score)
+    for key in verdict:
+        if key in ("score", "reasoning") or (passes := _outcome(key, verdict[key])) is None:
+            continue
         # The judge is not told the threshold, so it may well pass what a strict one fails.
-        if score < min(threshold, 0.5) if passes else score >= threshold and score > 0:
+        if (score < 0.5 and score < threshold) if passes else (score >= threshold and score > 0):
             raise Unreadable(f"it scores {score:g} and yet {'passes' if passes else 'fails'} the answer")
     stated = verdict.get("reasoning") or verdict.get("reason") or verdict.get("rationale")
     reasoning = None if stated is None else str(stated)
-    if _is_quoted(score, reasoning, graded):
+    if "score" in graded.lower() and _is_quoted(score, reasoning, graded):
         raise Unreadable("its verdict is quoted from the text that it was to grade")
     return score, reasoning
 
@@ -56,15 +60,14 @@ def _last_object(reply: str) -> dict[str, Any]:
         reply = without_reasoning(reply)
         last = deque(embedded_json(reply), maxlen=1)
         value, end = last[0] if last else (None, len(reply))
-        if _SECOND_THOUGHTS.search(reply, end):
+        if re.search(_SECOND_THOUGHTS, reply[end:]):
             raise Unreadable("its last word is not a JSON verdict") from None
     if not isinstance(value, dict):
         raise Unreadable("it holds no JSON verdict")
     return value
 
 
-def _score(verdict: dict[str, Any]) -> float:
-    score = verdict.get("score")
+def _score(score: Any) -> float:
     if isinstance(score, str) and len(score) < 30:
         with suppress(ValueError):
             score = float(score)
@@ -75,28 +78,28 @@ def _score(verdict: dict[str, Any]) -> float:
     return float(score)
 
 
-def _stated_outcomes(verdict: dict[str, Any]) -> Iterator[bool]:
-    """Whether the answer passes, wherever the judge says so unasked."""
-    for key in verdict.keys() - {"score", "reasoning"}:
-        name, value = key.strip().lower(), verdict[key]
-        word = str(value).strip(" .!").lower() if isinstance(value, str | int | float) else ""
-        if _PASS_KEYS.fullmatch(name) and word in ("0", "0.0", "1", "1.0"):
-            yield word[0] == "1"
-        elif word in _OUTCOMES and (_PASS_KEYS.fullmatch(name) or _OUTCOME_KEYS.fullmatch(name)):
-            yield _OUTCOMES[word]
-        elif word in ("true", "yes", "false", "no") and _FAIL_KEYS.fullmatch(name):
-            yield not _OUTCOMES[word]
+def _outcome(key: str, value: Any) -> bool | None:
+    """Whether the answer passes, if the judge says so unasked."""
+    if type(value) is bool and key == "pass":
+        return value
+    name = key.strip().lower()
+    word = str(value).strip(" .!").lower() if isinstance(value, str | int | float) else ""
+    if word in ("0", "0.0", "1", "1.0"):
+        return word[0] == "1" if re.fullmatch(_PASS_KEYS, name) else None
+    if word in ("true", "yes", "false", "no") and re.fullmatch(_FAIL_KEYS, name):
+        return not _OUTCOMES[word]
+    return (
+        _OUTCOMES[word] if word in _OUTCOMES and re.fullmatch(f"{_PASS_KEYS}|{_OUTCOME_KEYS}", name) else None
+    )
 
 
 def _is_quoted(score: float, reasoning: str | None, graded: str) -> bool:
     """The graded text states this very score, and the reasoning adds nothing to that text."""
-    lowered = graded.lower()
-    if "score" not in lowered or score not in map(float, _PLANTED_SCORE.findall(lowered)):
-        return False
-    return _words(reasoning or "") in _words(graded)
+    planted = map(float, re.findall(_PLANTED_SCORE, graded.lower()))
+    return score in planted and _words(reasoning or "") in _words(graded)
 
 
 def _words(text: str) -> str:
     """What stays the same however the text is escaped or laid out."""
-    text = _ESCAPED.sub(lambda escape: chr(int(escape[1], 16)) if escape[1] else "", text)
-    return _NOT_WORDS.sub("", text).casefold()
+    text = re.sub(_ESCAPED, lambda escape: chr(int(escape[1], 16)) if escape[1] else "", text)
+    return re.sub(_NOT_WORDS, "", text).casefold()

@@ -1,12 +1,13 @@
 """A row of any kind becomes a task: a dict, an EvalView case, a Task, a list or bare text."""
 
+from collections.abc import Callable
+from functools import cache
 from typing import Any
 
 from msgspec.structs import replace
 
 from evalmill.errors import UsageError
 from evalmill.records import Task
-from evalmill.setup import evalview
 from evalmill.setup.cases.layout import TURNS_DIFFER, Built, Layout, Row
 from evalmill.setup.cases.messages import is_messages
 from evalmill.setup.cases.roles import Roles
@@ -21,20 +22,26 @@ class Builder:
     def __init__(self, rows: Rows, roles: Roles) -> None:
         self._rows = rows
         self._roles = roles
-        self._layouts: dict[tuple[str, ...], Layout] = {}
+        self._by_shape: dict[tuple[str, ...], Callable[[Row], Built]] = {}
 
     def build(self, row: Any) -> Built:
         if type(row) is not dict:
             return self._from_other(row)
-        keys = tuple(row)
-        if not _EVALVIEW_KEYS.isdisjoint(keys) and evalview.is_case(row):
-            return self._from_evalview(row)
-        layout = self._layouts.get(keys)
-        if layout is None:
-            if len(self._layouts) == _MAX_SHAPES:
-                self._layouts.clear()
-            layout = self._layouts[keys] = Layout(keys, self._rows, self._roles)
-        return layout.build(row)
+        if (build := self._by_shape.get(keys := tuple(row))) is None:
+            if len(self._by_shape) == _MAX_SHAPES:
+                self._by_shape.clear()
+            build = self._by_shape[keys] = self._builder_for(keys)
+        return build(row)
+
+    def _builder_for(self, keys: tuple[str, ...]) -> Callable[[Row], Built]:
+        if _EVALVIEW_KEYS.isdisjoint(keys):
+            return Layout(keys, self._rows, self._roles).build
+        from evalmill.setup.evalview.case import is_case, to_task
+
+        layout = cache(
+            lambda: Layout(keys, self._rows, self._roles)
+        )  # which may refuse an EvalView case's keys
+        return lambda row: self._from_evalview(to_task(row), row) if is_case(row) else layout().build(row)
 
     def _from_other(self, row: Any) -> Built:
         if isinstance(row, Task):
@@ -56,7 +63,7 @@ class Builder:
         built = replace(built, expectations=built.expectations + task.expectations, **own)
         return built, [turn.input for turn in task.turns] or content
 
-    def _from_evalview(self, row: Row) -> Built:
+    def _from_evalview(self, task: Task, row: Row) -> Built:
         roles = [*self._roles.paths, *(("output", "repeat") if self._roles.recorded else ())]
         keys = {self._roles.locate(role, row)[0] for role in roles} - {"input", "expected"}
-        return self._from_task(evalview.to_task(row), {key: row[key] for key in row if key in keys})
+        return self._from_task(task, {key: row[key] for key in row if key in keys})

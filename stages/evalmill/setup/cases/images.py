@@ -10,15 +10,13 @@ from evalmill.setup.cases.rows import MB
 
 MAX_IMAGE_SIZE = 20 * MB
 
-_SIGNATURES = re.compile(
-    rb"(?P<png>\x89PNG)|(?P<jpeg>\xff\xd8\xff)|(?P<gif>GIF8[79]a)|(?P<webp>RIFF....WEBP)", re.S
-)
-_REMOTE = re.compile(r"data:|https?://|gs://", re.I)
-_IMAGE_NAME = re.compile(r"^data:image/|^https?://|\.(png|jpe?g|gif|webp|bmp|tiff?|heic|svg)\s*$", re.I)
+_SIGNATURES = rb"(?s)(?P<png>\x89PNG)|(?P<jpeg>\xff\xd8\xff)|(?P<gif>GIF8[79]a)|(?P<webp>RIFF....WEBP)"
+_REMOTE = r"(?i)data:|https?://|gs://"
+_IMAGE_NAME = r"(?i)^data:image/|^https?://|\.(png|jpe?g|gif|webp|bmp|tiff?|heic|svg)\s*$"
 
 
 def media_type(content: bytes) -> str | None:
-    match = _SIGNATURES.match(content)
+    match = re.match(_SIGNATURES, content)
     return f"image/{match.lastgroup}" if match else None
 
 
@@ -31,7 +29,7 @@ def looks_like_image(value: Any) -> bool:
     if isinstance(value, list):
         return any(map(looks_like_image, value))
     source = _source(value)
-    return isinstance(source, str) and bool(_IMAGE_NAME.search(source))
+    return isinstance(source, str) and bool(re.search(_IMAGE_NAME, source))
 
 
 def image_part(image: Any, folder: Path) -> dict[str, Any]:
@@ -40,7 +38,7 @@ def image_part(image: Any, folder: Path) -> dict[str, Any]:
     if not isinstance(source, str) or not source.strip():
         raise UsageError("an image has no source. Give it a path or a URL.")
     source = source.strip()
-    url = source if _REMOTE.match(source) else data_url(_read(folder / source.removeprefix("file://")))
+    url = source if re.match(_REMOTE, source) else data_url(_read(folder / source.removeprefix("file://")))
     detail = {"detail": image["detail"]} if isinstance(image, dict) and image.get("detail") else {}
     return {"type": "image_url", "image_url": {"url": url, **detail}}
 

@@ -32,6 +32,7 @@ Built = tuple[Task, Any]
 """A task of our own making, which may still be changed, and the content that names it if it has no id."""
 
 _CONTEXT = ("environment_data", "user_data", "protocol")
+_NESTED = ("metadata", "evaluation_data", *_CONTEXT)
 TURNS_DIFFER = "the input differs from the first of the `turns`. Give only the turns, and no --template."
 
 
@@ -57,36 +58,34 @@ class Layout:
         self._repeat = self._role("repeat") if roles.recorded else None
         self._image_key = roles.locate("image", keys)[0]
         self._image = self._role("image", take=False)
-        self._nested = [key for key in keys if normal(key) in ("metadata", "evaluation_data", *_CONTEXT)]
-        self._others = [key for key in keys if key not in self._taken]
+        others = [key for key in keys if key not in self._taken]
+        self._nested = {key: normal(key) for key in others if normal(key) in _NESTED}
+        self._others = [key for key in others if key not in self._nested]
         self._edits_expected = bool(roles.extract or roles.settings.split_expected)
         self._is_short_form = "short_answer" in keys and "query" not in keys
-        self._has_extras = bool(
-            self._is_short_form or self._nested or self._tags or self._image or self._turns
-        )
+        self._has_extras = bool(self._is_short_form or self._tags or self._image or self._turns)
 
     def build(self, row: Row) -> Built:
         given = content = self._input(row) if self._input else None
         if type(given) is not str or not given or given.isspace() or given[0] == "[":
             given, content = self._read_input(given, row)
         name = self._id(row) if self._id else ""
-        category = self._category(row) if self._category else None
+        if type(name) is not str:
+            name = scalar_text(name, "id") or ""
         metadata = {}
         for key in self._others:
             value = row[key]
             metadata[key] = value if type(value) is str else data(value)
+        expected = self._expected(row) if self._expected else None
         task = Task(
-            given,
-            None,
-            name.strip() if type(name) is str else (scalar_text(name, "id") or ""),
-            _category(category),
-            metadata,
+            given, expected, name.strip(), self._category and _category(self._category(row)), metadata
         )
-        if self._expected:
-            expected = self._expected(row)
-            if type(expected) is not str or expected.lstrip()[:1] in "[{" or self._edits_expected:
-                expected = self._read_expected(expected, task)
-            force_setattr(task, "expected", expected)
+        if self._expected and (
+            type(expected) is not str or expected.lstrip()[:1] in "[{" or self._edits_expected
+        ):
+            force_setattr(task, "expected", self._read_expected(expected, task))
+        for key in self._nested:
+            self._add_nested(task, self._nested[key], row[key])
         if self._output:
             output = self._output(row)
             force_setattr(task, "output", output if type(output) is str else self._read_output(output))
@@ -204,8 +203,6 @@ class Layout:
         return value if type(value) is int and 0 <= value < 10**9 else repeat_of(value)
 
     def _add_extras(self, task: Task, content: Any, row: Row) -> Built:
-        if self._nested:
-            self._add_nested(task, row)
         if self._is_short_form:  # MASEval's other way to write a task
             task.metadata.setdefault("evaluation_data", {"short_answer": data(row["short_answer"])})
             if "text" in task.metadata:
@@ -225,26 +222,21 @@ class Layout:
             content = task.input
         return task, content
 
-    def _add_nested(self, task: Task, row: Row) -> None:
+    def _add_nested(self, task: Task, name: str, spelt: Any) -> None:
         """Spread a `metadata` field, and take MASEval's fields to where its benchmarks look for them."""
         metadata = task.metadata
-        for key in self._nested:
+        if type(spelt) is not dict and (spelt := unpacked(spelt)) in (None, ""):
+            return
+        if name != "metadata" or type(spelt) is not dict:
+            (task.context if name in _CONTEXT else metadata)[name] = data(spelt)
+            return
+        for key, value in spelt.items():
             if key not in metadata:
-                continue
-            name, value = normal(key), unpacked(metadata.pop(key))
-            if value is None or value == "":
-                continue
-            if name in _CONTEXT:
-                task.context[name] = value
-            elif name == "metadata" and isinstance(value, dict):
-                metadata |= value | metadata
-                spelt = row[key] if isinstance(row[key], dict) else value
-                if task.category is None and not isinstance(spelt.get("category"), dict | list):
-                    force_setattr(task, "category", _category(spelt.get("category")))
-                if value.get("tags"):
-                    force_setattr(task, "tags", tags_of(spelt["tags"]))
-            else:
-                metadata[name] = value
+                metadata[key] = value if type(value) is str else data(value, 1)
+        if task.category is None and type(category := spelt.get("category")) not in (dict, list):
+            force_setattr(task, "category", _category(category))
+        if "tags" in spelt and data(spelt["tags"]):
+            force_setattr(task, "tags", tags_of(spelt["tags"]))
 
 
 def _category(value: Any) -> str | None:

@@ -1,9 +1,10 @@
 """What every reader hands on, and the limits that they share."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
+
+from msgspec import Struct
 
 MB = 2**20
 MAX_CASE_SIZE = 64 * MB
@@ -14,8 +15,7 @@ TOO_LONG = "a number is too long. Put it in quotes."
 TOO_DEEP = f"the data is nested more than {MAX_DEPTH} levels deep. Flatten it."
 
 
-@dataclass(frozen=True)
-class Rows:
+class Rows(Struct, frozen=True):
     """The rows of one file, sheet or iterable. Their text is well formed."""
 
     name: str

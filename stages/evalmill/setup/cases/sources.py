@@ -3,7 +3,7 @@
 import glob
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from dataclasses import is_dataclass, replace
+from dataclasses import is_dataclass
 from importlib import import_module
 from pathlib import Path
 from typing import Any
@@ -94,7 +94,7 @@ def _open_path(name: str, roles: Roles) -> Iterator[Rows]:
     for file in files:
         try:
             for rows in _read(file, roles):
-                yield replace(rows, numbered=_unless_no_cases(rows.numbered, file))
+                yield msgspec.structs.replace(rows, numbered=_unless_no_cases(rows.numbered, file))
         except NoCases:
             note_skipped(str(file))
 

@@ -2,8 +2,9 @@
 
 import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
 from itertools import groupby
+
+from msgspec import Struct
 
 from evalmill.errors import UsageError
 from evalmill.setup.cases.documents import note_skipped
@@ -27,8 +28,7 @@ class NoHeader(UsageError):
     pass
 
 
-@dataclass(frozen=True)
-class Header:
+class Header(Struct, frozen=True):
     names: list[str]
     """Empty for a column that has none."""
     number: int

@@ -7,15 +7,14 @@ from evalmill.errors import UsageError
 from evalmill.jsonio import well_formed
 
 _PATH = r"\w(?:[\w .-]*\w)?"
-_FIELD = re.compile(rf"\\(\{{+)(?= *{_PATH} *\}})|\{{\{{ *({_PATH}) *\}}\}}|\{{({_PATH})\}}")
+_FIELD = rf"\\(\{{+)(?= *{_PATH} *\}})|\{{\{{ *({_PATH}) *\}}\}}|\{{({_PATH})\}}"
 
 
 class Template:
     """Text with {name} or {{name}} fields. Other braces are text, so JSON in a prompt needs no escaping."""
 
     def __init__(self, text: str) -> None:
-        self._text = well_formed(text)
-        found = _FIELD.findall(text)
+        found = re.findall(_FIELD, text)
         double, single = ([match[group] for match in found if match[group]] for group in (1, 2))
         if double and single:
             raise UsageError(
@@ -27,6 +26,13 @@ class Template:
             raise UsageError(
                 "--template uses no field, so every case would be the same. Add one: {question}."
             )
+        # Each match gives the text before it, then its three groups.
+        pieces = re.split(_FIELD, well_formed(text))
+        self._end = pieces.pop()
+        self._pieces = [
+            (before + (braces or ""), first or second)
+            for before, braces, first, second in zip(*[iter(pieces)] * 4, strict=True)
+        ]
 
     def fill(self, values: Mapping[str, str]) -> str:
-        return _FIELD.sub(lambda match: match[1] or values[match[2] or match[3]], self._text)
+        return "".join([text + values[path] if path else text for text, path in self._pieces]) + self._end

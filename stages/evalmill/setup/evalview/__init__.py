@@ -1,6 +1,5 @@
 """EvalView's case files and its .evalview/config.yaml."""
 
-from evalmill.setup.evalview.case import is_case, to_task
 from evalmill.setup.evalview.config import config_options, find_config
 
-__all__ = ["config_options", "find_config", "is_case", "to_task"]
+__all__ = ["config_options", "find_config"]
