@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 from evalmill_pipeline.probing import Prober
 from evalmill_pipeline.quotas import MINUTE, Ceiling, Mirror
 from evalmill_pipeline.tickets import Reading, Ticket
-from evalmill_pipeline.window import QueueWatch, Ramp
+from evalmill_pipeline.window import QueueWatch, Ramp, scout_gaps
 
 if TYPE_CHECKING:
     from aiolimiter import AsyncLimiter
@@ -34,8 +34,10 @@ class Pacer:
         per_minute: float | None = None,
         ceiling: Ceiling | None = None,
         timeout: float = math.inf,
+        calls: int | None = None,
         clock: Callable[[], float] = time.monotonic,
     ) -> None:
+        """`calls` is about how many there will be, which decides how boldly to start."""
         self.concurrency = concurrency
         self.per_minute = per_minute
         self.ceiling = ceiling
@@ -50,8 +52,9 @@ class Pacer:
         """Of the latest answer."""
         self.probe_gap = 0.0
         """While above 0, the server is thought down, and calls go one at a time this many seconds apart."""
-        self._watch = None if concurrency else QueueWatch(timeout)
-        self._ramp = Ramp(scout=not (concurrency or per_minute or ceiling), steep=bool(concurrency))
+        self._watch = None if concurrency else QueueWatch(timeout, calls)
+        gaps = () if concurrency or per_minute or ceiling else scout_gaps(calls)
+        self._ramp = Ramp(gaps, steep=bool(concurrency))
         self._limiter = _even_limiter(per_minute) if per_minute else None
         self._limiting: asyncio.Task[None] | None = None
         self._waiting: list[tuple[int, int, asyncio.Future[None], Ticket]] = []
@@ -180,7 +183,7 @@ class Pacer:
         limit = min(self.concurrency or math.inf, self.sockets, self.prober.slots + 1)
         if self._watch:
             limit = min(limit, self._watch.limit if self._watched else math.inf, 2 * self.in_flight + 128)
-        elif self.latency < 0.05:
+        elif self.latency < 0.05 + limit / 4000:  # the second term is our own work on a round of calls
             return int(limit)  # replies are so quick that queueing would cost more than it gains
         return int(limit + limit / 8 + 8)
 
@@ -224,7 +227,7 @@ class Pacer:
         if delay > _SOON:
             return delay, holder
         if not (self.mirrors or self.ceiling or prober.pace or self._limiter or self.probe_gap):
-            self._free_below = min(limit, prober.slots, int(self._ramp.height))
+            self._free_below = int(min(limit, prober.slots, self._ramp.height))
         delay = 0 if prober.pace else self._ramp.delay(in_flight, now)
         return (delay, "ramp") if delay > _SOON else (0, "")
 

@@ -1,27 +1,36 @@
 """How many calls to keep in flight when nobody has said, and how fast to get there."""
 
 import math
+from collections.abc import Sequence
 
 from evalmill_pipeline.tickets import Ticket
 
-_SCOUT_GAPS = (1.15, 1.03, 0.12)
-"""Seconds between the first requests, while none is answered. Even 60 a minute allows the first two."""
-_GENTLE, _STEEP = (25.0, 5.0), (500.0, 100.0)
+_GENTLE, _STEEP = (25.0, 5.0), (500.0, 300.0)
 """Calls added a second, and more for each one in flight."""
 _HEADROOM = 3
 _LEAST = 4
 _HARMLESS_QUEUE = 0.005
 
 
+def scout_gaps(calls: int | None) -> tuple[float, ...]:
+    """Seconds between a run's first requests while none is answered, in the hope that a reply states the limit.
+
+    Waiting saves a refusal or two. A short run would lose much of its time to that, and a long one can afford them.
+    """
+    if calls is None or 30 <= calls < 400:
+        return 1.15, 1.03, 0.12  # even 60 a minute allows the first two
+    return () if calls < 30 else (0.15,)
+
+
 class Ramp:
     """Adds calls in flight one by one, so that a refusal is back before many more have been sent."""
 
-    def __init__(self, *, scout: bool, steep: bool) -> None:
+    def __init__(self, gaps: Sequence[float], *, steep: bool) -> None:
         self.height = self._floor = 0.0
         self._base, self._fastest = _STEEP if steep else _GENTLE
-        self._growth = self._fastest / 2 if scout else self._fastest
+        self._growth = self._fastest / 2 if gaps else self._fastest
         self._eager_until = 64
-        self._gaps = list(_SCOUT_GAPS) if scout else []
+        self._gaps = list(gaps)
         self._next = -math.inf
 
     def delay(self, in_flight: int, now: float) -> float:
@@ -42,7 +51,9 @@ class Ramp:
 
     def answered(self, latency: float, *, is_blind: bool) -> None:
         """A call has come back at full height."""
-        if self._base <= _GENTLE[0]:
+        if self._base > _GENTLE[0]:
+            self.height = math.inf if is_blind else self.height
+        else:
             # With quick replies each call in flight is many a second, and all would hit an unseen limit.
             self._growth = min(self._fastest, max(1, 20 * latency)) if is_blind else self._fastest
         if self.height < (self._eager_until if latency < 0.01 else self._eager_until / 4):
@@ -65,9 +76,10 @@ class QueueWatch:
     as the quickest although others were in flight. The limit is a few times the most that was proved lately.
     """
 
-    def __init__(self, timeout: float) -> None:
+    def __init__(self, timeout: float, calls: int | None) -> None:
         self._timeout = timeout
-        self.limit = max(8.0, min(timeout / 2, 300))
+        # Before any reply, all of these may be queueing, and time out. Only a long run can afford many.
+        self.limit = max(8.0, min(timeout / 2, 300), min((calls or 0) / 25, 4 * timeout, 4096))
         self.quickest = math.inf
         self._least: float = _LEAST
         self._round_ends = 0

@@ -61,8 +61,9 @@ class Request(Ticket):
     """Awaited before each attempt queues."""
     timeouts = 0
     has_failed = False
+    """True while it is being retried."""
 
-    def __init__(self, role: Role = "agent", *, continues: bool = False) -> None:
+    def __init__(self, role: Role = "agent", continues: bool = False) -> None:
         self.role = role
         # Tasks nearest their end go first, so that few are half done at any time.
         self.rank = 0 if role == "judge" else 1 if continues or role != "agent" else 2
@@ -92,25 +93,8 @@ class Channel:
 
         An attempt ends within its own timeout, and raises what `faults.sort_status` and `Http` give it.
         """
-        self.roles.add(request.role)
-        try:
-            try:
-                return await self._attempt(attempt, request)
-            except Passing as failure:
-                first = failure
-            return await self._retry(attempt, request, first)
-        except Trouble as trouble:
-            trouble.attempts = request.attempts
-            raise
-
-    def width(self) -> int:
-        """A call that waits to be retried holds no quota, so another may be under way in its place."""
-        width = self.pacer.width()
-        return width + min(self._retrying, width + 64)
-
-    async def _attempt(self, attempt: Callable[[R], Awaitable[T]], request: R) -> T:
-        """One request that the server does not refuse, however many it refuses first."""
         pacer = self.pacer
+        self.roles.add(request.role)
         while True:
             if request.prepare:
                 await request.prepare()
@@ -126,16 +110,39 @@ class Channel:
                     await self._halt.alarm.sleep(aside)
                 continue
             except BaseException as error:
+                is_first = not request.has_failed
                 if halted := self._failed(request, error):
                     raise halted from None
-                raise
+                if not (is_first and isinstance(error, Passing)):
+                    raise
+                first = error
+                break
             self._answers += 1
-            # Looking for limit headers costs little, but more than a server that never sends them is worth.
-            look = pacer.mirrors or self._answers < 16 or not self._answers & 63
             if self._outage.answered(request):
                 logger().warning("outage over", endpoint=self.name)
+            # Looking for limit headers costs little, but more than a server that never sends them is worth.
+            look = pacer.mirrors or self._answers < 16 or not self._answers & 63
             pacer.answered(request, read_quotas(request.headers) if look else ())
             return result
+        return await self._retry(attempt, request, first)
+
+    def width(self) -> int:
+        """A call that waits to be retried holds no quota, so another may be under way in its place."""
+        width = self.pacer.width()
+        return width + min(self._retrying, width + 64)
+
+    async def _retry(self, attempt: Callable[[R], Awaitable[T]], request: R, first: Passing) -> T:
+        async def deserves_another(error: Exception) -> bool:
+            return isinstance(error, Passing) and await self._deserves_another(request, error)
+
+        self._retrying += 1
+        try:
+            return await retry(
+                lambda: self.run(attempt, request), first, deserves_another, self._halt.alarm.sleep
+            )
+        finally:
+            self._retrying -= 1
+            request.has_failed = False
 
     def _refused(self, request: Request, refusal: Throttled) -> float:
         now, patience = self.pacer.clock(), self._settings.max_outage
@@ -162,6 +169,8 @@ class Channel:
             self._bad_requests += error.kind == "bad_request"
             if self._bad_requests >= _BAD_REQUESTS and not self._answers:
                 halted = self._halt("bad_request", f"{self.name} rejects every request. {error}")
+        if isinstance(trouble := halted or error, Trouble):
+            trouble.attempts = request.attempts
         self.pacer.failed(request, timed_out=isinstance(error, Passing) and error.kind == "timeout")
         return halted
 
@@ -185,18 +194,6 @@ class Channel:
                 "outage", f"{self.name} has been down for {patience:g} s (--max-outage). {failure}"
             )
         return None
-
-    async def _retry(self, attempt: Callable[[R], Awaitable[T]], request: R, first: Passing) -> T:
-        async def deserves_another(error: Exception) -> bool:
-            return isinstance(error, Passing) and await self._deserves_another(request, error)
-
-        self._retrying += 1
-        try:
-            return await retry(
-                lambda: self._attempt(attempt, request), first, deserves_another, self._halt.alarm.sleep
-            )
-        finally:
-            self._retrying -= 1
 
     async def _deserves_another(self, request: Request, failure: Passing) -> bool:
         if failure.maybe_done and not request.resend:

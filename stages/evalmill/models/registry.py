@@ -35,6 +35,8 @@ class Models:
         self.budget = Budget(settings.max_cost, self.switch) if settings.max_cost else None
         self.on_discard: Callable[[str, Role, Usage | None], None] = lambda *_: None
         """Hears of each request that gave no answer and may be billed, with its usage if that is known."""
+        self.expected_calls: int | None = None
+        """Of each model, roughly."""
         self._prices = {name: Price.parse(name, given) for name, given in settings.prices.items()}
         self._models: dict[str, Model] = {}
         self._channels: dict[str, Channel] = {}
@@ -83,6 +85,7 @@ class Models:
                 per_minute=settings.rpm,
                 ceiling=Ceiling(CEILING, settings.tpm) if settings.tpm else None,
                 timeout=settings.timeout,
+                calls=self.expected_calls,
                 clock=self._clock,
             )
             self._channels[name] = Channel(name, pacer, settings, self.switch, sockets_per_call)

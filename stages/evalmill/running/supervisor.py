@@ -56,6 +56,7 @@ class Supervisor:
         self._interrupts = interrupts
         self._decider = decider
         self._models = work.models
+        self._models.expected_calls = (reuse.total - reuse.kept) // len(manifest.variants)
         self._writer = Writer(folder, manifest)
         self._tally = Tally(reuse.total, reuse.counts(), manifest.spend)
         self._accounts = accounts
