@@ -1,12 +1,21 @@
-"""An append-only file of checksummed entries, for what no Parquet part holds yet."""
+"""Append-only files of checksummed entries, for what no Parquet part holds yet.
 
-import os
+Entries are copied into a mapped file. That outlives the process just as a write does, but it keeps the
+GIL: giving it up for each entry would wake the HTTP client's thread, at many times the cost of the write.
+"""
+
+import mmap
+import re
 from collections.abc import Iterator
+from io import FileIO
 from pathlib import Path
 from zlib import crc32
 
 Entry = tuple[int, int, bytes]
-"""An owner, a key, and a value with no line break in it."""
+"""An owner, a key, and a value with no line break or zero byte in it."""
+
+_SEGMENT_BYTES = 512 << 10
+_LINE = re.compile(rb"[^\n\0]+")
 
 
 class Journal:
@@ -14,33 +23,48 @@ class Journal:
         self.folder = folder
         self.torn = 0
         """Entries that `read` found cut short or damaged."""
-        self._descriptor: int | None = None
+        self._segment: mmap.mmap | FileIO | None = None
+        self._room = 0
 
     def segments(self) -> list[Path]:
         return sorted(self.folder.glob("journal-*.log"))
 
     def append(self, owner: int, key: int, value: bytes) -> None:
         """Once this returns, the entry outlives the process, however that ends."""
-        if self._descriptor is None:
-            number = max((int(path.stem.removeprefix("journal-")) for path in self.segments()), default=0) + 1
-            flags = os.O_WRONLY | os.O_CREAT | os.O_APPEND | getattr(os, "O_BINARY", 0)
-            self._descriptor = os.open(self.folder / f"journal-{number:09}.log", flags, 0o666)
         body = b"%x %x %b" % (owner, key, value)
-        # The break comes first, so that an entry cut short by a full disk cannot spoil the next one.
         line = b"\n%08x %b" % (crc32(body), body)
-        while line:
-            line = line[os.write(self._descriptor, line) :]
+        if self._segment is None or len(line) > self._room:
+            self._segment = self._next_segment(max(len(line), _SEGMENT_BYTES))
+        self._room -= self._segment.write(line)
+
+    def _next_segment(self, size: int) -> mmap.mmap | FileIO:
+        number = max((int(path.stem.removeprefix("journal-")) for path in self.seal()), default=0) + 1
+        path = self.folder / f"journal-{number:09}.log"
+        try:
+            path.write_bytes(
+                bytes(size)
+            )  # Not sparse, so that a full disk is an error here and not a signal.
+        except OSError:
+            path.unlink(missing_ok=True)
+            raise
+        self._room, file = size, FileIO(path, "r+")
+        try:
+            mapped = mmap.mmap(file.fileno(), size)
+        except OSError:  # Some shared folders cannot be mapped.
+            return file
+        file.close()
+        return mapped
 
     def seal(self) -> list[Path]:
         """The segments that hold every entry so far. Later entries go to a new one."""
-        if self._descriptor is not None:
-            os.close(self._descriptor)
-            self._descriptor = None
+        if self._segment is not None:
+            self._segment.close()
+            self._segment = None
         return self.segments()
 
     def read(self) -> Iterator[Entry]:
         for path in self.segments():
-            for line in filter(None, path.read_bytes().split(b"\n")):
+            for line in _LINE.findall(path.read_bytes()):
                 if line[:9] == b"%08x " % crc32(body := line[9:]) and body:
                     owner, key, value = body.split(b" ", 2)
                     yield int(owner, 16), int(key, 16), value

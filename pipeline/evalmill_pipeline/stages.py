@@ -1,6 +1,8 @@
 """Stages joined by bounded streams. Closing a stream ends the stage that reads it."""
 
+import asyncio
 from collections.abc import Awaitable, Callable, Iterable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from time import perf_counter
 from typing import Any
@@ -41,7 +43,11 @@ class StageStats:
 
 
 class _Workers:
-    """One stage's workers. They start as items need them, so a high concurrency costs nothing unused."""
+    """One stage's workers. They start as items need them, so a high concurrency costs nothing unused.
+
+    A worker takes its next item itself while there is one. Otherwise it rests, and only the dispatcher
+    waits on the stream: such a wait costs more than most items do, and one then serves a whole burst.
+    """
 
     def __init__(
         self, stage: Stage, inbox: MemoryObjectReceiveStream[Any], outbox: MemoryObjectSendStream[Any] | None
@@ -51,39 +57,57 @@ class _Workers:
         self.outbox = outbox
         self.stats = StageStats(stage.name)
         self._count = 0
-        self._idle = 0
-        self._exhausted = anyio.Event()
+        self._resting: list[asyncio.Future[Any]] = []
+        self._may_have_room = asyncio.Event()
+        self._is_over = False
 
     async def run(self) -> None:
-        concurrency = self.stage.concurrency
-        async with anyio.create_task_group() as group:
-            while not self._exhausted.is_set():
-                self.stats.concurrency = max(1, concurrency() if callable(concurrency) else concurrency)
-                self._grow(group)
-                with anyio.move_on_after(_RESIZE_EVERY_S if callable(concurrency) else None):
-                    await self._exhausted.wait()
+        self._resize()
+        async with anyio.create_task_group() as workers:
+            async with anyio.create_task_group() as chores:
+                if callable(self.stage.concurrency):
+                    chores.start_soon(self._keep_resizing)
+                with suppress(anyio.EndOfStream):
+                    await self._dispatch(workers)
+                chores.cancel_scope.cancel()
+            self._is_over = True
+            while self._resting:
+                _hand(self._resting.pop(), None)
         if self.outbox:
             self.outbox.close()
 
-    def _grow(self, group: TaskGroup) -> None:
-        if not self._idle and self._count < self.stats.concurrency:
-            self._count += 1
-            group.start_soon(self._work, group)
+    def _resize(self) -> None:
+        concurrency = self.stage.concurrency
+        self.stats.concurrency = max(1, concurrency() if callable(concurrency) else concurrency)
+        while self._resting and self._count > self.stats.concurrency:
+            self._count -= 1
+            _hand(self._resting.pop(), None)
+        self._may_have_room.set()
 
-    async def _work(self, group: TaskGroup) -> None:
-        stats, work, inbox, outbox = self.stats, self.stage.work, self.inbox, self.outbox
-        while self._count <= stats.concurrency:
-            # The `nowait` forms skip a trip round the event loop, which costs more than most items do.
-            # The loop still gets its turn whenever a bounded queue runs empty or full.
+    async def _keep_resizing(self) -> None:
+        while True:
+            await anyio.sleep(_RESIZE_EVERY_S)
+            self._resize()
+
+    async def _dispatch(self, workers: TaskGroup) -> None:
+        """Hand items to resting or new workers, until the stream ends."""
+        while True:
+            while not self._resting and self._count >= self.stats.concurrency:
+                self._may_have_room.clear()
+                await self._may_have_room.wait()
             try:
-                try:
-                    item = inbox.receive_nowait()
-                except anyio.WouldBlock:
-                    item = await self._wait_for_item()
-            except anyio.EndOfStream:
-                self._exhausted.set()
-                break
-            self._grow(group)
+                item = self.inbox.receive_nowait()
+            except anyio.WouldBlock:
+                item = await self.inbox.receive()
+            if self._resting:
+                _hand(self._resting.pop(), item)
+            else:
+                self._count += 1
+                workers.start_soon(self._work, item)
+
+    async def _work(self, item: Any) -> None:
+        stats, work, inbox, outbox = self.stats, self.stage.work, self.inbox, self.outbox
+        while item is not None:
             stats.active += 1
             if stats.active > stats.peak:
                 stats.peak = stats.active
@@ -93,22 +117,35 @@ class _Workers:
             stats.active -= 1
             stats.done += 1
             stats.busy_s += finished - started
+            # The `nowait` forms skip a trip round the event loop, which still gets its turn whenever a
+            # bounded queue runs empty or full.
             if outbox and item is not None:
                 try:
                     outbox.send_nowait(item)
                 except anyio.WouldBlock:
                     await outbox.send(item)
                     stats.blocked_s += perf_counter() - finished
-        self._count -= 1
+            if self._count > stats.concurrency:
+                self._count -= 1
+                return
+            try:
+                item = inbox.receive_nowait()
+            except (anyio.WouldBlock, anyio.EndOfStream):
+                item = None if self._is_over else await self._rest()
 
-    async def _wait_for_item(self) -> Any:
-        self._idle += 1
+    async def _rest(self) -> Any:
+        self._resting.append(handed := asyncio.get_running_loop().create_future())
+        self._may_have_room.set()
         started = perf_counter()
-        try:
-            return await self.inbox.receive()
-        finally:
-            self._idle -= 1
-            self.stats.starved_s += perf_counter() - started
+        item = await handed
+        self.stats.starved_s += perf_counter() - started
+        return item
+
+
+def _hand(worker: asyncio.Future[Any], item: Any) -> None:
+    """None sends the worker home."""
+    if not worker.cancelled():
+        worker.set_result(item)
 
 
 class Pipeline:

@@ -1,3 +1,5 @@
+import errno
+import mmap
 import tempfile
 import threading
 from pathlib import Path
@@ -20,7 +22,10 @@ SCHEMA = pa.schema([("n", pa.int64()), ("text", pa.string())])
 
 keys = st.integers(0, 2**63 - 1)
 entries = st.lists(
-    st.tuples(keys, keys, st.binary(max_size=40).filter(lambda value: b"\n" not in value)), max_size=8
+    st.tuples(
+        keys, keys, st.binary(max_size=40).filter(lambda value: b"\n" not in value and b"\0" not in value)
+    ),
+    max_size=8,
 )
 
 
@@ -51,7 +56,7 @@ def journal_of(folder, written):
 def test_a_journal_cut_anywhere_gives_a_prefix(written, data):
     with tempfile.TemporaryDirectory() as folder:
         [segment] = journal_of(folder, written)
-        whole = segment.read_bytes()
+        whole = segment.read_bytes().rstrip(b"\0")
         segment.write_bytes(whole[: data.draw(st.integers(0, len(whole)))])
         found = list(Journal(Path(folder)).read())
         assert found == written[: len(found)]
@@ -63,7 +68,7 @@ def test_a_damaged_byte_costs_at_most_two_entries_and_invents_none(written, data
     with tempfile.TemporaryDirectory() as folder:
         [segment] = journal_of(folder, written)
         content = bytearray(segment.read_bytes())
-        content[data.draw(st.integers(0, len(content) - 1))] ^= data.draw(st.integers(1, 255))
+        content[data.draw(st.integers(0, len(content.rstrip(b"\0")) - 1))] ^= data.draw(st.integers(1, 255))
         segment.write_bytes(content)
         found = list(Journal(Path(folder)).read())
         assert set(found) <= set(written)
@@ -172,3 +177,19 @@ def test_a_damaged_part_keeps_its_sound_row_groups():
     opened("table")
     assert numbers_in("table") == list(range(100, 200))
     assert [file.read_bytes() for file in Path("damaged").iterdir()] == [content]
+
+
+@pytest.mark.parametrize("can_map", [True, False])
+def test_a_journal_grows_by_segments_and_takes_an_entry_of_any_size(tmp_path, monkeypatch, can_map):
+    def refuse(*_):
+        raise OSError(errno.ENODEV, "No such device")
+
+    if not can_map:
+        monkeypatch.setattr(mmap, "mmap", refuse)
+    written = [(n, n, b"x" * size) for n, size in enumerate([300_000, 300_000, 1, 3_000_000, 1])]
+    journal = Journal(tmp_path)
+    for entry in written:
+        journal.append(*entry)
+    reader = Journal(tmp_path)
+    assert (list(reader.read()), reader.torn) == (written, 0)
+    assert len(journal.seal()) == 4

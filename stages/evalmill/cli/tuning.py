@@ -14,6 +14,8 @@ def tune_process() -> None:
     sys.setswitchinterval(0.001)
     # Arrow's own allocator holds on to some 60 MB more.
     os.environ.setdefault("ARROW_DEFAULT_MEMORY_POOL", "system")
+    # pyarrow imports NumPy, whose idle threads would otherwise spin for a tenth of a second each.
+    os.environ.setdefault("OPENBLAS_THREAD_TIMEOUT", "20")
     if sys.platform == "linux":
         import ctypes
 

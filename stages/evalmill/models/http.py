@@ -3,7 +3,8 @@
 import asyncio
 import sys
 import threading
-from collections.abc import Iterable, Mapping
+import types
+from collections.abc import Generator, Iterable, Mapping
 from contextlib import suppress
 from datetime import timedelta
 
@@ -50,9 +51,9 @@ class Http:
         self, method: str, url: Url | str, headers: Mapping[str, str], body: bytes | None = None
     ) -> tuple[Response, bytes]:
         """The response, whatever its status, and its whole body."""
-        await asyncio.sleep(
-            0
-        )  # Requests then leave in bursts, and each burst wakes the client's thread only once.
+        # Each call into the client lets go of the GIL, which wakes its thread at a cost above the call's own.
+        # With a turn of the loop before and after, such calls come in bursts, and a burst wakes it once.
+        await _next_turn()
         try:
             request = (self._client or self.client).request(method, url).headers(headers)
             if body is not None:
@@ -62,6 +63,7 @@ class Http:
         except PyreqwestError as error:
             raise self.trouble(error) from None
         data = content.to_bytes() if content else b""
+        await _next_turn()
         if len(data) > MAX_REPLY_BYTES:
             raise oversized()
         return response, data
@@ -83,6 +85,11 @@ class Http:
         if client is not None:
             await client.close()
             await _let_native_threads_leave(self._others)
+
+
+@types.coroutine
+def _next_turn() -> Generator[None, None, None]:
+    yield
 
 
 def _native_threads() -> set[int]:
