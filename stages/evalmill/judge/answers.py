@@ -1,13 +1,14 @@
 """From a model's output to the answer that checks see."""
 
 import re
+from collections.abc import Iterator
 
 from evalmill.judge.base import NoAnswer
 from evalmill.judge.patterns import last_match
 
 _TAG = (
-    r"(?i)<(?<!`<)(/?)(?:think|thinking|thought|reasoning|scratchpad|seed:think)>"
-    r"|\[(/?)THINK\]|<\|(?:begin|(end))_of_thought\|>|<\|channel\|>(?:analysis|(final))<\|message\|>"
+    r"(?i)<(/)?(?:think|thinking|thought|reasoning|scratchpad|seed:think)>"
+    r"|\[(/)?THINK\]|<\|(?:begin|(end))_of_thought\|>|<\|channel\|>(?:analysis|(final))<\|message\|>"
 )
 
 
@@ -17,8 +18,8 @@ def without_reasoning(output: str) -> str:
         return output
     kept: list[str] = []
     start: int | None = 0
-    for tag in re.finditer(_TAG, output):
-        if any(tag.groups()):
+    for tag in _unquoted_tags(output):
+        if tag.lastindex:
             if start is not None:  # Some chat templates open the block themselves, in the prompt.
                 kept.clear()
             start = tag.end()
@@ -28,6 +29,17 @@ def without_reasoning(output: str) -> str:
     if start == 0:
         return output
     return "".join(kept if start is None else [*kept, output[start:]]).strip()
+
+
+def _unquoted_tags(output: str) -> Iterator[re.Match[str]]:
+    """Less those in `code`. A backtick on one side of a closing tag may be the block's own, or the answer's."""
+    in_code = False
+    for tag in re.finditer(_TAG, output):
+        after_tick = output.endswith("`", 0, tag.start())
+        before_tick = output.startswith("`", tag.end())
+        if not (before_tick and (after_tick or in_code) if tag.lastindex else after_tick):
+            yield tag
+        in_code = after_tick and not before_tick and not tag.lastindex
 
 
 def extracted(pattern: str, text: str) -> str:

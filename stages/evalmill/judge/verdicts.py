@@ -2,18 +2,18 @@
 
 import re
 from collections import deque
-from contextlib import suppress
 from typing import Any
 
 import orjson
 
+from evalmill.jsonio import well_formed
 from evalmill.judge.answers import without_reasoning
 from evalmill.judge.jsontext import embedded_json
 
 # Compiled on first use, since a plain verdict needs none of them.
 _SECOND_THOUGHTS = r"(?i)[{}\d]|score|verdict|grade"
-_DECIMAL = r"\d{1,9}(?:\.\d{1,20})?|\.\d{1,20}"
-_PLANTED_SCORE = rf"score[\"'\\\s]*+[:=][\"'\\\s]*+({_DECIMAL})"
+_NUMBER = r"[-+]?(?:[0-9]++(?:\.[0-9]*+)?|\.[0-9]++)(?:[eE][-+]?[0-9]++)?"
+_PLANTED_SCORE = rf"score[\"'\s]*+[:=][\"'\s]*+({_NUMBER})"
 _ESCAPED = r"\\++(?:u([0-9a-fA-F]{4})|[bfnrt])?"
 _NOT_WORDS = r"[\W_\U00010000-\U0010ffff]+"
 
@@ -47,8 +47,8 @@ def read_verdict(reply: str, graded: str, threshold: float) -> tuple[float, str 
         if (score < 0.5 and score < threshold) if passes else (score >= threshold and score > 0):
             raise Unreadable(f"it scores {score:g} and yet {'passes' if passes else 'fails'} the answer")
     stated = verdict.get("reasoning") or verdict.get("reason") or verdict.get("rationale")
-    reasoning = None if stated is None else str(stated)
-    if "score" in graded.lower() and _is_quoted(score, reasoning, graded):
+    reasoning = None if stated is None else well_formed(str(stated))
+    if ("score" in graded.lower() or "\\u" in graded) and _is_quoted(score, reasoning, graded):
         raise Unreadable("its verdict is quoted from the text that it was to grade")
     return score, reasoning
 
@@ -68,9 +68,8 @@ def _last_object(reply: str) -> dict[str, Any]:
 
 
 def _score(score: Any) -> float:
-    if isinstance(score, str) and len(score) < 30:
-        with suppress(ValueError):
-            score = float(score)
+    if isinstance(score, str) and re.fullmatch(_NUMBER, score.strip()):
+        score = float(score.strip())
     if isinstance(score, bool) or not isinstance(score, int | float):
         raise Unreadable("it has no numeric score")
     if not 0 <= score <= 1:
@@ -95,11 +94,15 @@ def _outcome(key: str, value: Any) -> bool | None:
 
 def _is_quoted(score: float, reasoning: str | None, graded: str) -> bool:
     """The graded text states this very score, and the reasoning adds nothing to that text."""
+    graded = _unescaped(graded)
     planted = map(float, re.findall(_PLANTED_SCORE, graded.lower()))
-    return score in planted and _words(reasoning or "") in _words(graded)
+    return score in planted and _words(_unescaped(reasoning or "")) in _words(graded)
+
+
+def _unescaped(text: str) -> str:
+    return re.sub(_ESCAPED, lambda escape: chr(int(escape[1], 16)) if escape[1] else "", text)
 
 
 def _words(text: str) -> str:
-    """What stays the same however the text is escaped or laid out."""
-    text = re.sub(_ESCAPED, lambda escape: chr(int(escape[1], 16)) if escape[1] else "", text)
+    """What stays the same however the text is laid out."""
     return re.sub(_NOT_WORDS, "", text).casefold()
