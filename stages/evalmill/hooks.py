@@ -1,26 +1,21 @@
 """Users' code: finding it by name, and calling it with the arguments it names."""
 
 import asyncio
-import contextvars
 import functools
 import importlib
 import inspect
-import math
 import sys
-import threading
 from collections.abc import Callable, Collection
-from concurrent.futures import Future
 from itertools import takewhile
 from pathlib import Path
-from queue import SimpleQueue
+from traceback import walk_tb
 from types import ModuleType
 from typing import Any
 
-import anyio
-
 from evalmill.errors import Trouble, UsageError, did_you_mean
+from evalmill.threads import in_thread
 
-_STUCK_AFTER_S = 2.0
+_STDLIB = str(Path(inspect.__file__).parent)
 
 
 class Hook:
@@ -76,66 +71,6 @@ def is_async(function: Callable[..., Any]) -> bool:
     return any(map(inspect.iscoroutinefunction, (function, type(function).__call__)))
 
 
-async def in_thread(call: Callable[[], Any], thread: "OwnThread | None" = None) -> Any:
-    """The value of a sync call, awaited if it proves to be awaitable."""
-    if thread:
-        value = await thread.run(call)
-    else:  # The stage's concurrency is the only cap.
-        limiter = anyio.CapacityLimiter(math.inf)
-        value = await anyio.to_thread.run_sync(call, abandon_on_cancel=True, limiter=limiter)
-    return await value if inspect.isawaitable(value) else value
-
-
-class OwnThread:
-    """Runs calls in order on one thread, as a SQLite connection needs. One that is stuck is left behind."""
-
-    def __init__(self) -> None:
-        self._queue: SimpleQueue[Callable[[], Any] | None] | None = None
-        self._abandoned: Future[Any] | None = None
-
-    async def run(self, call: Callable[[], Any], if_abandoned: Callable[[], Any] | None = None) -> Any:
-        if abandoned := self._abandoned:
-            with anyio.move_on_after(_STUCK_AFTER_S):
-                await asyncio.wrap_future(abandoned)
-            if self._abandoned is abandoned and not abandoned.done():
-                self.close()
-            self._abandoned = None
-        if self._queue is None:
-            self._queue = SimpleQueue()
-            threading.Thread(target=self._serve, args=[self._queue], daemon=True).start()
-        queue, outcome = self._queue, Future[tuple[Any, BaseException | None]]()
-        queue.put(functools.partial(contextvars.copy_context().run, self._settle, outcome, call))
-        try:
-            value, error = await asyncio.wrap_future(outcome)
-        except asyncio.CancelledError:
-            if if_abandoned:
-                queue.put(if_abandoned)
-            if queue is self._queue and not outcome.cancel():
-                self._abandoned = outcome
-            raise
-        if error:
-            raise error
-        return value
-
-    def close(self) -> None:
-        if self._queue:
-            self._queue.put(None)
-        self._queue = None
-
-    @staticmethod
-    def _serve(queue: "SimpleQueue[Callable[[], Any] | None]") -> None:
-        while call := queue.get():
-            call()
-
-    @staticmethod
-    def _settle(outcome: "Future[tuple[Any, BaseException | None]]", call: Callable[[], Any]) -> None:
-        if outcome.set_running_or_notify_cancel():
-            try:
-                outcome.set_result((call(), None))
-            except BaseException as error:  # As a value, since a future cannot carry every exception.
-                outcome.set_result((None, error))
-
-
 project_folders: dict[Path, None] = {}
 """Where users' modules were found, which `resume` needs to find them again."""
 
@@ -181,14 +116,22 @@ def resolve(spec: str, what: str) -> Any:
 
 
 def describe(error: BaseException) -> str:
-    """An exception on one line, with the place that raised it."""
+    """An exception on one line, with the last place in the user's own code that it came through."""
     while isinstance(error, BaseExceptionGroup):
         error = error.exceptions[0]
-    text, frame = f"{type(error).__name__}: {error}", error.__traceback__
-    while frame and frame.tb_next:
-        frame = frame.tb_next
-    file = Path(frame.tb_frame.f_code.co_filename).name if frame else "<unknown>"
-    return text if frame is None or file.startswith("<") else f"{text} ({file}, line {frame.tb_lineno})"
+    text = f"{type(error).__name__}: {error}"
+    places = [
+        (frame.f_code.co_filename, frame.f_globals, line) for frame, line in walk_tb(error.__traceback__)
+    ]
+    own = [place for place in places if is_in_project(str(place[1].get("__name__")), place[0])]
+    file, _, line = (own or places or [("<unknown>", {}, 0)])[-1]
+    return text if file.startswith("<") else f"{text} ({Path(file).name}, line {line})"
+
+
+def is_in_project(module_name: str, file: str) -> bool:
+    """Whether this is the user's own code, rather than ours, an installed package's or Python's."""
+    is_ours = module_name.partition(".")[0] in ("evalmill", *sys.builtin_module_names)
+    return not (is_ours or "-packages" in file or file.startswith(_STDLIB))
 
 
 def trouble_behind(error: BaseException) -> Trouble | UsageError | None:

@@ -8,9 +8,10 @@ from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import TYPE_CHECKING, Any
 
 from evalmill.errors import UsageError
-from evalmill.hooks import OwnThread, definition_of, in_thread, is_async
+from evalmill.hooks import definition_of, is_async
 from evalmill.jsonio import fingerprint
 from evalmill.signatures import described, schema_checker
+from evalmill.threads import OwnThread, in_thread
 
 if TYPE_CHECKING:
     from evalmill.context import Context

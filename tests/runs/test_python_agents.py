@@ -125,6 +125,60 @@ def test_waiting_for_quota_is_neither_latency_nor_timeout(provider):
     assert max(row["latency_s"] for row in found) < 1.5
 
 
+def with_the_sdk(input):
+    import openai
+
+    with openai.OpenAI(max_retries=0) as client:
+        return client.chat.completions.create(model="agent", messages=[{"role": "user", "content": input}])
+
+
+def with_httpx(input):
+    import httpx
+
+    body = {"model": "agent", "messages": [{"role": "user", "content": input}]}
+    try:
+        reply = httpx.post(f"{os.environ['OPENAI_BASE_URL']}/chat/completions", json=body)
+        return reply.raise_for_status().json()
+    except httpx.HTTPError as error:
+        raise RuntimeError("No answer.") from error
+
+
+@pytest.mark.parametrize(("agent", "kind"), [(with_the_sdk, "provider_error"), (with_httpx, "agent_outage")])
+def test_an_outage_of_an_agents_own_client_is_an_error_and_its_reply_is_read(provider, agent, kind):
+    replies = iter([Response(503)])
+    provider(script=lambda request: next(replies, None))
+    evaluation = Eval([{"input": "What is 1 + 7?", "expected": "8"}], agent=agent, check="number")
+    [row] = rows(evaluation.run("run").path)
+    assert (row["status"], row["error_kind"]) == ("error", kind)
+    assert "test_python_agents.py, line" in row["error_message"]
+    [row] = rows(evaluation.run("run").path)
+    assert (row["status"], row["output"]) == ("passed", "The answer is 8.")
+
+
+@pytest.mark.parametrize(
+    ("reply", "output", "kind"),
+    [
+        ({"role": "assistant", "content": [{"type": "text", "text": "hi"}], "id": "1"}, "hi", None),
+        ({"role": "assistant", "content": "hi", "stop_reason": "max_tokens"}, "hi", "truncated"),
+        (
+            {"type": "ai", "content": "hi", "response_metadata": {"finish_reason": "length"}},
+            "hi",
+            "truncated",
+        ),
+        ({"choices": [{"message": {"content": None, "refusal": "No."}}]}, "", "refusal"),
+        ({"role": "assistant", "content": 7}, '{"role":"assistant","content":7}', None),
+        ({"choices": ["a"]}, '{"choices":["a"]}', None),
+    ],
+)
+def test_a_reply_object_is_graded_by_its_text_and_other_data_as_json(reply, output, kind):
+    row = only_row(lambda input: reply)
+    assert (row["output"], row["error_kind"]) == (output, kind)
+
+
+def test_a_sync_agent_that_forgets_to_wait_is_told_how():
+    assert "ctx.chat_sync" in only_row(lambda input, ctx: ctx.chat("openai/a", input).text)["error_message"]
+
+
 STUCK = """
 import asyncio, time
 def in_thread(task):

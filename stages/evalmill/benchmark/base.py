@@ -1,21 +1,22 @@
 """The class that a benchmark subclasses."""
 
+import functools
 import inspect
 import os
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING, Any
 
-from evalmill.benchmark import scope, signatures
+from evalmill.benchmark import scope
 from evalmill.benchmark.callbacks import Report
 from evalmill.benchmark.errors import MASEvalError, UserError
 from evalmill.benchmark.history import MessageHistory
 from evalmill.benchmark.launch import Launch
 from evalmill.benchmark.models import Model, ModelAdapter
 from evalmill.benchmark.queues import TaskQueue
-from evalmill.benchmark.reports import collect
 from evalmill.benchmark.seeds import DefaultSeedGenerator, SeedGenerator
 from evalmill.benchmark.tasks import Task
+from evalmill.benchmark.tracing import stored_reports
 from evalmill.benchmark.usage import Usage, UsageReporter
 from evalmill.benchmark.users import LLMUser
 from evalmill.errors import Trouble, UsageError
@@ -51,12 +52,7 @@ class Benchmark(ABC):
         if len(placed) > len(usual):
             raise UsageError("Give a Benchmark's options after `num_workers` by name.")
         usual[: len(placed)] = placed
-        callbacks, n_task_repeats, max_invocations, num_workers = usual
-        self.n_task_repeats, self.max_invocations, self.num_workers = (
-            n_task_repeats,
-            max_invocations,
-            num_workers,
-        )
+        callbacks, self.n_task_repeats, self.max_invocations, self.num_workers = usual
         if seed is not None and seed_generator is not None:
             raise ValueError("Give either seed or seed_generator.")
         if min(self.n_task_repeats, self.max_invocations, self.num_workers) < 1:
@@ -100,11 +96,12 @@ class Benchmark(ABC):
 
     def execution_loop(self, agents: Any, task: Task, environment: Any, user: Any) -> Any:
         """The user is asked only for replies that could reach the agent."""
-        offered = {"agents": agents, "task": task, "environment": environment, "ctx": _scope().ctx}
-        offered["endpoint"] = _scope().endpoint
+        current = _scope()
+        offered = {"agents": agents, "task": task, "environment": environment}
+        offered["ctx"], offered["endpoint"] = current.ctx, current.endpoint
         query, answer = task.query if user is None else _of_user(user.get_initial_query), None
         for invocations_left in reversed(range(self.max_invocations)):
-            answer = signatures.call(self, "run_agents", offered | {"query": query})
+            answer = current.hooks["run_agents"](offered | {"query": query})
             if user is None:
                 break
             said, is_played = "" if answer is None else str(answer), isinstance(user, LLMUser)
@@ -125,13 +122,13 @@ class Benchmark(ABC):
         return component
 
     def collect_all_traces(self) -> dict[str, Any]:
-        return collect(_scope(), "gather_traces")
+        return _scope().collect("gather_traces")
 
     def collect_all_configs(self) -> dict[str, Any]:
-        return collect(_scope(), "gather_config")
+        return _scope().collect("gather_config")
 
     def collect_all_usage(self) -> dict[str, Any]:
-        return collect(_scope(), "gather_usage")
+        return _scope().collect("gather_usage")
 
     def add_callback(self, callback: Any) -> None:
         self.callbacks.append(callback)
@@ -171,19 +168,20 @@ class Benchmark(ABC):
 
     def iter_reports(self) -> Iterator[Report]:
         """The last run's reports, read a few at a time and in no set order."""
-        from evalmill.benchmark.reports import stored_reports
-
         if self.last_run is None:
             raise UsageError("This benchmark has not been run yet.")
         return stored_reports(self.last_run.path, {str(task.id): task for task in self.tasks})
 
+    def _all_reports(self) -> Iterable[Report]:
+        return self.iter_reports() if self.last_run and not self.reports else self.reports
+
     @property
     def usage(self) -> Usage:
-        return UsageReporter.from_reports(self.reports).total()
+        return UsageReporter.from_reports(self._all_reports()).total()
 
     @property
     def usage_by_component(self) -> dict[str, Usage]:
-        return UsageReporter.from_reports(self.reports).by_component()
+        return UsageReporter.from_reports(self._all_reports()).by_component()
 
     def get_failed_tasks(
         self, status_filter: Any = None, reports: Iterable[Report] | None = None
@@ -192,7 +190,7 @@ class Benchmark(ABC):
         statuses = [status_filter] if isinstance(status_filter, str) else status_filter
         failed = {
             str(report["task_id"])
-            for report in (self.reports if reports is None else reports)
+            for report in (self._all_reports() if reports is None else reports)
             if (report["status"] != "success" if statuses is None else report["status"] in statuses)
         }
         return TaskQueue(task for task in self.tasks if str(task.id) in failed)
@@ -212,7 +210,7 @@ def _scope() -> scope.Scope:
 def _of_user(method: Any, *arguments: Any) -> Any:
     """Whatever goes wrong in the user is not the agent's failure."""
     try:
-        with scope.acting_as("user"):
+        with scope.ActingAs("user"):
             return scope.settled(method(*arguments))
     except (MASEvalError, Trouble, UsageError):
         raise
@@ -221,8 +219,14 @@ def _of_user(method: Any, *arguments: Any) -> Any:
 
 
 def _evaluation(evaluator: Any, final_answer: Any, traces: dict[str, Any]) -> Any:
-    if list(inspect.signature(evaluator).parameters) == ["trace"]:  # The first evaluators took messages.
+    if _takes_messages(evaluator if inspect.isroutine(evaluator) else type(evaluator).__call__):
         return evaluator(
             MessageHistory(each for agent in traces["agents"].values() for each in agent["messages"])
         )
     return evaluator(evaluator.filter_traces(traces), final_answer)
+
+
+@functools.lru_cache(256)
+def _takes_messages(function: Any) -> bool:
+    """As the first evaluators did."""
+    return [name for name in inspect.signature(function).parameters if name != "self"] == ["trace"]

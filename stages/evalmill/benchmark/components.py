@@ -9,7 +9,7 @@ from evalmill.benchmark import scope
 from evalmill.benchmark.history import MessageHistory, now
 from evalmill.benchmark.usage import CostCalculator, TokenUsage, Usage
 from evalmill.errors import UsageError
-from evalmill.hooks import in_thread
+from evalmill.threads import in_thread
 
 
 class TraceableMixin:
@@ -103,7 +103,7 @@ class AgentAdapter(TraceableMixin, ConfigurableMixin, UsageTrackableMixin, ABC):
             current.check_in()
         for callback in self.callbacks:
             scope.settled(callback.on_run_start(self))
-        with scope.acting_as("agent", self.name):
+        with scope.ActingAs("agent", self.name):
             result = scope.settled(self._run_agent(query))
         for callback in self.callbacks:
             scope.settled(callback.on_run_end(self, result))

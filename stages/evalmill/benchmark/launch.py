@@ -10,18 +10,17 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from evalmill import records
-from evalmill.benchmark import signatures
-from evalmill.benchmark.announcer import Announcer
-from evalmill.benchmark.callbacks import Report
+from evalmill.benchmark.callbacks import Announcer, Report
 from evalmill.benchmark.digests import digest
 from evalmill.benchmark.errors import IncompleteRunError
 from evalmill.benchmark.performer import Performer, longest_limit
 from evalmill.benchmark.queues import AdaptiveTaskQueue, TaskQueue
-from evalmill.benchmark.reports import stored_reports
 from evalmill.benchmark.tasks import DerivedId, Task, as_task
+from evalmill.benchmark.tracing import stored_reports
 from evalmill.benchmark.verdicts import evaluators
 from evalmill.context import Context
 from evalmill.errors import UsageError
+from evalmill.execute.python_agent import BACKLOG
 from evalmill.frameworks.runners.base import as_text
 from evalmill.running.eval import Eval
 from evalmill.settings import Settings
@@ -42,7 +41,6 @@ class Launch:
             raise UsageError(f"{type(benchmark).__name__}.__init__ must call super().__init__().")
         for name in options.keys() & _SET_BY_HOOKS:
             raise UsageError(f"run() takes no `{name}`: the benchmark's hooks and constructor decide that.")
-        wants = [signatures.wanted(getattr(benchmark, hook), hook) for hook in signatures.ARGUMENTS]
         self._benchmark = benchmark
         self._adaptive = tasks if isinstance(tasks, AdaptiveTaskQueue) else None
         self._tasks = _by_id([tasks] if isinstance(tasks, Task | Mapping) else tasks)
@@ -50,8 +48,7 @@ class Launch:
         self._digests = _digests(data)
         self._announcer = Announcer(benchmark)
         timeout_s = options.pop("timeout", None) or Settings().timeout
-        serves = any("endpoint" in names for both in wants for names in both)
-        self._performer = Performer(benchmark, self._tasks, data, self._announcer, timeout_s, serves=serves)
+        self._performer = Performer(benchmark, self._tasks, data, self._announcer, timeout_s)
         benchmark.tasks, benchmark.reports, benchmark.last_run = TaskQueue(self._tasks.values()), [], None
         self._order = list(self._tasks)
         self._options = {
@@ -82,6 +79,7 @@ class Launch:
             return await perform(ctx)
 
         vars(agent).update(__signature__=inspect.signature(agent), __wrapped__=type(shaping))
+        vars(agent)[BACKLOG] = lambda: perform.backlog
         return agent
 
     def evals(self) -> Iterator[Eval]:

@@ -7,8 +7,6 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-import anyio
-
 from evalmill import records
 from evalmill.benchmark import scope
 from evalmill.benchmark.components import ConfigurableMixin, TraceableMixin, UsageTrackableMixin
@@ -18,11 +16,11 @@ from evalmill.benchmark.usage import CostCalculator, TokenUsage, Usage, as_recor
 from evalmill.context import Context
 from evalmill.errors import UsageError
 from evalmill.frameworks.accounts import priced
-from evalmill.hooks import in_thread
 from evalmill.jsonio import fingerprint, plain
 from evalmill.models.replies import read_choice, read_usage
-from evalmill.records import Call, Message, Reply
+from evalmill.records import Call, Message, Reply, Role
 from evalmill.store.checkpoint import Step
+from evalmill.threads import in_thread
 
 
 @dataclass
@@ -47,6 +45,8 @@ class ModelAdapter(TraceableMixin, ConfigurableMixin, UsageTrackableMixin, ABC):
 
     def __init__(self, seed: int | None = None, cost_calculator: CostCalculator | None = None) -> None:
         self._seed, self._cost_calculator = seed, cost_calculator
+        if current := scope.current.get():
+            current.made[id(self)] = self
 
     @property
     def seed(self) -> int | None:
@@ -126,8 +126,12 @@ class ModelAdapter(TraceableMixin, ConfigurableMixin, UsageTrackableMixin, ABC):
         about = {"model_id": self.model_id, "adapter_type": type(self).__name__, "seed": self.seed}
         return super().gather_config() | about
 
+    def _scope(self) -> scope.Scope | None:
+        suspects = scope.suspects(self)
+        return suspects[0] if len(suspects) == 1 else None
+
     def _ledger(self) -> tuple[Any, list[Any], list[Any]]:
-        current = scope.current.get()
+        current = self._scope()
         ledgers = current.ledgers if current else vars(self).setdefault("_ledgers", {})
         return ledgers.setdefault(id(self), (self, [], []))
 
@@ -135,7 +139,9 @@ class ModelAdapter(TraceableMixin, ConfigurableMixin, UsageTrackableMixin, ABC):
         def ask() -> Any:
             return scope.settled(self._chat_impl(messages, **options))
 
-        if not (current := scope.current.get()):
+        if not (current := self._scope()):
+            for suspect in scope.suspects(self):  # Any may have made the call, so none's cost is known.
+                suspect.ctx.activity.calls.append(Call(_role_in(suspect), self.model_id))
             response = ask()
             return response, costed(response.usage or {}, self.model_id, self._cost_calculator)
         ctx = _callers_context(current)
@@ -156,8 +162,13 @@ class ModelAdapter(TraceableMixin, ConfigurableMixin, UsageTrackableMixin, ABC):
 
 def _callers_context(current: scope.Scope) -> Context:
     current.check_in()
-    role, agent = scope.caller.get()
-    return current.ctx.as_agent(agent) if agent else current.ctx.as_role(role)
+    _, agent = scope.caller.get()
+    role = _role_in(current)
+    return current.ctx.as_agent(agent) if agent and role == "agent" else current.ctx.as_role(role)
+
+
+def _role_in(current: scope.Scope) -> Role:
+    return "judge" if current.phase == "judge" and not scope.current.get() else scope.caller.get()[0]
 
 
 def _remembered(current: scope.Scope, request: int, ask: Callable[[], Any]) -> tuple[ChatResponse, float]:
@@ -175,6 +186,9 @@ def _remembered(current: scope.Scope, request: int, ask: Callable[[], Any]) -> t
             raise halted
         return step
 
+    async def keep(step: Step) -> None:
+        checkpoint.keep_step(ctx.job, key, step)
+
     step = ctx.wait_for(recall)
     current.last_remembered = step is not None
     if step:
@@ -187,7 +201,7 @@ def _remembered(current: scope.Scope, request: int, ask: Callable[[], Any]) -> t
         current.provider_errors.append(error)
         raise
     step = Step(plain(vars(response)), time.monotonic() - started)
-    anyio.from_thread.run_sync(checkpoint.keep_step, ctx.job, key, step, token=ctx.session.loop)
+    ctx.wait_for(functools.partial(keep, step))
     return response, step.work_s
 
 
@@ -210,8 +224,8 @@ class Model(ModelAdapter):
 
     def _chat_impl(self, messages: list[Message], **options: Any) -> Any:
         raise UsageError(
-            f"{self.model_id} was called outside a task. A thread that a hook starts needs the hook's context: "
-            "start it with contextvars.copy_context().run."
+            f"{self.model_id} was called for no task that evalmill can tell. Make it in a hook, or start the "
+            "thread that calls it with contextvars.copy_context().run."
         )
 
     def _name_in(self, ctx: Context) -> str | None:
@@ -226,7 +240,7 @@ class Model(ModelAdapter):
         }
 
     def _call(self, messages: list[Message], options: dict[str, Any]) -> tuple[ChatResponse, TokenUsage]:
-        current = scope.current.get()
+        current = self._scope()
         if current is None or (name := self._name_in(current.ctx)) is None:
             return super()._call(messages, options)
         ctx = _callers_context(current)

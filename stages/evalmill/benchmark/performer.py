@@ -3,28 +3,31 @@
 import asyncio
 import copy
 import functools
+import time
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 import anyio
 
-from evalmill.benchmark import scope
-from evalmill.benchmark.announcer import Announcer
+from evalmill.benchmark import scope, signatures
+from evalmill.benchmark.callbacks import Announcer
 from evalmill.benchmark.errors import TaskExecutionStatus as Status
 from evalmill.benchmark.errors import TaskTimeoutError
 from evalmill.benchmark.repetition import Repetition
-from evalmill.benchmark.reports import with_task
 from evalmill.benchmark.tasks import DATA, Task, TimeoutAction, rebuilt
-from evalmill.benchmark.tracing import trace_of
+from evalmill.benchmark.tracing import trace_of, with_task
 from evalmill.clock import LOOK_EVERY_S
 from evalmill.context import Context
 from evalmill.errors import Halted, UsageError
-from evalmill.hooks import in_thread
-from evalmill.judge.offload import Offload
 from evalmill.records import Trace
+from evalmill.threads import Pool, in_thread
 
 if TYPE_CHECKING:
     from evalmill.benchmark.base import Benchmark
+
+_QUICK_S = 0.001
+"""A repetition that is over sooner has paid for nothing, and costs little more than two thread switches."""
+_MOST_BACKLOG = 64
 
 
 def longest_limit(task: Task) -> float:
@@ -32,6 +35,47 @@ def longest_limit(task: Task) -> float:
     protocol = task.protocol
     doublings = max(protocol.max_retries, 1) if protocol.timeout_action is TimeoutAction.EXTEND else 0
     return (protocol.timeout_seconds or 0) * float(2**doublings)
+
+
+class _Workers:
+    """One event loop's threads, and the sweep that leaves behind a repetition whose phase is out of time."""
+
+    def __init__(self, count: int, timeout_s: float) -> None:
+        self.pool = Pool(count)
+        self._timeout_s = timeout_s
+        self._waiting: dict[Repetition, asyncio.Timeout] = {}
+        self._is_sweeping = False
+
+    async def run(self, repetition: Repetition, work: functools.partial[Trace | None]) -> Trace | None:
+        if not self._is_sweeping:
+            self._is_sweeping = True
+            self.pool.loop.call_later(LOOK_EVERY_S, self._sweep)
+        repetition.ctx.activity.clock.call_started()  # It stands still until a thread is free.
+        try:
+            async with asyncio.timeout(None) as self._waiting[repetition]:
+                return await self.pool.run(work)
+        except TimeoutError:
+            repetition.stop_clock()
+            return None
+        except BaseException:
+            repetition.is_abandoned = True
+            raise
+        finally:
+            del self._waiting[repetition]
+            scope.live.pop(repetition.ctx, None)
+
+    def _sweep(self) -> None:
+        for repetition, waiting in self._waiting.items():
+            clock = repetition.ctx.activity.clock
+            limit_s = (repetition.phase == "execute" and longest_limit(repetition.task)) or self._timeout_s
+            if (elapsed_s := clock.elapsed_s) > limit_s and not (clock.is_waiting or repetition.is_abandoned):
+                message = f"It had not finished after {limit_s:g} s of work."
+                repetition.error = TaskTimeoutError(message, elapsed=elapsed_s, timeout=limit_s)
+                repetition.is_abandoned = True
+                waiting.reschedule(0)
+        self._is_sweeping = bool(self._waiting)
+        if self._is_sweeping:
+            self.pool.loop.call_later(LOOK_EVERY_S, self._sweep)
 
 
 class Performer:
@@ -42,15 +86,18 @@ class Performer:
         agent_data: Mapping[str, Any],
         announcer: Announcer,
         timeout_s: float,
-        *,
-        serves: bool,
     ) -> None:
         self._benchmark, self._tasks, self._agent_data = benchmark, tasks, agent_data
-        self._announcer, self._timeout_s, self._serves = announcer, timeout_s, serves
+        self._announcer, self._timeout_s = announcer, timeout_s
+        self._hooks, self._serves = signatures.hooks_of(benchmark), signatures.wants_endpoint(benchmark)
         self.fatal: BaseException | None = None
         """To be raised once the run is saved."""
         self.halted: Halted | None = None
-        self._offload: Offload | None = None
+        self.backlog = 0
+        """While repetitions are quick, this many queue for the threads, which then take them without a pause."""
+        self._news: set[Repetition] = set()
+        """Those that have ended, and that the event loop must store, or stop for, before another starts."""
+        self._workers: _Workers | None = None
 
     async def __call__(self, ctx: Context) -> Trace:
         if not self._serves:
@@ -68,31 +115,20 @@ class Performer:
         return trace
 
     async def _attempts(self, ctx: Context, endpoint: Any) -> Trace:
-        task = self._tasks[ctx.task.id]
+        task, workers = self._tasks[ctx.task.id], self._workers_for(ctx)
         is_retried = task.protocol.timeout_action is TimeoutAction.RETRY
         retries = max(task.protocol.max_retries, 1) if is_retried else 0
         for attempt in range(retries + 1):
-            repetition = Repetition(self._benchmark, self._own_copy(task), self._agent_data[ctx.task.id], ctx)
-            repetition.endpoint = endpoint
-            trace = await self._within_limit(
-                repetition, functools.partial(self._perform, repetition, attempt)
-            )
+            repetition = Repetition(self._own_copy(task), ctx, self._hooks, endpoint)
+            trace = await workers.run(repetition, functools.partial(self._perform, repetition, attempt))
+            self._news.discard(repetition)
             if not repetition.is_abandoned:
                 break
             is_last = attempt == retries or repetition.phase != "execute"
-            with anyio.move_on_after(self._timeout_s):
-                trace = await in_thread(
-                    functools.partial(self._conclude if is_last else Repetition.close, repetition)
-                )
+            trace = await self._wind_up(repetition, workers.pool, is_last=is_last)
             if is_last:
                 break
-        if stop := repetition.stop:
-            self.halted = stop if isinstance(stop, Halted) else None
-            self.fatal = self.fatal or (stop if isinstance(stop, UsageError) else None)
-            raise stop
-        if repetition.error and self._is_fatal(repetition.status):
-            self.fatal = self.fatal or repetition.error
-            ctx.session.models.halt("failed", "The benchmark was told to stop at such an error.")
+        self._stop_if_need_be(repetition)
         if trace is None:
             raise ctx.blame(
                 TimeoutError("It did not return."), "timeout", "A callback, or closing the environment,"
@@ -100,6 +136,13 @@ class Performer:
         ctx.activity.outage = None  # The trace's own failure says the same, and comes with the report.
         ctx.activity.clock.add(repetition.work_s - ctx.activity.clock.elapsed_s)
         return trace
+
+    def _workers_for(self, ctx: Context) -> _Workers:
+        """An adaptive queue's steps each have an event loop of their own."""
+        if self._workers is None or self._workers.pool.loop is not asyncio.get_running_loop():
+            count = ctx.session.settings.concurrency or self._benchmark.num_workers
+            self._workers = _Workers(count, self._timeout_s)
+        return self._workers
 
     def _own_copy(self, task: Task) -> Task:
         """So that what one repetition does to the task's data is not there for the next."""
@@ -109,51 +152,48 @@ class Performer:
         vars(own).update({name: rebuilt(getattr(task, name)) for name in DATA})
         return own
 
-    async def _within_limit(self, repetition: Repetition, work: Any) -> Trace | None:
-        clock, loop = repetition.ctx.activity.clock, asyncio.get_running_loop()
-        agents_limit_s = longest_limit(repetition.task) or self._timeout_s
-
-        timer: asyncio.TimerHandle
-
-        def look() -> None:
-            nonlocal timer
-            limit_s = agents_limit_s if repetition.phase == "execute" else self._timeout_s
-            if (elapsed_s := clock.elapsed_s) > limit_s and not clock.is_waiting:
-                message = f"It had not finished after {limit_s:g} s of work."
-                repetition.error = TaskTimeoutError(message, elapsed=elapsed_s, timeout=limit_s)
-                repetition.is_abandoned = True
-                waiting.cancel()
-            else:
-                timer = loop.call_later(LOOK_EVERY_S, look)
-
-        timer = loop.call_later(LOOK_EVERY_S, look)
+    async def _wind_up(self, repetition: Repetition, pool: Pool, *, is_last: bool) -> Trace | None:
+        """One that timed out, on another thread. Meanwhile it keeps its worker's place."""
+        trace, finish = None, self._conclude if is_last else Repetition.close
+        pool.most -= 1
         try:
-            with anyio.CancelScope() as waiting:
-                trace: Trace | None = await self._threads().run(work)
-                return trace
-        except BaseException:
-            repetition.is_abandoned = True
-            raise
+            with anyio.move_on_after(self._timeout_s):
+                trace = await in_thread(functools.partial(finish, repetition))
         finally:
-            timer.cancel()
-        repetition.stop_clock()
-        return None
+            pool.most += 1
+        return trace
 
-    def _threads(self) -> Offload:
-        """An adaptive queue's steps each have an event loop of their own."""
-        if self._offload is None or self._offload.loop is not asyncio.get_running_loop():
-            self._offload = Offload()
-        return self._offload
+    def _stop_if_need_be(self, repetition: Repetition) -> None:
+        if stop := repetition.stop:
+            self.halted = stop if isinstance(stop, Halted) else None
+            self.fatal = self.fatal or (stop if isinstance(stop, UsageError) else None)
+            raise stop
+        if repetition.error and self._is_fatal(repetition.status):
+            self.fatal = self.fatal or repetition.error
+            repetition.ctx.session.models.halt("failed", "The benchmark was told to stop at such an error.")
 
     def _perform(self, repetition: Repetition, attempt: int) -> Trace | None:
+        ctx, benchmark = repetition.ctx, self._benchmark
+        if self._news:
+            ctx.wait_for(anyio.lowlevel.checkpoint)
+        if halted := ctx.session.models.halted:
+            raise Halted(halted.kind, halted.message)
+        ctx.activity.clock.call_ended(0)
+        repetition.started_at = time.time()
         scope.current.set(repetition)
-        if self._benchmark.callbacks and not attempt:
-            self._announcer.repetition_started(repetition.task, repetition.ctx.repeat)
-        repetition.run()
+        if benchmark.callbacks and not attempt:
+            self._announcer.repetition_started(repetition.task, ctx.repeat)
+        repetition.run(self._agent_data[ctx.task.id], benchmark.seed_generator)
         if repetition.is_abandoned:
             repetition.close()
             return None
-        return self._conclude(repetition)
+        trace = self._conclude(repetition)
+        scope.live.pop(ctx, None)
+        is_quick = time.time() - repetition.started_at < _QUICK_S
+        if (repetition.error or not is_quick) and not repetition.is_abandoned:
+            self._news.add(repetition)
+        self.backlog = min(self.backlog + 1, _MOST_BACKLOG) if is_quick else self.backlog // 2
+        return trace
 
     def _conclude(self, repetition: Repetition) -> Trace | None:
         scope.current.set(repetition)

@@ -1,23 +1,21 @@
 """One try of one task. Its sync hooks all run on one thread, as a SQLite connection needs."""
 
 import threading
+import traceback
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from evalmill.benchmark import errors, scope, signatures
+from evalmill.benchmark import errors, scope
 from evalmill.benchmark.errors import TaskExecutionStatus as Status
-from evalmill.benchmark.reports import collect, error_of
+from evalmill.benchmark.seeds import SeedGenerator
 from evalmill.benchmark.tasks import Task
 from evalmill.context import Context
 from evalmill.errors import AgentFault, Halted, UsageError
-from evalmill.frameworks.outages import causes_of, outage_behind
 from evalmill.hooks import describe, trouble_behind
+from evalmill.outages import causes_of, outage_behind
 from evalmill.records import Failure
 from evalmill.redaction import redact
 from evalmill.terminal import say
-
-if TYPE_CHECKING:
-    from evalmill.benchmark.base import Benchmark
 
 _BY_PHASE = {"setup": Status.SETUP_FAILED, "judge": Status.EVALUATION_FAILED}
 _BY_ERROR = {
@@ -30,60 +28,58 @@ _BY_ERROR = {
 
 
 class Repetition(scope.Scope):
-    def __init__(self, benchmark: "Benchmark", task: Task, agent_data: Any, ctx: Context) -> None:
-        super().__init__(ctx)
-        self.task, self._benchmark, self._agent_data = task, benchmark, agent_data
-        self.phase = "setup"
-        self.answer: Any = None
-        self.error: BaseException | None = None
-        self.work_s = 0.0
-        """The agents' own time, once they are done."""
-        self._environment: Any = None
-        self._closing = threading.Lock()
-        self._traces: dict[str, Any] | None = None
-        self._evaluations: Any = None
+    answer: Any = None
+    error: BaseException | None = None
+    started_at = 0.0
+    work_s = 0.0
+    """The agents' own time, once they are done."""
+    _environment: Any = None
+    _traces: dict[str, Any] | None = None
+    _evaluations: Any = None
 
-    def run(self) -> None:
+    def __init__(self, task: Task, ctx: Context, hooks: scope.Hooks, endpoint: Any) -> None:
+        super().__init__(ctx, hooks, endpoint)
+        self.task = task
+        self._closing = threading.Lock()
+
+    def run(self, agent_data: Any, seeds: SeedGenerator) -> None:
+        scope.live[self.ctx] = self
         try:
-            self._run_hooks()
+            self._run_hooks(agent_data, seeds.for_task(str(self.task.id)).for_repetition(self.ctx.repeat))
         except (Exception, SystemExit) as error:
             if not self.is_abandoned:
                 self.error = error
         if not self.is_abandoned:
             self.stop_clock()
 
-    def _run_hooks(self) -> None:
-        benchmark, task, registered = self._benchmark, self.task, self.registered
-        seeds = benchmark.seed_generator.for_task(str(task.id)).for_repetition(self.ctx.repeat)
+    def _run_hooks(self, agent_data: Any, seeds: SeedGenerator) -> None:
+        hooks, ctx = self.hooks, self.ctx
         if seeds.global_seed is not None:
-            registered["seeding", "seed_generator"] = seeds
-        had = {"agent_data": self._agent_data, "task": task, "seed_generator": seeds, "ctx": self.ctx}
+            self.registered["seeding", "seed_generator"] = seeds
+        had = {"agent_data": agent_data, "task": self.task, "seed_generator": seeds, "ctx": ctx}
         had["endpoint"] = self.endpoint
-        had["environment"] = self._environment = signatures.call(benchmark, "setup_environment", had)
+        had["environment"] = self._environment = hooks["setup_environment"](had)
         self._register("environment", "env", self._environment)
-        had["user"] = signatures.call(benchmark, "setup_user", had)
+        had["user"] = hooks["setup_user"](had)
         self._register("user", "user", had["user"])
-        had["agents"], named = _agents(signatures.call(benchmark, "setup_agents", had))
+        had["agents"], named = _agents(hooks["setup_agents"](had))
         for name, agent in named.items():
             self._register("agents", name, agent)
-        had["evaluators"] = signatures.call(benchmark, "setup_evaluators", had)
+        had["evaluators"] = hooks["setup_evaluators"](had)
         self._begin("execute")
-        self.answer = signatures.call(benchmark, "execution_loop", had)
-        if (
-            outage := self.ctx.activity.outage
-        ):  # Caught or not: an answer made in an outage is no fair answer.
+        self.answer = hooks["execution_loop"](had)
+        if outage := ctx.activity.outage:  # Caught or not: an answer made in an outage is no fair answer.
             raise outage
         self._begin("judge")
-        self._traces = collect(self, "gather_traces")
-        had |= {"agents": named, "final_answer": self.answer, "traces": self._traces}
-        had["ctx"] = self.ctx.as_role("judge")
-        with scope.acting_as("judge"):
-            self._evaluations = signatures.call(benchmark, "evaluate", had)
-        if outage := self.ctx.activity.outage:
+        self._traces = self.collect("gather_traces")
+        had.update(agents=named, final_answer=self.answer, traces=self._traces, ctx=ctx.as_role("judge"))
+        with scope.ActingAs("judge"):
+            self._evaluations = hooks["evaluate"](had)
+        if outage := ctx.activity.outage:
             raise outage
 
     def _register(self, category: str, name: str, component: Any) -> None:
-        if component is not None and not any(known is component for known in self.registered.values()):
+        if component is not None and id(component) not in map(id, self.registered.values()):
             self.registered[category, name] = component
 
     def _begin(self, phase: str) -> None:
@@ -101,6 +97,7 @@ class Repetition(scope.Scope):
 
     def close(self) -> None:
         """Once. A timed-out task's is tried from another thread first, and if that fails, from its own."""
+        scope.current.set(self)
         closer = getattr(self._environment, "aclose", None) or getattr(self._environment, "close", None)
         if closer and self._closing.acquire(blocking=False):
             try:
@@ -117,10 +114,10 @@ class Repetition(scope.Scope):
     def stored_report(self) -> dict[str, Any]:
         return {
             "status": self.status.value,
-            "error": error_of(self.error) if self.error else None,
-            "traces": self._traces or collect(self, "gather_traces"),
-            "config": collect(self, "gather_config"),
-            "usage": collect(self, "gather_usage"),
+            "error": _error_of(self.error) if self.error else None,
+            "traces": self._traces or self.collect("gather_traces"),
+            "config": self.collect("gather_config"),
+            "usage": self.collect("gather_usage"),
             "eval": None if self.error else self._evaluations,
             "final_answer": self.answer,
             "duration_seconds": self.work_s,
@@ -163,3 +160,13 @@ def _agents(made: Any) -> tuple[Any, Mapping[str, Any]]:
         case (to_run, Mapping() as named):
             return to_run, named
     raise UsageError("setup_agents must return the list of agents to run, and a dict of all agents by name.")
+
+
+def _error_of(error: BaseException) -> dict[str, Any]:
+    about: dict[str, Any] = {"error_type": type(error).__name__, "error_message": str(error)}
+    about["traceback"] = "".join(traceback.format_exception(error))
+    if isinstance(error, errors.MASEvalError):
+        about |= {"component": error.component, "details": error.details}
+    if isinstance(error, errors.TaskTimeoutError):
+        about |= {"elapsed": error.elapsed, "timeout": error.timeout}
+    return about

@@ -1,14 +1,14 @@
 """Calling a hook with the arguments that it takes, whichever version of MASEval it was written for."""
 
-import functools
 import inspect
 from collections.abc import Callable
 from typing import Any
 
-from evalmill.benchmark.scope import settled
+from evalmill.benchmark.scope import Hooks, settled
 from evalmill.errors import UsageError, did_you_mean
+from evalmill.hooks import definition_of
 
-ARGUMENTS = {
+_ARGUMENTS = {
     "setup_environment": ("agent_data", "task", "seed_generator"),
     "setup_user": ("agent_data", "environment", "task", "seed_generator"),
     "setup_agents": ("agent_data", "environment", "task", "user", "seed_generator"),
@@ -19,24 +19,28 @@ ARGUMENTS = {
 }
 
 
-def call(owner: Any, hook: str, offered: dict[str, Any]) -> Any:
-    method = getattr(owner, hook)
-    by_place, by_name = wanted(method, hook)
-    named = {name: offered[name] for name in by_name} if by_name else {}
-    return settled(method(*map(offered.__getitem__, by_place), **named))
+def hooks_of(benchmark: Any) -> Hooks:
+    return {hook: _caller(getattr(benchmark, hook), hook) for hook in _ARGUMENTS}
 
 
-def wanted(method: Callable[..., Any], hook: str) -> tuple[list[str], list[str]]:
-    """The arguments to pass by place, and those to pass by name."""
-    function = getattr(method, "__func__", method)
-    return _wanted(function, hook, function is not method)
+def wants_endpoint(benchmark: Any) -> bool:
+    return any("endpoint" in inspect.signature(getattr(benchmark, hook)).parameters for hook in _ARGUMENTS)
 
 
-@functools.lru_cache(256)
-def _wanted(function: Callable[..., Any], hook: str, is_bound: bool) -> tuple[list[str], list[str]]:
+def _caller(method: Callable[..., Any], hook: str) -> Callable[[dict[str, Any]], Any]:
+    by_place, by_name = _wanted(method, hook)
+
+    def call(offered: dict[str, Any]) -> Any:
+        named = {name: offered[name] for name in by_name} if by_name else {}
+        return settled(method(*map(offered.__getitem__, by_place), **named))
+
+    return call
+
+
+def _wanted(method: Callable[..., Any], hook: str) -> tuple[list[str], list[str]]:
     """A parameter gets the argument of its name, or else the one that MASEval passes in its place."""
-    usual, known = ARGUMENTS[hook], (*ARGUMENTS[hook], "ctx", "endpoint")
-    parameters = list(inspect.signature(function).parameters.values())[is_bound:]
+    usual, known = _ARGUMENTS[hook], (*_ARGUMENTS[hook], "ctx", "endpoint")
+    parameters = inspect.signature(method).parameters.values()
     unnamed = [name for name in usual if name not in {parameter.name for parameter in parameters}]
     by_place, by_name = list[str](), list[str]()
     for place, parameter in enumerate(parameters):
@@ -54,7 +58,7 @@ def _wanted(function: Callable[..., Any], hook: str, is_bound: bool) -> tuple[li
             by_place.append(usual[place])
         else:
             raise UsageError(
-                f"{function.__qualname__} asks for {parameter.name!r}, which evalmill does not pass. "
+                f"{definition_of(method).__qualname__} asks for {parameter.name!r}, which evalmill does not pass. "
                 f"{did_you_mean(parameter.name, known)}"
             )
     return by_place, by_name

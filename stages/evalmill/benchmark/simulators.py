@@ -75,7 +75,7 @@ class _Simulator(TraceableMixin):
             }
             self.logs.append(log)
             try:
-                with scope.acting_as(self._role):
+                with scope.ActingAs(self._role):
                     log["raw_output"] = text = self.model.generate(
                         prompt, self.generation_params | (params or {})
                     )

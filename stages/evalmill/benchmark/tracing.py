@@ -1,23 +1,44 @@
-"""A finished repetition as evalmill's Trace."""
+"""A finished repetition as evalmill's Trace, and its report as read back from the traces table."""
 
+from collections.abc import Iterator, Mapping
+from pathlib import Path
 from typing import Any
 
 import msgspec
 from msgspec.structs import replace
 
+from evalmill.aggregate.parts import compute, list_parts, read_batches, where
 from evalmill.benchmark.adapters import FrameworkAdapter
+from evalmill.benchmark.callbacks import Report
 from evalmill.benchmark.repetition import Repetition
+from evalmill.benchmark.tasks import Task
 from evalmill.benchmark.verdicts import unreadable
 from evalmill.frameworks.accounts import priced, unseen
 from evalmill.frameworks.runners.base import Transcript, as_text
 from evalmill.jsonio import encode, well_formed
 from evalmill.records import Call, Message, ToolCall, Trace, Usage
 
+_decode = msgspec.json.Decoder().decode
 
-def trace_of(repetition: Repetition, report: dict[str, Any]) -> Trace:
+
+def with_task(stored: Mapping[str, Any], task: Task, repeat: int) -> Report:
+    """What the task itself says is not stored with each report."""
+    about = {"query": task.query, "metadata": task.metadata, "protocol": task.protocol.to_dict()}
+    return {"task_id": task.id, "repeat_idx": repeat, **stored, "task": about}
+
+
+def stored_reports(folder: Path, tasks: Mapping[str, Task]) -> Iterator[Report]:
+    for batch in read_batches(list_parts(folder, "traces"), ["kind", "task_id", "repeat", "content"]):
+        states = where(batch, compute("starts_with", batch["kind"], MatchSubstringOptions="state"))
+        for task_id, repeat, content in zip(*(each.to_pylist() for each in states.columns[1:]), strict=True):
+            if task := tasks.get(task_id):
+                yield with_task(_decode(content)["report"], task, repeat)
+
+
+def trace_of(repetition: Repetition, report: Report) -> Trace:
     """Its state holds the report, and the evaluators' model calls, which the judge stage takes as its own."""
     activity = repetition.ctx.activity
-    report = msgspec.json.decode(encode(report))
+    report = _decode(encode(report))
     state, traces = {"report": report}, report["traces"]
     judge_calls = [call for call in activity.calls if call.role == "judge"]
     # Not left to the check, which sees only the stored evaluations: a resume must ask the evaluators again.
@@ -32,12 +53,20 @@ def trace_of(repetition: Repetition, report: dict[str, Any]) -> Trace:
     heard = [message for message in activity.messages if message.get("agent") not in shown]
     transcript = _transcript(repetition, told)
     messages = [*dialogue, *heard, *transcript.messages]
-    if output is not None and not any(m.get("content") == output for m in dialogue[1:][-2:]):
+    if output is not None and output not in [message.get("content") for message in dialogue[1:][-2:]]:
         messages.append({"role": "assistant", "content": output})
     tool_calls = activity.tool_calls + transcript.tool_calls
     tool_calls += _invocations(traces, {call.name for call in tool_calls})
     calls = _reported_calls(repetition, report["usage"]["agents"])
-    return Trace(output or "", messages, tool_calls, calls, state=state, failure=failure)
+    return Trace(
+        output or "",
+        messages,
+        tool_calls,
+        calls,
+        state=state,
+        failure=failure,
+        started_at=repetition.started_at,
+    )
 
 
 def _messages(traces: Any) -> list[Message]:
@@ -50,10 +79,10 @@ def _well_shaped(message: Any) -> Message:
     if not isinstance(message, dict):
         return {"role": "assistant", "content": as_text(message)}
     content = message.get("content")
-    is_parts = isinstance(content, list) and all(
-        isinstance(part, dict) and "type" in part for part in content
-    )
-    return message if isinstance(content, str | None) or is_parts else message | {"content": as_text(content)}
+    if content is None or isinstance(content, str):
+        return message
+    is_parts = isinstance(content, list) and all(isinstance(it, dict) and "type" in it for it in content)
+    return message if is_parts else message | {"content": as_text(content)}
 
 
 def _transcript(repetition: Repetition, told: dict[str, list[Message]]) -> Transcript:

@@ -5,14 +5,24 @@ from collections.abc import AsyncIterator, Iterator
 from pathlib import Path
 from typing import Any
 
+import msgspec
+
 from evalmill.context import Context
-from evalmill.errors import AgentFault, Fault, UsageError
+from evalmill.errors import AgentFault, Fault, Trouble, UsageError
 from evalmill.execute.agent import Agent
-from evalmill.hooks import Hook, definition_of, in_thread, module_name_of, resolve
+from evalmill.hooks import Hook, definition_of, describe, module_name_of, resolve, trouble_behind
 from evalmill.jsonio import encode, well_formed
 from evalmill.models import Models
-from evalmill.records import Reply, Task, Trace
+from evalmill.outages import as_outage, causes_of
+from evalmill.records import Reply, Task, Trace, text_of
 from evalmill.settings import Settings
+from evalmill.threads import in_thread
+
+BACKLOG = "_evalmill_backlog"
+"""The attribute by which a function that queues its own work says how much it wants."""
+
+_UNFINISHED = {"length": "length", "max_tokens": "length"}
+_UNFINISHED |= dict.fromkeys(["content_filter", "refusal"], "content_filter")
 
 
 class PythonAgent(Agent):
@@ -24,6 +34,10 @@ class PythonAgent(Agent):
         from evalmill.source import source_fingerprint
 
         function = resolve(code, "agent") if isinstance(code, str) else code
+        if isinstance(function, list | tuple):
+            raise UsageError(
+                "A run has one agent. Run each in a folder of its own, and then `compare` the two."
+            )
         if inspect.isclass(function):
             raise UsageError(
                 f"The agent {code} is a class. Name a function, or an instance that can be called."
@@ -49,20 +63,37 @@ class PythonAgent(Agent):
         }
         self.identity = {name: value for name, value in shaping.items() if value}
 
+    @property
+    def backlog(self) -> int:
+        return int(getattr(self._hook.function, BACKLOG, int)())
+
     def verify(self, models: Models) -> None:
         for name in self.models:
             models.get(name).verify({})
 
     async def answer(self, task: Task, ctx: Context) -> str | Trace:
-        value = await self._hook(
-            task=task,
-            input=task.input,
-            ctx=ctx,
-            messages=task.messages,
-            model=self._model,
-            environment=ctx.environment,
-        )
-        return well_formed(value) if isinstance(value, str) else await _answer_in(value)
+        try:
+            value = await self._hook(
+                task=task,
+                input=task.input,
+                ctx=ctx,
+                messages=task.messages,
+                model=self._model,
+                environment=ctx.environment,
+            )
+            return well_formed(value) if isinstance(value, str) else await _answer_in(value)
+        except Exception as error:
+            if trouble := None if trouble_behind(error) else _trouble_in(error):
+                raise trouble from None
+            raise
+
+
+def _trouble_in(error: Exception) -> Trouble | None:
+    """A service that the agent calls with a client of its own may be down, which is no wrong answer."""
+    if isinstance(error, AttributeError) and inspect.iscoroutine(error.obj):
+        error.obj.close()
+        return AgentFault("crash", f"{describe(error)}. Await it, or in a sync agent use ctx.chat_sync.")
+    return next(filter(None, map(as_outage, causes_of(error))), None)
 
 
 async def _answer_in(value: Any) -> str | Trace:
@@ -80,7 +111,28 @@ async def _answer_in(value: Any) -> str | Trace:
         return value.text if isinstance(value, Reply) else well_formed(value)
     if all(getattr(type(value), name) is getattr(object, name) for name in ("__str__", "__repr__")):
         raise _unreadable(value)
-    return encode(value).decode()
+    if isinstance(text := getattr(value, "output_text", None), str) and text:  # OpenAI's Responses
+        return well_formed(text)
+    written = encode(value)
+    return _said_in(msgspec.json.decode(written)) or written.decode()
+
+
+def _said_in(data: Any) -> Trace | None:
+    """The text of a provider's or a framework's reply, or else its ids and token counts would be graded."""
+    match data:
+        case {"choices": [{"message": dict(message)} as choice, *_]}:
+            why = "content_filter" if message.get("refusal") else choice.get("finish_reason")
+        case {"role": "assistant", "content": _} | {"type": "ai", "content": _}:
+            message, about = data, data.get("response_metadata") or data
+            why = about.get("finish_reason") or about.get("stop_reason")
+        case _:
+            return None
+    match message.get("content"):
+        case list(parts) if not all(isinstance(part, str | dict) for part in parts):
+            return None
+        case str() | list() | None if not (message.get("tool_calls") or why == "tool_use"):
+            return Trace(text_of(message), finish_reason=_UNFINISHED.get(str(why)))
+    return None
 
 
 def _joined(pieces: list[Any]) -> str:

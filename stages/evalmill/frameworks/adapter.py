@@ -17,10 +17,10 @@ import anyio
 from evalmill.context import Context
 from evalmill.errors import AgentFault, Fault, UsageError
 from evalmill.frameworks.accounts import merged, priced, unseen
-from evalmill.frameworks.outages import outage_behind
 from evalmill.frameworks.runners.base import Runner, TaskTool, as_text
 from evalmill.hooks import Hook, definition_of, name_of
 from evalmill.jsonio import well_formed
+from evalmill.outages import outage_behind
 from evalmill.records import Message, Task, Trace, text_of
 from evalmill.source import source_fingerprint
 

@@ -9,11 +9,12 @@ from typing import TYPE_CHECKING, Any
 import anyio
 
 from evalmill.errors import UsageError, did_you_mean
-from evalmill.hooks import Hook, OwnThread, describe, in_thread, name_of, resolve
+from evalmill.hooks import Hook, describe, name_of, resolve
 from evalmill.records import Job
 from evalmill.redaction import redact
 from evalmill.settings import Settings
 from evalmill.terminal import say
+from evalmill.threads import OwnThread, in_thread
 from evalmill_pipeline.log import logger
 
 if TYPE_CHECKING:

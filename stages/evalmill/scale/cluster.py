@@ -19,7 +19,7 @@ from urllib.parse import urlsplit
 import anyio
 
 from evalmill.errors import UsageError
-from evalmill.hooks import OwnThread
+from evalmill.threads import OwnThread
 
 _CONNECT_S = 10
 _STORE_BYTES = 256 << 20

@@ -19,9 +19,10 @@ from anyio.abc import TaskGroup
 from evalmill.clock import Clock
 from evalmill.context import Context
 from evalmill.errors import Fault, Trouble, UsageError
-from evalmill.hooks import Hook, OwnThread, definition_of, describe, in_thread, is_async
+from evalmill.hooks import Hook, definition_of, describe, is_async
 from evalmill.jsonio import plain
 from evalmill.terminal import say
+from evalmill.threads import OwnThread, in_thread
 from evalmill.tools import Tool, as_tools, by_name
 from evalmill_pipeline.log import logger
 

@@ -7,7 +7,6 @@ packages, data files and servers are out of sight, which is why a finished run n
 import ast
 import inspect
 import sys
-import sysconfig
 from contextlib import suppress
 from importlib.machinery import PathFinder
 from importlib.util import resolve_name
@@ -15,7 +14,7 @@ from pathlib import Path
 from types import CodeType, ModuleType
 from typing import Any
 
-from evalmill.hooks import definition_of, module_name_of
+from evalmill.hooks import definition_of, is_in_project, module_name_of
 from evalmill.jsonio import fingerprint
 from evalmill.source.bound import bound_values, code_objects, functions_of, working_state
 from evalmill.source.statements import Import, names_in, reads_a_file, statements_of
@@ -122,7 +121,7 @@ class _Reach:
                 return
             folders = list(spec.submodule_search_locations or ())
         file = spec.origin if spec else None
-        if file and file.endswith(".py") and _is_in_project(module_name, file) and self._is_new(file):
+        if file and file.endswith(".py") and is_in_project(module_name, file) and self._is_new(file):
             with suppress(SyntaxError):  # The agent will meet that itself.
                 tree = statements_of(Path(file).read_bytes()).tree
                 self.found.append(ast.unparse(tree))
@@ -158,9 +157,4 @@ def _file_of(module: ModuleType) -> Path | None:
 
 
 def _is_users(module: ModuleType | None) -> bool:
-    return module is not None and _is_in_project(module.__name__, getattr(module, "__file__", None) or "")
-
-
-def _is_in_project(module_name: str, file: str) -> bool:
-    is_ours = module_name.partition(".")[0] in ("evalmill", *sys.builtin_module_names)
-    return not (is_ours or "-packages" in file or file.startswith(sysconfig.get_path("stdlib")))
+    return module is not None and is_in_project(module.__name__, getattr(module, "__file__", None) or "")

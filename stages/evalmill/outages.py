@@ -1,8 +1,9 @@
-"""Recognising a provider's failure under the exceptions that frameworks wrap it in."""
+"""Recognising the failure of a service that users' code calls for itself, under whatever wraps it."""
 
 from collections.abc import Iterator
 
 from evalmill.errors import Fault, Trouble, UsageError
+from evalmill.hooks import describe
 
 # By name, since none of these packages need be installed.
 _PROVIDER_ERRORS = {
@@ -20,18 +21,34 @@ _PROVIDER_ERRORS = {
     ("openai", "OpenAIError"),  # litellm's errors derive from it.
     ("pydantic_ai", "ModelAPIError"),
 }
+_HTTP_ERRORS = {
+    ("aiohttp", "ClientConnectionError"),
+    ("aiohttp", "ClientPayloadError"),
+    ("aiohttp", "ClientResponseError"),
+    ("builtins", "ConnectionRefusedError"),
+    ("builtins", "ConnectionResetError"),
+    *((client, name) for client in ("httpx", "httpx2") for name in ("HTTPStatusError", "TransportError")),
+    *(("requests", name) for name in ("ChunkedEncodingError", "ConnectionError", "HTTPError", "Timeout")),
+    ("urllib", "URLError"),
+}
 # OpenAI's client raises these over what the model wrote.
 _THE_MODELS_OWN = ("LengthFinishReasonError", "ContentFilterFinishReasonError")
 
 
 def outage_behind(error: BaseException | None) -> Exception | None:
-    """Our own trouble, or a provider's failure as a Fault, if either led to this exception."""
+    """Our own trouble, or a service's failure as a Fault, if either led to this exception."""
     for cause in causes_of(error):
-        if isinstance(cause, Trouble | UsageError):
-            return cause
-        if _is_a_providers(type(cause)):
-            return Fault("provider_error", f"{type(cause).__name__}: {cause}")
+        if found := cause if isinstance(cause, Trouble | UsageError) else as_outage(cause):
+            return found
     return None
+
+
+def as_outage(error: BaseException) -> Fault | None:
+    kind = type(error)
+    names = {(base.__module__.partition(".")[0], base.__name__) for base in kind.__mro__}
+    if kind.__name__ in _THE_MODELS_OWN or names.isdisjoint(_PROVIDER_ERRORS | _HTTP_ERRORS):
+        return None
+    return Fault("provider_error" if names & _PROVIDER_ERRORS else "agent_outage", describe(error))
 
 
 def causes_of(error: BaseException | None) -> Iterator[BaseException]:
@@ -43,8 +60,3 @@ def causes_of(error: BaseException | None) -> Iterator[BaseException]:
             yield cause
             waiting += [cause.__context__, cause.__cause__]
             waiting += cause.exceptions if isinstance(cause, BaseExceptionGroup) else ()
-
-
-def _is_a_providers(kind: type) -> bool:
-    names = {(base.__module__.partition(".")[0], base.__name__) for base in kind.__mro__}
-    return kind.__name__ not in _THE_MODELS_OWN and not names.isdisjoint(_PROVIDER_ERRORS)

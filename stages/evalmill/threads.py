@@ -1,0 +1,244 @@
+"""Threads for users' sync code, which is mostly over in microseconds but may block for good.
+
+They are daemons, so one that never returns is left behind and does not keep the process alive. Calls go out
+and come back in batches, since a thread switch costs more than most of them do.
+"""
+
+import asyncio
+import concurrent.futures
+import inspect
+import math
+import os
+import sys
+import threading
+from collections import deque
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+from contextvars import ContextVar, copy_context
+from queue import Empty, SimpleQueue
+from typing import Any, TypeVar
+
+T = TypeVar("T")
+
+_PATIENCE_S = 0.005
+_GROWTH = 8
+_IDLE_S = 1.0
+_STUCK_AFTER_S = 2.0
+
+_Outcome = tuple[Any, BaseException | None]
+"""An error travels as a value, since a future cannot carry every kind."""
+
+_under_way: ContextVar["_Call | None"] = ContextVar("call", default=None)
+_local = threading.local()
+
+
+class _Call:
+    __slots__ = ("_context", "_function", "errands", "future")
+
+    def __init__(self, function: Callable[[], Any], loop: asyncio.AbstractEventLoop) -> None:
+        self._function, self._context = function, copy_context()
+        self.future: asyncio.Future[_Outcome] = loop.create_future()
+        self.errands: set[asyncio.Task[Any]] = set()
+        """What it is waiting for on the event loop."""
+
+    def run(self) -> _Outcome:
+        try:
+            return None if self.future.cancelled() else self._context.run(self._in_context), None
+        except BaseException as error:
+            return None, error
+
+    def _in_context(self) -> Any:
+        _under_way.set(self)
+        if sniffio := sys.modules.get("sniffio"):  # Or `anyio.run` would think that this thread runs a loop.
+            sniffio.current_async_library_cvar.set(None)
+        return self._function()
+
+    def abandon(self) -> None:
+        for errand in self.errands:
+            errand.cancel()
+
+
+def _value_of(outcome: _Outcome) -> Any:
+    if (error := outcome[1]) is not None:
+        raise error
+    return outcome[0]
+
+
+class Pool:
+    """Serves the loop that it is made on. More threads start, up to `most`, whenever calls are kept waiting."""
+
+    def __init__(self, most: float = math.inf) -> None:
+        self.most = most
+        self.loop = asyncio.get_running_loop()
+        self._new: list[_Call] = []
+        self._calls = SimpleQueue[_Call]()
+        self._busy: dict[_Call, threading.Thread] = {}
+        self._done = deque[tuple[_Call, _Outcome]]()
+        self._threads: set[threading.Thread] = set()
+        self._recent = 0
+        """Calls queued since the queue was last looked at."""
+        self._is_watching = self._is_delivering = False
+
+    async def run(self, function: Callable[[], T]) -> T:
+        if not self._new:
+            self.loop.call_soon(self._send)
+        self._new.append(call := _Call(function, self.loop))
+        try:
+            value: T = _value_of(await call.future)
+        except asyncio.CancelledError:
+            call.abandon()
+            if stuck := self._busy.pop(call, None):
+                self._threads.discard(stuck)
+            raise
+        return value
+
+    def _send(self) -> None:
+        for call in self._new:
+            self._calls.put(call)
+        self._recent += len(self._new)
+        self._new.clear()
+        if not self._is_watching:
+            self._watch()
+
+    def _watch(self) -> None:
+        waiting, threads = self._calls.qsize(), len(self._threads)
+        overdue, self._recent = waiting - self._recent if threads else waiting, 0
+        idle = threads - len(self._busy)
+        for _ in range(int(min(overdue - idle, _GROWTH * threads or 1, self.most - threads))):
+            self._threads.add(thread := threading.Thread(target=self._work, name="evalmill", daemon=True))
+            thread.start()
+        self._is_watching = waiting > 0
+        if self._is_watching:
+            self.loop.call_later(_PATIENCE_S, self._watch)
+
+    def _work(self) -> None:
+        thread = threading.current_thread()
+        with suppress(Empty):
+            while True:
+                call = self._calls.get(timeout=_IDLE_S)
+                self._busy[call] = thread
+                outcome = call.run()
+                if not self._busy.pop(call, None):
+                    break  # Another thread has its place.
+                self.hand_back(call, outcome)
+                del call, outcome
+        self._threads.discard(thread)
+
+    def hand_back(self, call: _Call, outcome: _Outcome) -> None:
+        self._done.append((call, outcome))
+        if not self._is_delivering:
+            self._is_delivering = True
+            with suppress(RuntimeError):  # The loop has closed.
+                self.loop.call_soon_threadsafe(self._deliver)
+
+    def _deliver(self) -> None:
+        self._is_delivering = False
+        while self._done:
+            call, outcome = self._done.popleft()
+            if not call.future.done():
+                call.future.set_result(outcome)
+
+
+def _shared_pool() -> Pool:
+    """It has no cap: the stage's concurrency is the only one."""
+    pool: Pool | None = getattr(_local, "pool", None)
+    if pool is None or pool.loop is not asyncio.get_running_loop():
+        pool = _local.pool = Pool()
+    return pool
+
+
+_Chores = SimpleQueue[Callable[[], Any]]
+_spare: list[_Chores] = []
+"""The queues of threads that have no owner."""
+if sys.platform != "win32":
+    os.register_at_fork(after_in_child=_spare.clear)
+
+
+class OwnThread:
+    """Runs calls in order on one thread, as a SQLite connection needs. One that is stuck is left behind."""
+
+    def __init__(self) -> None:
+        self._chores: _Chores | None = None
+        self._caught_up: asyncio.Future[_Outcome] | None = None
+        """Done once an abandoned call has returned."""
+
+    async def run(self, function: Callable[[], T], if_abandoned: Callable[[], Any] | None = None) -> T:
+        if caught_up := self._caught_up:
+            await asyncio.wait([caught_up], timeout=_STUCK_AFTER_S)
+            if self._caught_up is caught_up and not caught_up.done():
+                self.close()
+            self._caught_up = None
+        chores = self._chores = self._chores or _spare_thread()
+        call = _queued(function, chores)
+        try:
+            value: T = _value_of(await call.future)
+        except asyncio.CancelledError:
+            call.abandon()
+            last = _queued(if_abandoned or (lambda: None), chores)
+            if chores is self._chores:
+                self._caught_up = last.future
+            raise
+        return value
+
+    def close(self) -> None:
+        if chores := self._chores:
+            chores.put(lambda: _spare.append(chores))
+        self._chores = None
+
+
+def _queued(function: Callable[[], Any], chores: _Chores) -> _Call:
+    pool = _shared_pool()
+    call = _Call(function, pool.loop)
+    chores.put(lambda: pool.hand_back(call, call.run()))
+    return call
+
+
+def _spare_thread() -> _Chores:
+    with suppress(IndexError):
+        return _spare.pop()
+    chores = _Chores()
+    threading.Thread(target=_serve, args=[chores], name="evalmill", daemon=True).start()
+    return chores
+
+
+def _serve(chores: _Chores) -> None:
+    while True:
+        try:
+            chores.get(timeout=_IDLE_S)()
+        except Empty:
+            with suppress(ValueError):  # It has an owner.
+                return _spare.remove(chores)
+
+
+async def in_thread(function: Callable[[], Any], thread: OwnThread | None = None) -> Any:
+    """The value of a sync call, awaited if it proves to be awaitable."""
+    value = await (thread or _shared_pool()).run(function)
+    return await value if type(value) not in (str, bool) and inspect.isawaitable(value) else value
+
+
+def on_loop(loop: asyncio.AbstractEventLoop, work: Callable[[], Awaitable[T]]) -> T:
+    """From another thread: wait for async work. It is cancelled if the call that this thread runs is."""
+    if asyncio._get_running_loop() is loop:
+        raise RuntimeError("In async code, await the async form: a sync call would block the whole run.")
+    errands = call.errands if (call := _under_way.get()) else set()
+    finished = SimpleQueue[asyncio.Task[_Outcome]]()
+
+    async def errand() -> _Outcome:
+        try:
+            return await work(), None
+        except (Exception, SystemExit) as error:
+            return None, error
+
+    def start() -> None:
+        errands.add(task := loop.create_task(errand()))
+        task.add_done_callback(finish)
+
+    def finish(task: asyncio.Task[_Outcome]) -> None:
+        errands.discard(task)
+        finished.put(task)
+
+    loop.call_soon_threadsafe(start)
+    if (task := finished.get()).cancelled():
+        raise concurrent.futures.CancelledError
+    value: T = _value_of(task.result())
+    return value
