@@ -25,13 +25,16 @@ _UNREADABLE = (pa.ArrowException, OSError, UnicodeDecodeError)
 
 
 class Parts:
-    def __init__(self, folder: Path, schema: pa.Schema, repetitive: Sequence[str] = ()) -> None:
+    def __init__(
+        self, folder: Path, schema: pa.Schema, repetitive: Sequence[str] = (), full_bytes: int = 0
+    ) -> None:
         """`repetitive` columns have few distinct values. A dictionary only slows the others down."""
         self.folder = folder
         self.schema = schema
         self.damaged: set[Path] = set()
         """Parts that `verify` could not read, and that `scan` passes over."""
         self._repetitive = [name for name in repetitive if name in schema.names]
+        self._full_bytes = full_bytes or FULL_PART_BYTES
         self._tail_number = 0
         self._tail_groups = 0
         self._tail_bytes = 0
@@ -42,9 +45,7 @@ class Parts:
     def verify(self) -> None:
         """Read every page against its checksum. Changes nothing."""
         visible = {path for path in self.folder.glob("[!.]*") if path.is_file()}
-        self.damaged |= visible - {
-            *self.paths()
-        }  # Such as a copy of a part, which readers would count twice.
+        self.damaged |= visible.difference(self.paths())  # Such as a part's copy, which would count twice.
         for path in self.paths():
             try:
                 if not all(group.schema.equals(self.schema) for group in _groups(path)):
@@ -103,7 +104,7 @@ class Parts:
     def append(self, rows: pa.Table) -> None:
         if not rows.num_rows:
             return
-        if self._tail_bytes >= FULL_PART_BYTES:
+        if self._tail_bytes >= self._full_bytes:
             self._tail_number, self._tail_groups, self._tail_bytes = self._tail_number + 1, 0, 0
         path = self._tail_path()
         # Read back a group at a time, so that no table's last part has to stay in memory.

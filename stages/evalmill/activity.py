@@ -59,14 +59,16 @@ class Activity:
 
     def note_conversation(self, agent: str | None, conversation: list[Message]) -> None:
         """Trace what is new in it: a chat resends its whole history with each call."""
-        known = 0
-        for old, new in zip(self.threads.get(agent, ()), conversation, strict=False):
-            if old is not new and (old.get("role"), old.get("content")) != (
-                new.get("role"),
-                new.get("content"),
-            ):
-                break
-            known += 1
+        earlier = self.threads.get(agent, [])
+        known = len(earlier) if conversation[: len(earlier)] == earlier else _shared(earlier, conversation)
         self.threads[agent] = conversation
         news = conversation[known:]
         self.messages += news if agent is None else [{**message, "agent": agent} for message in news]
+
+
+def _shared(earlier: list[Message], later: list[Message]) -> int:
+    """How many messages they start with in common. An agent may send one back without its other keys."""
+    for count, (old, new) in enumerate(zip(earlier, later, strict=False)):
+        if old.get("role") != new.get("role") or old.get("content") != new.get("content"):
+            return count
+    return min(len(earlier), len(later))

@@ -3,13 +3,12 @@
 import asyncio
 import functools
 from collections.abc import Awaitable, Callable, Coroutine, Iterable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from hashlib import sha256
 from typing import TYPE_CHECKING, Any, Protocol, Self, TypeVar
 
 import anyio
-from anyio.lowlevel import EventLoopToken, current_token
 from msgspec.structs import replace
 
 from evalmill.activity import Activity
@@ -21,6 +20,7 @@ from evalmill.models import Model, Models
 from evalmill.records import Call, Job, Message, Reply, Role, Task, ToolCall, Usage
 from evalmill.settings import Settings
 from evalmill.store.checkpoint import Checkpoint, PaidReply, Step
+from evalmill.threads import on_loop
 
 if TYPE_CHECKING:
     from evalmill.models.batch import Batches
@@ -49,7 +49,7 @@ class Session:
     checkpoint: Checkpoint
     planned: Callable[[Role, Usage], None] | None = None
     """When planning, no call is made: this hears of each that would be, with its likely usage."""
-    loop: EventLoopToken = field(default_factory=current_token)
+    loop: asyncio.AbstractEventLoop = field(default_factory=asyncio.get_running_loop)
     settings: Settings = field(default_factory=Settings)
     timed: dict[anyio.CancelScope, Clock] = field(default_factory=dict)
     """Each scope is cancelled once its clock has passed the timeout."""
@@ -239,12 +239,7 @@ class Context:
 
     def wait_for(self, work: Callable[[], Coroutine[Any, Any, T]]) -> T:
         """From sync code: run an async function on the run's event loop."""
-        running = None
-        with suppress(RuntimeError):
-            running = asyncio.get_running_loop()
-        if running is self.session.loop.native_token:
-            raise RuntimeError("In async code, await the async form: a sync call would block the whole run.")
-        return anyio.from_thread.run(work, token=self.session.loop)
+        return on_loop(self.session.loop, work)
 
     def blame(self, error: BaseException, kind: str, who: str) -> Trouble:
         """What an exception from a simulator or an environment means: never the agent's failure."""

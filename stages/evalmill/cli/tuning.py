@@ -3,6 +3,8 @@
 import gc
 import os
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
@@ -23,3 +25,14 @@ def tune_process() -> None:
         if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
             mallopt(_M_MMAP_THRESHOLD, 256 << 10)
             mallopt(_M_TRIM_THRESHOLD, 4 << 20)
+
+
+@contextmanager
+def lasting_objects() -> Iterator[None]:
+    """For imports: what they make is never garbage, so no collection has to look through it."""
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.freeze()
+        gc.enable()

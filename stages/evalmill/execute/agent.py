@@ -28,11 +28,18 @@ class Agent(ABC):
     """False if it only stands for answers that are stored."""
     is_free = False
     """It answers at once and at no cost, so its answers need neither a clock nor the checkpoint."""
+    can_hang = True
+    """False if it only makes model calls, each of which has a timeout of its own."""
     turn_by_turn = False
     """`answer` is called for each turn of a conversation, with the earlier ones in `task.history`.
 
     Otherwise it is called once, goes through `task.turns` itself, and cannot talk to a simulated user.
     """
+
+    @property
+    def backlog(self) -> int:
+        """Jobs that it takes beyond its concurrency, and queues itself."""
+        return 0
 
     def admit(self, task: Task) -> None:  # noqa: B027
         """Raise UsageError for a case that it cannot take. Called for each before any call."""

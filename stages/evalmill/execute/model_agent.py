@@ -30,6 +30,7 @@ def _refuse_secrets(params: dict[str, Any]) -> None:
 
 class ModelAgent(Agent):
     concurrency = 1
+    can_hang = False
     sees = ("turns",)
     turn_by_turn = True
 
@@ -38,8 +39,6 @@ class ModelAgent(Agent):
         self.models = (model,)
         self._system = settings.system
         self._params = sampling_params(settings)
-        if reserved := {"model", "messages", "system", "stream", "n"} & settings.params.keys():
-            raise UsageError(f"--param cannot set {min(reserved)!r}, which evalmill sets itself. Remove it.")
         shaping = {"model": model, "endpoint": endpoint, "system": self._system, "version": settings.version}
         self.identity = {name: value for name, value in shaping.items() if value is not None} | self._params
 

@@ -41,7 +41,7 @@ class Executor:
         """Enough to keep the models' quotas full. An agent that we cannot see into never gets more than asked."""
         agents, wanted = self._agents.values(), self._session.models.width("agent")
         if self._concurrency and any(agent.opaque for agent in agents):
-            return self._concurrency * len(agents)
+            return self._concurrency * len(agents) + sum(agent.backlog for agent in agents)
         return max(wanted, sum(agent.concurrency for agent in agents))
 
     async def enforce_timeouts(self) -> None:
@@ -77,7 +77,8 @@ class Executor:
             session.planned("agent", Usage())
             return _ANSWER_TO_COME
         started_at = time.time()
-        outcome = await self._attempt(agent, ctx)
+        can_hang = agent.can_hang or ctx.activity.tools or self._user or session.announce
+        outcome = await (self._attempt_in_time(agent, ctx) if can_hang else self._attempt(agent, ctx))
         if isinstance(outcome, Halted):
             return _ANSWER_TO_COME if session.planned else None
         trace = _trace(job, outcome, ctx.activity, started_at, ctx.activity.clock.elapsed_s)
@@ -87,27 +88,34 @@ class Executor:
             session.checkpoint.keep_answer(job, trace)
         return trace
 
-    async def _attempt(self, agent: Agent, ctx: Context) -> str | Trace | Trouble:
-        outcome: str | Trace | Trouble | None = None
-        task, session = ctx.task, self._session
+    async def _attempt_in_time(self, agent: Agent, ctx: Context) -> str | Trace | Trouble:
+        timed = self._session.timed
         with anyio.CancelScope() as scope:
-            session.timed[scope] = ctx.activity.clock
+            timed[scope] = ctx.activity.clock
             try:
-                if agent.turn_by_turn and (task.turns or self._user):
-                    outcome = await converse(agent, ctx, self._user)
-                elif session.announce:
-                    async with ctx:
-                        outcome = await agent.answer(task, ctx)
-                else:
-                    outcome = await agent.answer(task, ctx)
-            except BaseException as error:
-                if not (isinstance(error, Exception | SystemExit) or is_stray(error)):
-                    raise
-                outcome = self._sort(error)
+                return await self._attempt(agent, ctx)
             finally:
-                del session.timed[scope]
-                ctx.activity.is_over = True
-        return ctx.activity.outage or (timed_out(self._timeout_s) if outcome is None else outcome)
+                del timed[scope]
+        return ctx.activity.outage or timed_out(self._timeout_s)
+
+    async def _attempt(self, agent: Agent, ctx: Context) -> str | Trace | Trouble:
+        outcome: str | Trace | Trouble
+        task = ctx.job.task
+        try:
+            if agent.turn_by_turn and (task.turns or self._user):
+                outcome = await converse(agent, ctx, self._user)
+            elif self._session.announce:
+                async with ctx:
+                    outcome = await agent.answer(task, ctx)
+            else:
+                outcome = await agent.answer(task, ctx)
+        except BaseException as error:
+            if not (isinstance(error, Exception | SystemExit) or is_stray(error)):
+                raise
+            outcome = self._sort(error)
+        finally:
+            ctx.activity.is_over = True
+        return ctx.activity.outage or outcome
 
     def _sort(self, error: BaseException) -> Trouble:
         """Whose fault an exception is."""
@@ -162,5 +170,5 @@ def _trace(
         finish_reason=finish_reason,
         failure=told.failure or _UNFINISHED.get(finish_reason or ""),
         latency_s=None if activity.is_untimed and not is_timeout else latency_s,
-        started_at=started_at,
+        started_at=told.started_at or started_at,
     )

@@ -19,6 +19,7 @@ from evalmill.models.transport import Transport
 from evalmill.records import Reply, Role, Usage
 
 _CAPS = ("max_tokens", "max_completion_tokens")
+_FROM_ELSEWHERE = {"messages": "They come from the cases.", "system": "Use --system."}
 _OURS = {
     "model": "Name the model with --model.",
     "stream": "Replies are read whole.",
@@ -60,8 +61,8 @@ class Model:
                 f"--max-cost cannot be kept, since {self.name} has no known price. "
                 f"Give it in USD per million tokens: --price {self.name}=INPUT,OUTPUT."
             )
-        if "messages" in params:
-            raise UsageError("The parameter 'messages' cannot be set. They come from the cases.")
+        if taken := _FROM_ELSEWHERE.keys() & params.keys():
+            raise UsageError(f"The parameter {min(taken)!r} cannot be set. {_FROM_ELSEWHERE[min(taken)]}")
         if complaint := _complaint(params):
             raise UsageError(complaint)
         self.transport.check_params(params)

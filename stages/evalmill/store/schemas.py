@@ -66,10 +66,7 @@ TRACES = pa.schema(
         ("agent", pa.string()),
         ("name", pa.string()),  # The tool's or the model's
         ("content", pa.string()),  # A message's text, a tool's result, a judge's reply, or the state as JSON
-        (
-            "arguments",
-            pa.string(),
-        ),  # JSON text: a tool call's arguments, or the calls that a message asks for
+        ("arguments", pa.string()),  # JSON text: a tool call's arguments, or the calls a message asks for
         ("tool_call_id", pa.string()),
         ("error", pa.string()),
         ("finish_reason", pa.string()),
