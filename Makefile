@@ -29,6 +29,7 @@ lock: $(INSTALLED)
 		--generate-hashes --no-header --no-annotate --quiet -o requirements.lock
 
 $(INSTALLED): requirements.lock pyproject.toml
+	@echo 'Installing evalmill and its test tools into .venv, which takes a minute or two.'
 	$(PYTHON) -m venv .venv
 	$(BIN)/python -m pip install --quiet --require-hashes -r requirements.lock
 	$(BIN)/python -m pip install --quiet --no-deps -e .

@@ -53,7 +53,9 @@ def test_a_broken_reply_with_usage_is_counted_once_and_durably(provider, evalmil
     assert spend["cost_usd"] == pytest.approx(1)
     assert "10 calls, cost $1.00" in evalmill("report", "run").stdout
     forget_the_count()
-    assert run(5, "0,1000", max_tokens=100, max_cost=cap)["spend"] == spend
+    recounted = run(5, "0,1000", max_tokens=100, max_cost=cap)["spend"]
+    assert recounted | {"cost_usd": spend["cost_usd"], "roles": spend["roles"]} == spend
+    assert recounted["cost_usd"] is None  # What a killed process had in flight is not known.
 
 
 def test_a_batchs_broken_reply_is_counted_once(provider):

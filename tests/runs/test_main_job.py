@@ -2,6 +2,7 @@ import asyncio
 import json
 import os
 import pty
+import shlex
 import subprocess
 import sys
 from pathlib import Path
@@ -93,7 +94,12 @@ def test_a_config_file_holds_the_same_options_and_flags_override_it(evalmill, pr
             ["line 1", "line 2"],
         ),
         ({}, ["sums.jsonl", "--concurency", "3"], ["--concurency", "--concurrency"]),
-        ({}, ["sums.jsonl", "--repeats", "0"], ["--repeats", ">= 1"]),
+        ({}, ["sums.jsonl", "--repeats", "0"], ["--repeats", "a whole number from 1"]),
+        ({}, ["sums.jsonl", "--min-pass-rate", "80%"], ["--min-pass-rate", "a number from 0 to 1"]),
+        ({}, ["sums.jsonl", "--judge-model", "openai/a,openai/b"], ["Repeat the option"]),
+        ({}, ["sums.jsonl", "--param", "system=Add."], ["'system'", "--system"]),
+        ({"prompt.txt": "Add."}, ["sums.jsonl", "--system", "prompt.txt"], ["@prompt.txt"]),
+        ({"e.yaml": "cases: sums.jsonl\nbase_url: x\n"}, ["e.yaml"], ["line 2", "OPENAI_BASE_URL"]),
         ({}, ["sums.jsonl", "--system", "@absent.txt"], ["--system", "absent.txt"]),
         ({}, ["sums.jsonl", "--agent", "absent:agent"], ["absent"]),
         ({"e.yaml": "cases: sums.jsonl\nrepeets: 2\n"}, ["e.yaml"], ["e.yaml, line 2", "'repeats'"]),
@@ -259,3 +265,13 @@ def test_a_process_may_exit_as_soon_as_its_pool_is_closed(provider):
         subprocess.run([sys.executable, "-c", LEAVING, f"{provider().url}/stats"], check=False).returncode
         == 0
     )
+
+
+def test_the_printed_command_finishes_the_run_and_its_reports(evalmill, provider, sums):
+    is_broken = [True]
+    provider(script=lambda _: Response(402, {"error": {"message": "No credit."}}) if is_broken else None)
+    options = ["--model", "openai/agent", "--check", "number", "--output", "my report.csv", "--out", "run"]
+    stopped = evalmill("run", sums(5), *options)
+    is_broken.clear()
+    evalmill(*shlex.split(stopped.stderr.rpartition("To finish this run: evalmill ")[2]))
+    assert len(pd.read_csv("my report.csv")) == 5

@@ -95,6 +95,8 @@ def _models(variants: Sequence[dict[str, Any]]) -> list[str]:
 
 def _spend(manifest: Manifest) -> dict[str, Any]:
     """All that the folder's work has used, including what was since redone."""
+    # A killed process leaves no record of the calls that it had in flight.
+    is_open = any(invocation.finished_at is None for invocation in manifest.invocations)
 
     def totals(spends: Sequence[Spend], assumed_usd: float = 0.0) -> dict[str, Any]:
         priced = sum(spend.priced_usd for spend in spends)
@@ -107,7 +109,9 @@ def _spend(manifest: Manifest) -> dict[str, Any]:
             "lost_requests": lost,
             "input_tokens": sum(spend.input_tokens for spend in spends),
             "output_tokens": sum(spend.output_tokens for spend in spends),
-            "cost_usd": priced if calls and not (unpriced or lost or assumed_usd) else None,
+            "cost_usd": priced
+            if calls and not (unpriced or lost or assumed_usd or (is_open and priced))
+            else None,
             "known_cost_usd": priced,
         }
 

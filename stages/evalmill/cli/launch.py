@@ -2,28 +2,35 @@
 
 import os
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import click
 
 from evalmill.cli.options import SectionedCommand, json_option, settings_options
+from evalmill.cli.tuning import lasting_objects
 from evalmill.settings import CHANGEABLE
 
-if TYPE_CHECKING:
-    from evalmill.running.work import Order
 
-
-def launch(make_order: Callable[[], "Order"], as_json: bool) -> int:
-    from evalmill.cli.show import show_summary
-    from evalmill.running.eval import carry_out
-    from evalmill.running.interrupts import Interrupts
+def launch(command: str, target: Any, options: dict[str, Any], as_json: bool) -> int:
+    """`target` is the cases for `run`, and otherwise the run's folder."""
+    with lasting_objects():
+        from evalmill.cli.show import show_summary
+        from evalmill.running import orders
+        from evalmill.running.advice import say_how_to_finish
+        from evalmill.running.eval import carry_out
+        from evalmill.running.interrupts import Interrupts
 
     interrupts = Interrupts(owns_process=True)
     with others_output_diverted() if as_json else nullcontext():
-        run = carry_out(make_order(), interrupts)
+        if command == "run":
+            order = orders.order_to_run(target, options)
+        else:
+            order = orders.order_to_continue(command, target, options)
+        run = carry_out(order, interrupts)
     show_summary(run.summary, as_json=as_json)
+    say_how_to_finish(run.path, order.settings.outputs)
     return 128 + interrupts.signals[0] if interrupts.signals else run.exit_code
 
 
@@ -33,9 +40,7 @@ def continuing_command(name: str, help: str) -> click.Command:
     @settings_options(*CHANGEABLE[name])
     @json_option
     def command(run: str, as_json: bool, **options: Any) -> int:
-        from evalmill.running.orders import order_to_continue
-
-        return launch(lambda: order_to_continue(name, run, options), as_json)
+        return launch(name, run, options, as_json)
 
     return command
 

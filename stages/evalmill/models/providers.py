@@ -64,6 +64,8 @@ def qualify(name: str, provider: str | None = None) -> str:
     head, slash, rest = name.partition("/")
     if not head or (slash and not rest):
         raise UsageError(f"{name!r} is not a model's name. Write it as PROVIDER/NAME.")
+    if "," in name:
+        raise UsageError(f"{name!r} is not one model's name. Repeat the option for each, or give a list.")
     provider = provider.strip().lower() if provider else None
     # With a provider given, a slash may be part of the name, as in meta-llama/Llama-3.1-8B.
     if slash and (not provider or head == provider or head in _PROVIDERS):

@@ -7,6 +7,7 @@ from itertools import tee
 from typing import Any
 
 from evalmill.aggregate.run import Run
+from evalmill.running.advice import say_how_to_finish
 from evalmill.running.interrupts import Interrupts, run_blocking
 from evalmill.running.invocation import invoke
 from evalmill.running.orders import order_to_continue, order_to_run
@@ -30,7 +31,9 @@ class Eval:
 
     async def arun(self, out: Folder | None = None, **options: Any) -> Run:
         """`run`, on the caller's event loop. Cancelling it saves the work so far."""
-        return await invoke(self._order(out, options), Interrupts())
+        run = await invoke(order := self._order(out, options), Interrupts())
+        say_how_to_finish(run.path, order.settings.outputs)
+        return run
 
     def plan(self, out: Folder | None = None, **options: Any) -> dict[str, Any]:
         """What `run` would reuse, redo and spend. Makes no call, and writes nothing."""
@@ -62,6 +65,7 @@ def carry_out(order: Order, interrupts: Interrupts) -> Run:
 
 def _carry_out(order: Order) -> Run:
     run = carry_out(order, interrupts := Interrupts())
+    say_how_to_finish(run.path, order.settings.outputs)
     if interrupts.signals:  # The work is saved, and the program now hears what it would have heard.
         signal.raise_signal(interrupts.signals[0])
     return run

@@ -1,6 +1,5 @@
 """One invocation's work on a run folder, from taking the lock to writing the summary."""
 
-import shlex
 from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager, closing, suppress
 from pathlib import Path
@@ -79,8 +78,6 @@ async def invoke(order: Order, interrupts: Interrupts) -> Run:
     write_outputs(run, settings)
     if settings.shard:
         say(f"This is shard {run.summary['shard']}. Join the shards with: evalmill merge RUN... --out RUN")
-    if not manifest.finished:
-        say(how_to_resume(folder.path, manifest))
     return run
 
 
@@ -109,13 +106,6 @@ def _begin(work: Work, folder: RunFolder, previous: Manifest | None, reuse: Reus
     write_manifest(folder.path, manifest)
     forget_other_tasks(folder.checkpoint, manifest.tasks_digest)
     return manifest
-
-
-def how_to_resume(path: Path, manifest: Manifest) -> str:
-    path = path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path
-    if manifest.script:
-        return f"To finish this run, run {manifest.script} again with {str(path)!r} as its folder."
-    return f"To finish this run: evalmill resume {shlex.quote(str(path))}"
 
 
 def _append_log(path: Path, line: bytes) -> None:

@@ -21,6 +21,11 @@ _REASONS = {
     "input_changed": "to run again, since their input changed",
     "new": "new or not yet done",
 }
+_JUDGE_SETTINGS = {
+    **dict.fromkeys(("judge_models", "default_judge", "judge_endpoints"), "judge_model"),
+    "grading_revision": "the built-in checks",
+}
+"""What users call the parts of a judge's identity."""
 
 
 @dataclass(frozen=True)
@@ -99,7 +104,10 @@ def find_reuse(work: Work, folder: RunFolder, previous: Manifest | None) -> Reus
     if len(found.missing_rows):
         folder.memory.load(found.missing_rows)
     changed = {name for names in changes.values() for name in names}
-    changed |= _differences(previous.judge.get("identity", {}), work.judging)
+    judging = _differences(previous.judge.get("identity", {}), work.judging)
+    if not work.grader.models:
+        judging.discard("default_judge")
+    changed |= {_JUDGE_SETTINGS.get(name, name) for name in judging}
     return Reuse(total, found, sorted(changed), damaged)
 
 

@@ -40,12 +40,19 @@ def canonical(group: type[Any], values: Mapping[str, Any], place: str = "") -> d
     for key, value in values.items():
         name = names.get(str(key).lower().replace("-", "_"))
         if name is None:
-            raise UsageError(f"{place}There is no option {key!r}. {did_you_mean(str(key), names)}")
+            raise UsageError(f"{place}There is no option {key!r}. {_instead_of(str(key), group)}")
         if name in found:
             raise UsageError(f"{place}{key!r} sets {name!r} a second time. Keep one of them.")
         if value is not None:
             found[name] = value
     return found
+
+
+def _instead_of(key: str, group: type[Any]) -> str:
+    if re.fullmatch(r"(api.?)?(key|base.?url|base)", key, re.I):
+        return "Keys and addresses come from the environment, as OPENAI_API_KEY and OPENAI_BASE_URL do."
+    flags = [flag_of(field).replace("-", "_") for field in dataclasses.fields(group)]
+    return did_you_mean(key, (flag for flag in flags if "secret" not in flag))  # Those are not for users.
 
 
 def build(group: type[S], values: Mapping[str, Any], stored: Mapping[str, Any] | None = None) -> S:
@@ -78,9 +85,29 @@ def validated(field: dataclasses.Field[Any], value: Any, place: str = "") -> Any
     try:
         return msgspec.convert(_as_text(value), field.type, strict=False)
     except msgspec.ValidationError as error:
+        wanted = _in_words(msgspec.inspect.type_info(field.type))
         raise UsageError(
-            f"{place}--{flag_of(field)} cannot be {value!r}: {error}. It means: {option_of(field).help}"
+            f"{place}--{flag_of(field)} takes {wanted}, not {value!r}. It means: {option_of(field).help}"
         ) from error
+
+
+def _in_words(kind: msgspec.inspect.Type) -> str:
+    match kind:
+        case msgspec.inspect.UnionType(types):
+            return " or ".join(_in_words(each) for each in types if each != msgspec.inspect.NoneType())
+        case msgspec.inspect.IntType() | msgspec.inspect.FloatType():
+            bounds = {"above": kind.gt, "from": kind.ge, "to": kind.le, "below": kind.lt}
+            noun = "a whole number" if isinstance(kind, msgspec.inspect.IntType) else "a number"
+            return " ".join([noun, *(f"{word} {end:g}" for word, end in bounds.items() if end is not None)])
+        case msgspec.inspect.LiteralType(values):
+            return f"one of {', '.join(map(str, values))}"
+        case msgspec.inspect.VarTupleType(item):
+            return _in_words(item)
+        case msgspec.inspect.DictType():
+            return "names with their values"
+        case msgspec.inspect.BoolType():
+            return "true or false"
+    return "text"
 
 
 def seen_from(value: str | tuple[str, ...], folder: Path) -> Any:
@@ -122,6 +149,8 @@ def _pair(text: Any, field: dataclasses.Field[Any], place: str) -> tuple[str, An
 
 def _text_or_file(value: str, flag: str) -> str:
     if not value.startswith("@"):
+        if re.fullmatch(r"\S{1,200}\.\w{1,5}", value) and Path(value).is_file():
+            raise UsageError(f"--{flag} {value} would send the file's name. For its text, write @{value}.")
         return well_formed(value)
     try:
         return Path(value[1:]).expanduser().read_text(encoding="utf-8-sig")

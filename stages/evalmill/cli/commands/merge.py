@@ -4,7 +4,6 @@ import click
 
 from evalmill.cli.options import json_option, settings_options
 from evalmill.settings.gates import GateSettings
-from evalmill.terminal import say
 
 
 @click.command("merge")
@@ -15,14 +14,13 @@ from evalmill.terminal import say
 def command(runs: tuple[str, ...], out: str, as_json: bool, **gates: Any) -> int:
     """Join the shards of a run into one run folder."""
     from evalmill.cli.show import show_summary
-    from evalmill.running.invocation import how_to_resume
+    from evalmill.running.advice import say_how_to_finish
     from evalmill.scale.merge import merge
-    from evalmill.store.manifest import read_manifest
 
     run = merge(runs, out, **gates)
     show_summary(run.summary, as_json=as_json)
     if not run.summary["complete"]:
-        say(how_to_resume(run.path, read_manifest(run.path)))
+        say_how_to_finish(run.path)
     return run.exit_code
 
 

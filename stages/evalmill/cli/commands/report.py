@@ -1,4 +1,3 @@
-import shlex
 from dataclasses import replace
 from typing import Any
 
@@ -6,7 +5,6 @@ import click
 
 from evalmill.cli.options import json_option, settings_options
 from evalmill.settings.gates import GateSettings
-from evalmill.terminal import say
 
 
 @click.command("report")
@@ -20,6 +18,7 @@ def command(folder: str, as_json: bool, **flags: Any) -> int:
     from evalmill.aggregate.run import Run, load
     from evalmill.aggregate.summary import summarize
     from evalmill.cli.show import show_summary
+    from evalmill.running.advice import say_how_to_finish
     from evalmill.settings.build import build
     from evalmill.store.manifest import read_manifest
 
@@ -37,8 +36,7 @@ def command(folder: str, as_json: bool, **flags: Any) -> int:
     write_outputs(run, gates)
     show_summary(run.summary, as_json=as_json)
     if not run.summary["complete"]:
-        how = f"run {manifest.script} again" if manifest.script else f"evalmill resume {shlex.quote(folder)}"
-        say(f"To finish this run: {how}")
+        say_how_to_finish(path)
     return run.exit_code
 
 

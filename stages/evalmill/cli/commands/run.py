@@ -16,6 +16,4 @@ def command(cases: tuple[str, ...], cases_file: tuple[str, ...], as_json: bool, 
 
     CASES are case files, folders or globs, or a YAML config file that holds these same options.
     """
-    from evalmill.running.orders import order_to_run
-
-    return launch(lambda: order_to_run(cases + cases_file, options), as_json)
+    return launch("run", cases + cases_file, options, as_json)
