@@ -10,7 +10,8 @@ import pytest
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 BLOCK = re.compile(r"^```(\w*)([^\n]*)\n(.*?)^```$", re.M | re.S)
-LINK = re.compile(r"\]\((?!https?://|#)([^)#]+)")
+LINK = re.compile(r"\]\((?!https?://)([^)#]*)#?([^)]*)\)")
+HEADING = re.compile(r"^#+ (.+)$", re.M)
 
 
 def is_example(language, notes):
@@ -38,7 +39,27 @@ def test_examples_run(page, provider, tmp_path):
             assert "Traceback" not in done.stderr, f"{code}\n{done.stderr}"
 
 
+def prose(page):
+    return BLOCK.sub("", page.read_text())
+
+
+def anchors(page):
+    return {
+        re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in HEADING.findall(prose(page))
+    }
+
+
+def leads_somewhere(page, path, anchor):
+    target = page.parent / path if path else page
+    return target.exists() and (not anchor or anchor in anchors(target))
+
+
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
-    text = BLOCK.sub("", page.read_text())
-    assert [link for link in LINK.findall(text) if not (page.parent / link).exists()] == []
+    assert [link for link in LINK.findall(prose(page)) if not leads_somewhere(page, *link)] == []
+
+
+def test_the_readme_lists_every_page():
+    readme, *manual = PAGES
+    listed = {ROOT / path for path, _ in LINK.findall(prose(readme))}
+    assert [page.name for page in manual if page not in listed] == []
