@@ -30,6 +30,8 @@ def plain(value: Any) -> Any:
 
 
 def _foreign(value: Any) -> Any:
+    if isinstance(value, msgspec.Raw):
+        return msgspec.json.decode(value)
     for method in ("model_dump", "tolist"):  # pydantic models; NumPy arrays and scalars
         if hasattr(value, method):
             return getattr(value, method)()

@@ -8,7 +8,9 @@ from zlib import crc32
 MASK = "[secret]"
 
 _SECRET_NAME = re.compile(
-    r"key$|token$|secret|passw|credentials?$|authorization$|auth$|cookie$|sig(nature)?$", re.I
+    r"key$|token$|secret|passw|passphrase|[_-](pass|pwd|pat)$|credentials?$|authorization$|auth$|cookie$"
+    r"|sig(nature)?$",
+    re.I,
 )
 _PLAIN_KEY = re.compile(r"(?!.*(api|access|secret|private|auth|licen)).*key", re.I)
 _WORDS = re.compile(r"[a-z]{1,14}\d{0,2}([_./-][a-z]{1,14}\d{0,2})*", re.I)

@@ -158,3 +158,13 @@ def test_calls_in_flight_at_a_kill_count_against_the_cap(provider, evalmill, sum
         assert (len(server.requests), summary["spend"]["cost_usd"]) == (10, None)
         assert summary["spend"]["assumed_usd"] == pytest.approx(0.6)
         assert "$0.4 of the $1 budget is spent and $0.6 more" in summary["stopped"]["message"]
+
+
+@pytest.mark.parametrize("first", [None, "0,1"])
+def test_an_added_or_corrected_price_reaches_every_row_with_no_call(provider, first):
+    server = provider(script=lambda _: reply(tokens_out=5))
+    run(4, first)
+    summary = run(4, "0,10000")
+    assert summary["variants"][0]["cost_usd"] == summary["spend"]["cost_usd"] == pytest.approx(0.2)
+    assert len(server.requests) == 4
+    assert run(4, "0,10000")["invocations"][-1]["reuse"]["kept"] == 4

@@ -104,6 +104,7 @@ def test_a_config_file_holds_the_same_options_and_flags_override_it(evalmill, pr
         ({}, ["sums.jsonl", "--agent", "absent:agent"], ["absent"]),
         ({"e.yaml": "cases: sums.jsonl\nrepeets: 2\n"}, ["e.yaml"], ["e.yaml, line 2", "'repeats'"]),
         ({"e.yaml": "cases: sums.jsonl\nrepeats: two\n"}, ["e.yaml"], ["e.yaml, line 2", "'two'"]),
+        ({"e.yaml": "check: number\nsystem: Say: hi\n"}, ["e.yaml"], ["e.yaml, line 2", "quotes"]),
         ({"e.yaml": "repeats: 2\n"}, ["e.yaml"], ["no cases"]),
     ],
 )

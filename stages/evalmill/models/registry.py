@@ -5,6 +5,8 @@ from collections.abc import Callable
 from functools import cache, partial
 from typing import Self
 
+from anyio import CancelScope
+
 from evalmill.errors import Halted
 from evalmill.models import catalog
 from evalmill.models.bottleneck import name_bottleneck
@@ -47,8 +49,6 @@ class Models:
         return self
 
     async def __aexit__(self, *_: object) -> None:
-        from anyio import CancelScope
-
         self._ended = self._clock()
         with CancelScope(shield=True):
             await self.http.close()
@@ -105,6 +105,9 @@ class Models:
         prefix, _, bare_name = name.partition("/")
         return self._price(name, catalog.describe(prefix, bare_name), None)
 
+    def given_price(self, name: str) -> Price | None:
+        return self._prices.get(name) or self._prices.get(name.partition("/")[2])
+
     def halt(self, kind: str, message: str) -> None:
         """Calls that wait and new calls raise Halted; calls in flight land. The first cause stands."""
         self.switch(kind, message)
@@ -132,6 +135,6 @@ class Models:
         return (Direct if is_direct else Translated)(name, row, self.http)
 
     def _price(self, name: str, row: catalog.Row, tier: str | None) -> Price | None:
-        prefix, _, bare_name = name.partition("/")
-        given = self._prices.get(name) or self._prices.get(bare_name)
-        return given or (FREE if prefix == STAND_IN else Price.listed(row, tier))
+        return self.given_price(name) or (
+            FREE if name.startswith(f"{STAND_IN}/") else Price.listed(row, tier)
+        )

@@ -5,9 +5,11 @@ from contextlib import suppress
 from functools import cache
 
 from evalmill.errors import UsageError
+from evalmill.jsonio import plain
 from evalmill.models.prices import BATCH_SHARE, Price
 from evalmill.records import Role, Usage
 from evalmill.running.work import Work
+from evalmill.settings import Settings
 from evalmill.store.checkpoint import Checkpoint
 from evalmill.store.folder import RunFolder
 from evalmill.store.manifest import Manifest, Spend
@@ -16,9 +18,18 @@ _AT_RISK = "at-risk"
 """Under --max-cost, what `unrecorded_usd` would be if the process were killed now."""
 
 
+def has_new_prices(settings: Settings, previous: Manifest) -> bool:
+    """Whether a --price was added or corrected, for a run that has made calls."""
+    known = previous.settings.get("prices", {})
+    return bool(previous.spend) and any(
+        known.get(name) != plain(new) for name, new in settings.prices.items()
+    )
+
+
 class Accounts:
     def __init__(self, work: Work, folder: RunFolder) -> None:
         self._models, self._budget = work.models, work.models.budget
+        self._settings = work.settings
         self._folder = folder
         self._pricer = self._priced if work.settings.prices or self._budget else None
         self._price_of = cache(self._find_price)
@@ -34,9 +45,10 @@ class Accounts:
         if was_killed:
             with suppress(OSError, ValueError):
                 previous.unrecorded_usd = max(previous.unrecorded_usd, float(self._path.read_bytes()))
+        is_outdated = was_killed or has_new_prices(self._settings, previous)
         may_price = self._pricer and any(spend.unpriced_calls for spend in previous.spend.values())
-        if was_killed or may_price or (self._budget and has_work):
-            self._recount(previous.spend, was_killed)
+        if is_outdated or may_price or (self._budget and has_work):
+            self._recount(previous.spend, is_outdated)
         for role, model in self._unpriced.items():
             if self._budget and has_work and previous.spend[role].unpriced_calls:
                 raise UsageError(
@@ -44,13 +56,13 @@ class Accounts:
                     f"Give it in USD per million tokens: --price {model}=INPUT,OUTPUT. Or use another --out."
                 )
 
-    def _recount(self, spend: dict[str, Spend], was_killed: bool) -> None:
+    def _recount(self, spend: dict[str, Spend], is_outdated: bool) -> None:
         found = Checkpoint(self._folder.memory, {}, self._pricer)
         found.recount_spend(self._see)
         for role, new in found.spend.items():
             old = spend.setdefault(role, new)
             # A damaged checkpoint holds less than was paid for, and a price given once need not be given again.
-            if new.calls >= old.calls and (was_killed or new.unpriced_calls < old.unpriced_calls):
+            if new.calls >= old.calls and (is_outdated or new.unpriced_calls < old.unpriced_calls):
                 spend[role] = new
 
     def _see(self, role: Role, model: str, usage: Usage) -> None:
@@ -65,8 +77,10 @@ class Accounts:
         return price.times(BATCH_SHARE) if price and is_batch else price
 
     def _priced(self, model: str, usage: Usage, is_batch: bool) -> Usage:
+        """A listed price fills in an unknown cost. One that the user gives also corrects a known one."""
         price = self._price_of(model, is_batch)
-        return price.applied(usage) if price else usage
+        applies = usage.cost_usd is None or self._models.given_price(model)
+        return price.applied(usage) if price and applies else usage
 
     def open(self, manifest: Manifest) -> Checkpoint:
         """The checkpoint, into which all that is paid for from now on is counted."""

@@ -37,12 +37,20 @@ def read_config(path: Path) -> tuple[list[Any], dict[str, Any]] | None:
         return None
     import yaml
 
-    loader = yaml.SafeLoader(path.read_bytes())
+    text = path.read_bytes()
     try:
+        loader = yaml.SafeLoader(text)
         root = loader.get_single_node()
         if not isinstance(root, yaml.MappingNode):
             return None
         entries = [(key, node, loader.construct_document(node)) for key, node in root.value]
+    except (yaml.scanner.ScannerError, yaml.parser.ParserError) as error:
+        if not (error.problem_mark and _looks_like_config(text)):
+            return None
+        place = f"{path}, line {error.problem_mark.line + 1}"
+        raise UsageError(
+            f"{place}: {error.problem}. Mend the YAML; text with : ? or # needs quotes."
+        ) from None
     except (yaml.YAMLError, RecursionError):
         return None  # The case reader takes several documents in a file, and names the place of a fault.
     if not _is_config({str(key.value).lower().replace("-", "_"): value for key, _, value in entries}):
@@ -71,6 +79,11 @@ def _is_config(document: dict[str, Any]) -> bool:
         return False
     holds_rows = any(isinstance(v, list) and v and isinstance(v[0], dict) for v in document.values())
     return bool(_TELLING_KEYS & document.keys()) or not holds_rows
+
+
+def _looks_like_config(broken: bytes) -> bool:
+    keys = {key.decode().lower().replace("-", "_") for key in re.findall(rb"(?m)^([\w-]+):", broken)}
+    return bool(keys & _TELLING_KEYS) and not keys & _CASE_KEYS
 
 
 def _setting(name: str, value: Any, folder: Path, place: str) -> Any:

@@ -5,10 +5,12 @@ from typing import TYPE_CHECKING, Any
 
 from evalmill.errors import UsageError
 from evalmill.jsonio import fingerprint
+from evalmill.running.accounts import has_new_prices
 from evalmill.running.work import Work
 from evalmill.setup.jobs import make_job
 from evalmill.store.folder import RunFolder
 from evalmill.store.manifest import Manifest, Variant
+from evalmill.terminal import say
 
 if TYPE_CHECKING:
     from evalmill.store.survey import Survey
@@ -91,10 +93,12 @@ def find_reuse(work: Work, folder: RunFolder, previous: Manifest | None) -> Reus
     recheck = work.order.command == "rejudge" or (
         work.order.command != "resume" and previous.finished and work.grader.runs_user_code
     )
+    is_repriced = has_new_prices(work.settings, previous)  # Rows are made again from the stored replies.
     changed_variants = {name for name, settings in changes.items() if settings}
     can_answer = work.agents[0].can_answer
     timeout_s = work.settings.timeout if can_answer else 0
-    found = survey(folder, map(make_job, work.tickets()), changed_variants, timeout_s, recheck, can_answer)
+    jobs = map(make_job, work.tickets())
+    found = survey(folder, jobs, changed_variants, timeout_s, recheck or is_repriced, can_answer)
     if found.lost and work.order.command == "rejudge" and not can_answer:
         raise UsageError(
             f"The checkpoint in {folder.path} has lost {found.lost:,} of the answers, so nothing was changed. "
@@ -103,7 +107,7 @@ def find_reuse(work: Work, folder: RunFolder, previous: Manifest | None) -> Reus
     _refuse_doubtful_answers(work, folder, previous, found.with_answers)
     if len(found.missing_rows):
         folder.memory.load(found.missing_rows)
-    changed = {name for names in changes.values() for name in names}
+    changed = {name for names in changes.values() for name in names} | ({"price"} if is_repriced else set())
     judging = _differences(previous.judge.get("identity", {}), work.judging)
     if not work.grader.models:
         judging.discard("default_judge")
@@ -139,3 +143,7 @@ def _refuse_doubtful_answers(
                 "has changed since. Pass --reuse to keep its answers, or --fresh to run it again "
                 "(in Python, reuse=True or fresh=True). An agent with a --version is reused until that changes."
             )
+    if doubtful := [v.name for v in work.variants if v.opaque and v.name in with_answers]:
+        say(
+            f"Going on from the stored answers of {', '.join(doubtful)}. If it has changed since, pass --fresh."
+        )

@@ -48,7 +48,7 @@ class Entry(Record, frozen=True):
 
 
 Pricer = Callable[[str, Usage, bool], Usage]
-"""Given a model, usage with no cost and whether it was a batch's, adds the cost if a price is known."""
+"""Given a model, its usage and whether it was a batch's, gives that usage at today's price."""
 
 _NO_OWNER = 0
 _decode = msgspec.json.Decoder(Entry).decode
@@ -133,16 +133,16 @@ class Checkpoint:
 
 
 def _priced(entry: Entry, pricer: Pricer) -> Entry:
-    """With a cost for calls that were made before their price was known. Only a batch's reply has no latency."""
-    if (paid := entry.reply) and paid.reply.usage.cost_usd is None:
+    """A cost that an agent reported stands. Only a batch's reply has no latency."""
+    if paid := entry.reply:
         usage = pricer(paid.model, paid.reply.usage, not paid.reply.latency_s)
         return Entry(reply=replace(paid, reply=replace(paid.reply, usage=usage)))
-    if (discard := entry.discard) and discard.usage and discard.usage.cost_usd is None:
+    if (discard := entry.discard) and discard.usage:
         return Entry(discard=replace(discard, usage=pricer(discard.model, discard.usage, False)))
-    if (answer := entry.answer) and any(call.usage.cost_usd is None for call in answer.calls):
+    if answer := entry.answer:
         calls = [
             replace(call, usage=pricer(call.model, call.usage, not (call.reported or call.latency_s)))
-            if call.model and call.usage.cost_usd is None
+            if call.model and (call.usage.cost_usd is None or not call.reported)
             else call
             for call in answer.calls
         ]
