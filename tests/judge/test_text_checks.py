@@ -1,7 +1,6 @@
 import pytest
 
-from evalmill import UsageError, judge
-from evalmill.judge import patterns
+from evalmill import UsageError, judge, patterns
 from evalmill.records import Failure, Trace
 from support.grading import grade, outcome
 
@@ -212,7 +211,11 @@ def test_json_refuses_an_expected_value_that_it_cannot_compare(expected):
         grade("json", '{"a": 2}', expected)
 
 
-def test_deep_json_is_compared():
-    deep = '{"a":' * 600 + "1" + "}" * 600
-    assert outcome("json", deep, deep) == "passed"
-    assert outcome("json", deep.replace("1", "2"), deep) == "failed"
+@pytest.mark.parametrize(
+    "check", ["json", "json:embedded=true", 'json={"additionalProperties": {"$ref": "#"}}']
+)
+@pytest.mark.parametrize(
+    ("depth", "status"), [(100, "passed"), (101, "failed"), (600, "failed"), (10**5, "failed")]
+)
+def test_an_answer_may_nest_a_hundred_levels(check, depth, status):
+    assert outcome(check, '{"a":' * depth + "1" + "}" * depth) == status

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator
 
 from evalmill.judge.base import NoAnswer
-from evalmill.judge.patterns import last_match
+from evalmill.patterns import extract
 
 _TAG = (
     r"(?i)<(/)?(?:think|thinking|thought|reasoning|scratchpad|seed:think)>"
@@ -43,9 +43,6 @@ def _unquoted_tags(output: str) -> Iterator[re.Match[str]]:
 
 
 def extracted(pattern: str, text: str) -> str:
-    """Group 1 of the last match, or all of that match if the pattern has no group."""
-    match = last_match(pattern, text)
-    answer: str | None = match[min(match.re.groups, 1)] if match else None
-    if answer is None:
+    if (answer := extract(pattern, text)) is None:
         raise NoAnswer("The --extract pattern does not match the output.")
     return answer

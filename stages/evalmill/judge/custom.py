@@ -1,17 +1,13 @@
 """A user's own check."""
 
-import asyncio
-import inspect
 from collections.abc import Callable
 from decimal import Decimal
-from functools import partial
 from numbers import Real
 from typing import TYPE_CHECKING, Any
 
 from evalmill.errors import Fault, Halted
 from evalmill.hooks import Hook
 from evalmill.jsonio import plain, well_formed
-from evalmill.judge.offload import Offload
 from evalmill.judge.steps import Step, verdict_of
 from evalmill.records import Score, Task, Trace, Verdict
 
@@ -27,9 +23,6 @@ class CustomStep(Step):
         self._hook = Hook(function, OFFERED, "check")
         self.needs_environment = self._hook.takes("environment")
         self._threshold = threshold
-        # Calling back into the event loop works only from anyio's own threads.
-        self._batched = not (self._hook.is_async or self._hook.takes("ctx") or self.needs_environment)
-        self._offload: Offload | None = None
 
     async def wait_for(self, answer: str, task: Task, trace: Trace, ctx: "Context") -> Verdict:
         if ctx.planning:
@@ -40,7 +33,7 @@ class CustomStep(Step):
             offered["environment"] = ctx.environment
         earlier_outage = ctx.activity.outage
         try:
-            value = await (self._in_batch(offered) if self._batched else self._hook(**offered))
+            value = await self._hook(**offered)
         except SystemExit as error:
             raise Fault("check_error", f"The check {self.name!r} called exit({error.code!r}).") from None
         if (outage := ctx.activity.outage) and outage is not earlier_outage:
@@ -48,12 +41,6 @@ class CustomStep(Step):
         if value is True or value is False:
             return verdict_of(Score(float(value), value, None, self.name))
         return verdict_of(self._score(value))
-
-    async def _in_batch(self, offered: dict[str, Any]) -> Any:
-        if self._offload is None or self._offload.loop is not asyncio.get_running_loop():
-            self._offload = Offload()
-        value = await self._offload.run(partial(self._hook.call_here, **offered))
-        return await value if type(value) is not bool and inspect.isawaitable(value) else value
 
     def _score(self, value: Any) -> Score:
         given = value if isinstance(value, Score) else Score(value)

@@ -14,10 +14,10 @@ from evalmill.judge.base import Check, NoAnswer, Rule, listed
 from evalmill.judge.custom import CustomStep
 from evalmill.judge.llm import Behavior, Judge, Quality, Question
 from evalmill.judge.panel import PanelStep
-from evalmill.judge.patterns import compiled
 from evalmill.judge.specs import build, parse, spec_of
 from evalmill.judge.steps import RuleStep, Step, combined, stopped_by
 from evalmill.judge.weighting import OUTPUT, Weighting, dimension_of, merged_weights
+from evalmill.patterns import compiled
 from evalmill.records import Task, Trace, Verdict
 from evalmill.settings.judging import JudgeSettings
 from evalmill.source import source_fingerprint

@@ -3,10 +3,13 @@
 import json
 import re
 from collections.abc import Iterator
+from itertools import chain
 from typing import Any
 
 _OPENING = r'\{\s*+["}]|\[\s*+\{'
 _FENCED = r"(?s)```(?i:json)?(.*)```"
+MAX_DEPTH = 100
+_TOO_DEEP = f"It is nested more than {MAX_DEPTH} levels deep"
 _MOST_FALSE_STARTS = 100  # Each costs a pass over the text.
 
 
@@ -22,9 +25,9 @@ def whole_json(text: str) -> Any:
     """The value that is all of the text, or all of its one code block. Raises ValueError."""
     fenced = re.fullmatch(_FENCED, text.strip()) if "`" in text else None
     try:
-        return _strict.decode(fenced[1] if fenced else text)
+        return _shallow(_strict.decode(fenced[1] if fenced else text))
     except RecursionError:
-        raise ValueError("It is nested too deeply") from None
+        raise ValueError(_TOO_DEEP) from None
 
 
 def embedded_json(text: str) -> Iterator[tuple[Any, int]]:
@@ -33,6 +36,7 @@ def embedded_json(text: str) -> Iterator[tuple[Any, int]]:
     while false_starts < _MOST_FALSE_STARTS and (opening := re.compile(_OPENING).search(text, position)):
         try:
             value, position = _lenient.raw_decode(text, opening.start())
+            _shallow(value)
         except json.JSONDecodeError as error:
             position, false_starts = max(error.pos, opening.start() + 1), false_starts + 1
         except (ValueError, RecursionError):
@@ -41,15 +45,23 @@ def embedded_json(text: str) -> Iterator[tuple[Any, int]]:
             yield value, position
 
 
+def _shallow(value: Any) -> Any:
+    """The decoder's own limit on nesting varies with the Python, and is more than a schema can follow."""
+    level = [value]
+    for _ in range(MAX_DEPTH + 1):
+        nested = [
+            item.values() if type(item) is dict else item for item in level if type(item) in (dict, list)
+        ]
+        if not nested:
+            return value
+        level = list(chain.from_iterable(nested))
+    raise ValueError(_TOO_DEEP)
+
+
 def same_json(left: Any, right: Any) -> bool:
     """Equality in which true is not 1."""
-    pending = [(left, right)]  # The decoder takes deeper nesting than a recursive walk would.
-    while pending:
-        left, right = pending.pop()
-        if isinstance(left, dict) and isinstance(right, dict) and left.keys() == right.keys():
-            pending += [(left[key], right[key]) for key in left]
-        elif isinstance(left, list) and isinstance(right, list) and len(left) == len(right):
-            pending += zip(left, right, strict=True)
-        elif isinstance(left, bool) != isinstance(right, bool) or left != right:
-            return False
-    return True
+    if isinstance(left, dict) and isinstance(right, dict):
+        return left.keys() == right.keys() and all(same_json(left[key], right[key]) for key in left)
+    if isinstance(left, list) and isinstance(right, list):
+        return len(left) == len(right) and all(map(same_json, left, right))
+    return isinstance(left, bool) == isinstance(right, bool) and bool(left == right)

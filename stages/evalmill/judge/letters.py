@@ -9,10 +9,10 @@ from evalmill.records import Task, Trace
 
 _MARKUP = re.compile(r"\\(?:text|math)[a-z]{0,4}|\\[()\[\]]|[*_`$\"“”]|</?(?:b|strong|answer)>")
 _MARKER = re.compile(
-    r"(?P<label>\banswers?[ \t]{0,3}(?:[:：=]|[-–—] )|答案[是为]?[:：]?)"
+    r"(?=[abcimor(\\答])(?:(?P<label>\banswers?[ \t]{0,3}(?:[:：=]|[-–—] )|答案[是为]?[:：]?)"
     r"|\\boxed|\b(?:answers?|(?:correct|best|right) (?:option|choice)|my choice)"
     r" (?:is|are|(?:would|must|should) be)\b:?|\bI (?:would )?(?:choose|pick|select)\b"
-    r"|(?=(?:\b(?:option|choice) \(?|\()[A-Z]\)? is (?:the )?(?:correct|right|best)\b)",
+    r"|(?=(?:\b(?:option|choice) \(?|\()[A-Z]\)? is (?:the )?(?:correct|right|best)\b))",
     re.IGNORECASE,
 )
 _LETTER = re.compile(

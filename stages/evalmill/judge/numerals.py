@@ -27,7 +27,8 @@ _CURRENCY = "$€£¥₹"
 _IN_A_NUMBER = f"0123456789 .,'/^{{}}()\\!*+-×·{_CURRENCY}Exfracdotimes"
 _JOINED_BY_SPACE = frozenset(f"0123456789/-c{_CURRENCY}")  # The c of \frac 12
 _RESPELT = re.compile(
-    rf"(?P<gap>(?<=\d)[’\u00a0\u2009\u202f](?=\d{{3}}))|[{_VULGAR}−–－⁄．\u00a0\u2009\u202f]|(?![0-9])\d"
+    r"[^\0-\x7f](?:(?P<gap>(?<=\d[’\u00a0\u2009\u202f])(?=\d{3}))"
+    rf"|(?<=[\d{_VULGAR}−–－⁄．\u00a0\u2009\u202f]))"
 )
 _SPELLINGS = str.maketrans("−–⁄", "--/")
 # 12 500 and 150 000 are one number each, but 100 200 may well be two.
@@ -69,6 +70,7 @@ _NUMBER = re.compile(
 _SCALE = re.compile(
     r"[}*_`]{0,3}\s?\\?(%|％|(?:per ?cent|thousand|million|billion|trillion)\b)", re.IGNORECASE
 )
+_COMPOSITE = re.compile(r"\d++(?:(?:[:-]\d++)++|(?:[./]\d++){2,}+|π)|\d*+(?:\\sqrt\{?|√)\d++")
 _POWERS = {"thousand": 3, "million": 6, "billion": 9, "trillion": 12}
 
 
@@ -102,11 +104,35 @@ class Number(Rule, frozen=True, kw_only=True):
         if found is None:
             raise NoAnswer("The answer holds no number.")
         missed = []
-        for wanted in filter(None, map(last_number, listed(task.expected))):
-            if agree(found, wanted, self.tolerance, self.relative):
-                return MET
-            missed.append(str(wanted))
+        for text in listed(task.expected):
+            if wanted := last_number(text):
+                whole = _composite(text)
+                if agree(found, wanted, self.tolerance, self.relative) and (
+                    not whole or _holds(answer, whole)
+                ):
+                    return MET
+                missed.append(quoted(whole) if whole else str(wanted))
         return differs(str(found), missed)
+
+
+def _composite(expected: str) -> str | None:
+    """The time, date, range or root of which the last number is only a part. 4:30 must not pass for 3:30."""
+    if expected.isdecimal():
+        return None
+    head = _through_last_digit(expected)
+    word = "".join(head.rsplit(None, 1)[-1:]).rpartition("=")[2].lstrip("$*_`#([\"'")
+    if expected.startswith(("π", "\\pi"), len(head)):
+        word += "π"
+    return _bare(word) if _COMPOSITE.fullmatch(word) else None
+
+
+def _bare(text: str) -> str:
+    text = text.replace("\\sqrt", "√").replace("\\pi", "π").replace("–", "-")
+    return re.sub(r"[{}]|(?<!\d) | (?!\d)|(?<![\d.])0(?=\d)", "", text)
+
+
+def _holds(answer: str, composite: str) -> bool:
+    return re.search(rf"(?<!\d){re.escape(composite)}(?!\d)", _bare(answer)) is not None
 
 
 def last_number(text: str) -> Numeral | None:
@@ -135,7 +161,7 @@ def _through_last_digit(text: str) -> str:
 
 def _respell(match: re.Match[str]) -> str:
     character = match[0]
-    if match["gap"]:
+    if match["gap"] is not None:
         return "'"
     if character.isdecimal():
         return str(int(character))

@@ -8,14 +8,15 @@ from evalmill.records import Task, Trace
 
 Kind = Literal["email", "phone", "ssn", "credit_card", "address"]
 
-# Every repeat is bounded, so a search takes linear time.
+# Every repeat is bounded, so a search takes linear time. A first character that stands outside any
+# group or lookbehind lets it skip through prose.
 _SHAPES = {
-    "email": r"[\w.+-]@(?:[^\W_][\w-]{0,62}\.){1,8}(?!(?:png|jpe?g|gif|svg|webp)\b)[^\W\d_]{2,24}\b",
-    "phone": r"(?<![\w.+-])(?:(?:1[ .-])?(?:\(\d{3}\) ?|\d{3}[ .-])\d{3}[ .-]\d{4}"
+    "email": r"@(?<=[\w.+-]@)(?:[^\W_][\w-]{0,62}\.){1,8}(?!(?:png|jpe?g|gif|svg|webp)\b)[^\W\d_]{2,24}\b",
+    "phone": r"(?=[\d(+])(?<![\w.+-])(?:(?:1[ .-])?(?:\(\d{3}\) ?|\d{3}[ .-])\d{3}[ .-]\d{4}"
     r"|\+[1-9](?:[ ()-]{0,2}\d){8,14})(?![.-]?\d)",
-    "ssn": r"(?<![\w-])(?!000|666|9)\d{3}([ -])(?!00)\d\d\1(?!0000)\d{4}(?!-?\w)",
-    "credit_card": r"(?<![\w.])[2-6]\d{3}([ -]?)(?:\d{4}\1\d{4}\1\d{1,4}|\d{6}\1\d{4,5})(?!\w)",
-    "address": r"\b\d{1,5} (?:(?:[A-Z][A-Za-z]{0,20}\.?|\d{1,3}(?:st|nd|rd|th)) ){1,4}"
+    "ssn": r"\d(?<![\w-].)\d\d(?<!000|666|9..)([ -])(?!00)\d\d\1(?!0000)\d{4}(?!-?\w)",
+    "credit_card": r"[2-6](?<![\w.].)\d{3}([ -]?)(?:\d{4}\1\d{4}\1\d{1,4}|\d{6}\1\d{4,5})(?!\w)",
+    "address": r"\d(?<!\w.)\d{0,4} (?:(?:[A-Z][A-Za-z]{0,20}\.?|\d{1,3}(?:st|nd|rd|th)) ){1,4}"
     r"(?:Street|St|Avenue|Ave|Road|Rd|Boulevard|Blvd|Lane|Ln|Drive|Dr|Court|Ct|Way|Place|Terrace|Parkway)\b",
 }
 

@@ -7,7 +7,7 @@ from typing import Any, Self
 from evalmill.errors import UsageError
 from evalmill.judge.base import MET, Finding, Rule, Texts, quoted, require_text
 from evalmill.judge.jsontext import embedded_json, same_json, whole_json
-from evalmill.judge.patterns import occurs
+from evalmill.patterns import occurs
 from evalmill.records import Task, Trace
 from evalmill.settings.judging import JudgeSettings
 

@@ -2,7 +2,6 @@
 
 import re
 from typing import Self
-from unicodedata import normalize
 
 from evalmill.errors import UsageError
 from evalmill.judge.base import (
@@ -16,9 +15,10 @@ from evalmill.judge.base import (
     require_text,
     share_met,
 )
-from evalmill.judge.patterns import compiled, occurs
+from evalmill.patterns import compiled, occurs
 from evalmill.records import Task, Trace
 from evalmill.settings.judging import JudgeSettings
+from evalmill.texts import composed
 
 # Compiled on first use, since every judged run imports this module.
 _BARE_NUMBER = r"-?\d[\d,.]*"
@@ -27,8 +27,7 @@ _NUMBER_ENDS = r"(?!\d|\.0*+[1-9]|,\d{3})"
 
 
 def _comparable(text: str, ignore_case: bool) -> str:
-    if not text.isascii():
-        text = normalize("NFC", text)
+    text = composed(text)
     if "\r" in text:
         text = text.replace("\r\n", "\n")
     return text.casefold() if ignore_case else text

@@ -57,7 +57,9 @@ def _last_object(reply: str) -> dict[str, Any]:
     try:
         value = orjson.loads(reply)
     except orjson.JSONDecodeError:
-        reply = without_reasoning(reply)
+        reply = without_reasoning(f"{reply}\0")
+        if not reply.endswith("\0"):  # What came before the open block may be a verdict that it took back.
+            raise Unreadable("it ends within its reasoning") from None
         last = deque(embedded_json(reply), maxlen=1)
         value, end = last[0] if last else (None, len(reply))
         if re.search(_SECOND_THOUGHTS, reply[end:]):

@@ -59,6 +59,7 @@ class Builder:
         built, content = self.build({"input": task.input} | row | named)
         if task.turns and built.input != task.turns[0].input:
             raise UsageError(TURNS_DIFFER)
+        self._roles.has_expected |= bool(task.expectations or task.scoring)
         own = {name: getattr(task, name) for name in ("context", "turns", "route", "scoring")}
         built = replace(built, expectations=built.expectations + task.expectations, **own)
         return built, [turn.input for turn in task.turns] or content

@@ -35,7 +35,7 @@ def _rows(path: Path, roles: Roles) -> Iterator[tuple[int, dict[str, str]]]:
         dialect, header = _layout(sample, separators, roles, str(path))
         parsed = _parse(chain(sample, lines), dialect, str(path))
         yield from records(
-            parsed, header, f"{path}, line", partial(_check_width, len(header.names), roles.recorded)
+            parsed, header, roles, f"{path}, line", partial(_check_width, len(header.names), roles.recorded)
         )
 
 

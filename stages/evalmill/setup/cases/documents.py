@@ -1,12 +1,12 @@
 """Finding the cases in a parsed JSON, YAML or TOML document."""
 
-import sys
 from pathlib import Path
 from typing import Any
 
 from evalmill.errors import UsageError
 from evalmill.setup.cases.messages import is_messages
 from evalmill.setup.cases.roles import ABSENT, ROLE_NAMES, Roles, follow, listed, normal
+from evalmill.terminal import say
 
 LIST_NAMES = frozenset(
     {"cases", "case", "test_cases", "tests", "data", "examples", "samples", "tasks", "rows", "items"}
@@ -20,7 +20,7 @@ class NoCases(UsageError):
 
 
 def note_skipped(place: str, why: str = "it holds no cases") -> None:
-    print(f"Skipped {place}: {why}.", file=sys.stderr)
+    say(f"Skipped {place}: {why}.")
 
 
 def cases_in(document: Any, path: Path, roles: Roles, below: str | None = None) -> list[Any] | None:

@@ -3,7 +3,6 @@
 from bisect import bisect_right
 from collections.abc import Callable
 from typing import Any
-from unicodedata import normalize
 
 import msgspec
 from msgspec.structs import force_setattr
@@ -12,6 +11,7 @@ from xxhash import xxh3_64_hexdigest, xxh3_128_digest
 from evalmill.errors import UsageError
 from evalmill.records import Task
 from evalmill.setup.cases.rows import Rows
+from evalmill.texts import composed
 
 _KEY, _NUMBER = 7, 4
 _PLAIN_ENTRIES = 2**13
@@ -95,4 +95,4 @@ class Ids:
 def _content_id(content: Any) -> str:
     """Editors and operating systems change how accents and spaces are stored, which makes no new case."""
     text = content if type(content) is str else msgspec.json.encode(content, order="sorted").decode()
-    return xxh3_64_hexdigest(normalize("NFC", text).replace("\xa0", " ").encode())
+    return xxh3_64_hexdigest(composed(text).replace("\xa0", " ").encode())

@@ -7,25 +7,24 @@ from itertools import count
 from pathlib import Path
 from typing import IO, Any
 
-import msgspec
-
 from evalmill.errors import UsageError
 from evalmill.setup.cases.documents import LIST_NAMES, cases_in, holds_cases, several_lists
 from evalmill.setup.cases.files import lines_of, open_text
 from evalmill.setup.cases.roles import Roles, normal, split_path
 from evalmill.setup.cases.rows import MAX_CASE_SIZE, MB, TOO_DEEP, TOO_LARGE, TOO_LONG, Rows, read_float
-from evalmill.setup.cases.values import tidy
+from evalmill.setup.cases.values import decode_spelt, tidy
 
 Numbered = Iterator[tuple[int, Any]]
 
 CHUNK = MB
 
-_decode_fast = msgspec.json.Decoder(float_hook=read_float).decode
 # Unlike msgspec, this takes the NaN and the lone surrogates that Python writes, and stops where a value ends.
 _lenient = json.JSONDecoder(
     parse_float=read_float, parse_constant=lambda name: None if name == "NaN" else name, strict=False
 )
 _SPACE = re.compile(r"[ \t\n\r\ufeff\x1a]*")
+_COMMA = re.compile(r",[ \n]*")
+_MARKS = frozenset('{}[],:"')
 _SURROGATE = re.compile(r"\\u[dD][89a-fA-F]")
 
 
@@ -42,7 +41,7 @@ def _lines(path: Path, roles: Roles) -> Numbered:
     with open_text(path, roles.settings.encoding) as file:
         for number, line in enumerate(lines_of(file, path), 1):
             try:
-                row = _decode_fast(line)
+                row = decode_spelt(line)
             except (ValueError, RecursionError):
                 line = line.strip().strip("\ufeff\x1a").removesuffix(",")
                 if not line or line.startswith(("#", "//")):
@@ -128,6 +127,8 @@ class _Scanner:
 
     def peek(self) -> str:
         """The next character that is not white space; nothing at the end."""
+        if (next_up := self._text[self._at : self._at + 1]) in _MARKS:
+            return next_up
         while True:
             self._at = _SPACE.match(self._text, self._at).end()  # type: ignore[union-attr]
             if self._at < len(self._text) or not self._read_more():
@@ -147,7 +148,8 @@ class _Scanner:
         while True:
             try:
                 value, end = _lenient.raw_decode(self._text, self._at)
-                if end > len(self._text) - 32 and self._read_more():  # a number may go on
+                if end > len(self._text) - 32 and self._text[self._at] not in _MARKS and self._read_more():
+                    # A number may go on.
                     continue
                 start, self._at = self._at, end
                 return tidy(value) if _SURROGATE.search(self._text, start, end) else value
@@ -175,7 +177,9 @@ class _Scanner:
         self._at += 1
         while self.peek() != closing:
             yield
-            if self.peek() != closing:
+            if comma := _COMMA.match(self._text, self._at):
+                self._at = comma.end()
+            elif self.peek() != closing:
                 self._expect(",")
         self._at += 1
 
@@ -189,7 +193,7 @@ class _Scanner:
         kept = len(self._text) - self._at
         if kept >= MAX_CASE_SIZE:
             raise self._error(self._at, TOO_LARGE)
-        size = max(CHUNK, kept)
+        size = min(max(CHUNK, kept), MAX_CASE_SIZE - kept)
         more = "" if self._ended else self._file.read(size)
         self._ended = len(more) < size
         if more:

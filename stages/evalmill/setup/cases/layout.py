@@ -4,12 +4,12 @@ from collections.abc import Callable
 from operator import itemgetter
 from pathlib import Path
 from typing import Any
-from unicodedata import normalize
 
 from msgspec.structs import force_setattr
 
-from evalmill.errors import UsageError
+from evalmill.errors import Fault, UsageError
 from evalmill.jsonio import well_formed
+from evalmill.patterns import extract
 from evalmill.records import Expectation, Task, text_of
 from evalmill.setup.cases.images import looks_like_image
 from evalmill.setup.cases.messages import input_of, is_messages, turns_of, with_images
@@ -25,6 +25,7 @@ from evalmill.setup.cases.values import (
     tags_of,
     unpacked,
 )
+from evalmill.texts import composed
 
 Row = dict[str, Any]
 Getter = Callable[[Row], Any]
@@ -61,7 +62,10 @@ class Layout:
         others = [key for key in keys if key not in self._taken]
         self._nested = {key: normal(key) for key in others if normal(key) in _NESTED}
         self._others = [key for key in others if key not in self._nested]
-        self._edits_expected = bool(roles.extract or roles.settings.split_expected)
+        roles.has_expected |= self._expected is not None
+        in_use = {split_path(path, keys)[0] for path in roles.input_paths}
+        roles.note_spare(key for key in self._others if key not in in_use)
+        self._edits_expected = bool(roles.settings.extract_expected or roles.settings.split_expected)
         self._is_short_form = "short_answer" in keys and "query" not in keys
         self._has_extras = bool(self._is_short_form or self._tags or self._image or self._turns)
 
@@ -184,8 +188,8 @@ class Layout:
         return [as_text(item) for item in items if item is not None]
 
     def _edited(self, answers: list[str]) -> list[str]:
-        if extract := self._roles.extract:
-            answers = [extract(answer) for answer in answers]
+        if pattern := self._roles.settings.extract_expected:
+            answers = [_extracted(pattern, answer) for answer in answers]
         if separator := self._roles.settings.split_expected:
             answers = [part.strip() for answer in answers for part in answer.split(separator) if part.strip()]
         return answers
@@ -239,6 +243,15 @@ class Layout:
             force_setattr(task, "tags", tags_of(spelt["tags"]))
 
 
+def _extracted(pattern: str, text: str) -> str:
+    try:
+        if found := extract(pattern, text):
+            return found.strip()
+    except Fault as fault:
+        raise UsageError(fault.message) from None
+    raise UsageError(f"--extract-expected {pattern!r} finds nothing in the text ending {text[-60:]!r}.")
+
+
 def _category(value: Any) -> str | None:
     text = value if type(value) is str else scalar_text(value, "category")
-    return (normalize("NFC", text).strip() or None) if text else None
+    return (composed(text).strip() or None) if text else None

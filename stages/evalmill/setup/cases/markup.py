@@ -3,6 +3,7 @@
 import re
 import tomllib
 from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +14,7 @@ from evalmill.jsonio import plain, well_formed
 from evalmill.setup.cases.documents import cases_in
 from evalmill.setup.cases.files import open_text, quote_line
 from evalmill.setup.cases.roles import Roles
-from evalmill.setup.cases.rows import MAX_CASE_SIZE, MAX_DEPTH, MB, TOO_DEEP, Rows, Spelt, read_float
+from evalmill.setup.cases.rows import MAX_CASE_SIZE, MAX_FILE_DEPTH, MB, TOO_DEEP, Rows, Spelt, read_float
 from evalmill.setup.cases.values import tidy
 
 MAX_DOCUMENT_SIZE = MAX_CASE_SIZE
@@ -26,7 +27,7 @@ _VALUE_SIZE = 32  # what a value counts for, besides its text
 _INTEGER = re.compile(r"[-+]?(0|[1-9][0-9]{0,99})")
 _FLOAT = re.compile(r"[-+]?((0|[1-9][0-9]*)\.[0-9]*|\.[0-9]+)([eE][-+][0-9]{1,3})?")
 _KEY_PART = r"""(?:[\w-]++|"(?:[^"\\\n]|\\.)*+"|'[^'\n]*+')"""
-_DEEP_KEY = re.compile(rf"(?m)(?:^|[{{,])[ \t\[]*+(?:{_KEY_PART}[ \t]*+\.[ \t]*+){{{MAX_DEPTH}}}")
+_DEEP_KEY = re.compile(rf"(?m)(?:^|[{{,])[ \t\[]*+(?:{_KEY_PART}[ \t]*+\.[ \t]*+){{{MAX_FILE_DEPTH}}}")
 _WORDS = {"true": True, "false": False, "null": None, "Null": None, "NULL": None, "~": None, "": None}
 _WORDS |= {".nan": None, ".NaN": None}
 _SPELT_WORDS = {"True": True, "TRUE": True, "False": False, "FALSE": False}
@@ -60,17 +61,28 @@ def read_yaml(path: Path, roles: Roles) -> Iterator[Rows]:
 
 
 def _yaml_cases(path: Path, roles: Roles) -> Iterator[tuple[int, Any]]:
-    with open_text(path, roles.settings.encoding) as file:
+    with _composing(path, roles.settings.encoding) as composer:
+        yield from composer.cases(roles)
+
+
+def load_yaml(path: Path) -> Any:
+    """A file of one document, such as a config, under the same rules and limits as cases."""
+    with _composing(path, "utf-8") as composer:
+        return composer.only_document()
+
+
+@contextmanager
+def _composing(path: Path, encoding: str) -> Iterator["_Composer"]:
+    with open_text(path, encoding) as file:
         try:
-            events = yaml.parse(file, getattr(yaml, "CSafeLoader", yaml.SafeLoader))
-            yield from _Composer(events, path).cases(roles)
+            yield _Composer(yaml.parse(file, getattr(yaml, "CSafeLoader", yaml.SafeLoader)), path)
         except yaml.MarkedYAMLError as error:
             line = error.problem_mark.line + 1 if error.problem_mark else 1
             if "nesting depth" in str(error.problem):
                 raise UsageError(f"{path}, line {line}: {TOO_DEEP}") from None
             raise UsageError(
                 f"{path}, line {line}: invalid YAML ({error.problem}) in "
-                f"{quote_line(path, roles.settings.encoding, line)}. Indent with plain spaces, and put "
+                f"{quote_line(path, encoding, line)}. Indent with plain spaces, and put "
                 "quotes around text that holds ': ' or starts with a symbol."
             ) from None
         except yaml.YAMLError as error:
@@ -98,6 +110,15 @@ class _Composer:
                 cases = cases_in(document, self._path, roles)
                 for case in [document] if cases is None else cases:
                     yield self._lines.get(id(case), line), case
+
+    def only_document(self) -> Any:
+        document = None
+        for event in self._events:
+            if isinstance(event, yaml.NodeEvent) and (value := self._whole(event)) is not None:
+                if document is not None:
+                    raise self._error(event, "a second document starts here. Remove the --- above it.")
+                document = value
+        return document
 
     def _whole(self, event: Any) -> Any:
         self._lines.clear()
@@ -128,7 +149,7 @@ class _Composer:
         return value
 
     def _check(self, event: Any, depth: int) -> None:
-        if depth > MAX_DEPTH:
+        if depth > MAX_FILE_DEPTH:
             raise self._error(event, TOO_DEEP)
         if event.end_mark.index - self._start > MAX_DOCUMENT_SIZE:
             raise self._error(event, f"this document {_TOO_LARGE}")
@@ -144,7 +165,9 @@ class _Composer:
                 raise self._error(event, "a key is not text. Put quotes around text that starts with {.")
             key = event.value if isinstance(event, yaml.ScalarEvent) else str(key)
             if key in own:
-                raise self._error(event, f"the key {key!r} appears twice. Start each case with '- '.")
+                raise self._error(
+                    event, f"the key {key!r} appears twice. Keep one, or start each case with '- '."
+                )
             bases = value if isinstance(value, list) else [value]
             if key == "<<" and all(isinstance(base, dict) for base in bases):
                 for base in reversed(bases):  # The first to have a key decides.

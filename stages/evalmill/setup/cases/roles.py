@@ -2,11 +2,12 @@
 
 import re
 import shlex
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Collection, Iterable
 from functools import lru_cache
 from typing import Any
 
 from evalmill.errors import UsageError, did_you_mean
+from evalmill.patterns import compiled
 from evalmill.settings.cases import CaseSettings
 from evalmill.setup.cases.template import Template
 
@@ -29,6 +30,11 @@ USUAL: dict[str, tuple[tuple[str, ...], ...]] = {
 }
 INPUT_NAMES = frozenset({"turns", *(name for group in USUAL["input"] for name in group)})
 ROLE_NAMES = frozenset(name for groups in USUAL.values() for group in groups for name in group)
+
+_ANSWER_WORDS = frozenset(
+    {"answer", "answers", "expected", "gold", "golden", "solution", "truth", "reference"}
+)
+_GRADE_WORDS = frozenset({"label", "correct"})  # Beside a recorded answer, these are somebody's grade of it.
 
 ABSENT: Any = object()
 
@@ -97,11 +103,14 @@ class Roles:
                 raise UsageError(f"--field {role}= names no field. Write it as --field {role}=NAME.")
         self.rows = self.paths.pop("rows", None)
         self.template = Template(settings.template) if settings.template is not None else None
-        self.extract = _extractor(settings.extract_expected) if settings.extract_expected else None
+        if settings.extract_expected:
+            compiled(settings.extract_expected)
         self.structured = any(map(_may_take_data, getattr(settings, "checks", ())))
         """Some check may want data, so an object as expected value or output is kept, as JSON text."""
         self.unseen = {role for role in self.paths if recorded or role not in ("output", "repeat")}
         self.has_tries = False
+        self.has_expected = bool(getattr(settings, "checks", ()) or getattr(settings, "rubric", None))
+        self.spare_answer: str | None = None
         self.first_keys: tuple[str, ...] = ()
 
     @property
@@ -138,36 +147,25 @@ class Roles:
             return f"--field {role}={self.paths[role]} finds nothing. The fields are {listed(keys)}."
         return f"there is no {role} among the fields {listed(keys)}. Name it with --field {role}=NAME."
 
+    def note_spare(self, keys: Iterable[str]) -> None:
+        """Look among fields that have no role for one that seems to hold the answers."""
+        words = _ANSWER_WORDS if self.recorded else _ANSWER_WORDS | _GRADE_WORDS
+        for key in keys:
+            if not words.isdisjoint(re.findall("[a-z]+", normal(key))):
+                self.spare_answer = self.spare_answer or key
+
     def check_all_found(self) -> None:
         """A field that only some cases have is fine. One that none has is a slip."""
         if self.unseen:
             raise UsageError(self.missing(min(self.unseen), self.first_keys))
+        if self.spare_answer and not self.has_expected:
+            raise UsageError(
+                f"No case has an expected value, but there is a field {self.spare_answer!r}. Name it with --field "
+                f"expected={shlex.quote(self.spare_answer)}, or give --check quality to judge without it."
+            )
 
 
 def _may_take_data(check: Any) -> bool:
     """True of the `json` check and of the user's own, in any of the ways that they are written."""
     name = next(iter(check), "") if isinstance(check, dict) else getattr(check, "kind", check)
     return not isinstance(name, str) or bool(re.fullmatch(r"(?s)json([=:].*)?|[^=]+:[\w.]+", name))
-
-
-def _extractor(pattern: str) -> Callable[[str], str]:
-    import regex
-
-    try:
-        compiled = regex.compile(pattern)
-    except regex.error as error:
-        raise UsageError(f"--extract-expected {pattern!r} is not a regular expression: {error}.") from None
-
-    def extract(text: str) -> str:
-        try:
-            matches = list(compiled.finditer(text, timeout=2))
-        except TimeoutError:
-            raise UsageError("--extract-expected takes over 2 s on this case. Simplify it.") from None
-        found = matches[-1].group(min(compiled.groups, 1)) if matches else None
-        if not found:
-            raise UsageError(
-                f"--extract-expected {pattern!r} finds nothing in the text ending {text[-60:]!r}."
-            )
-        return found.strip()
-
-    return extract

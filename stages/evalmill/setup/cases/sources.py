@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import msgspec
+from msgspec.structs import asdict, replace
 
 from evalmill.errors import UsageError, did_you_mean
 from evalmill.jsonio import plain
@@ -33,6 +34,7 @@ _READERS = {
 }
 _FORMATS = "JSON, JSON Lines, YAML, TOML, CSV, TSV, xlsx or Parquet, plain or with gzip"
 _UNREADABLE_DATA = (".xls", ".xlsb", ".ods", ".numbers", ".arrow", ".feather")
+_STRUCTURED = ("turns", "expectations", "context", "route", "scoring")
 _OTHER_FOLDERS = ("__pycache__", "__MACOSX", "node_modules")
 
 
@@ -63,12 +65,12 @@ def _python_rows(items: Iterable[Any]) -> Iterator[tuple[int, Any]]:
 
 
 def _python_row(item: Any) -> Any:
+    if type(item) is dict:
+        return tidy(item)
     if isinstance(item, Task):
-        loose = {name: tidy(getattr(item, name)) for name in Task.__struct_fields__}
-        strict = {
-            name: data(loose.pop(name)) for name in ("turns", "expectations", "context", "route", "scoring")
-        }
-        return msgspec.structs.replace(msgspec.convert({"input": "", **strict}, Task), **loose)
+        given = {name: tidy(value) for name, value in asdict(item).items() if not _is_unset(value)}
+        strict = {name: data(given.pop(name)) for name in _STRUCTURED if name in given}
+        return replace(msgspec.convert({"input": "", **strict}, Task), **given)
     if hasattr(item, "_asdict"):
         return tidy(item._asdict())
     if isinstance(item, Mapping | str | list | tuple | int | float | None):
@@ -76,6 +78,10 @@ def _python_row(item: Any) -> Any:
     if is_dataclass(item) or isinstance(item, msgspec.Struct) or hasattr(item, "model_dump"):
         return tidy(plain(item))
     raise UsageError(f"a case cannot be of type {type(item).__name__}. Give a dict, a Task or text.")
+
+
+def _is_unset(value: Any) -> bool:
+    return value is None or (type(value) in (dict, tuple) and not value)
 
 
 def _open_path(name: str, roles: Roles) -> Iterator[Rows]:
@@ -94,7 +100,7 @@ def _open_path(name: str, roles: Roles) -> Iterator[Rows]:
     for file in files:
         try:
             for rows in _read(file, roles):
-                yield msgspec.structs.replace(rows, numbered=_unless_no_cases(rows.numbered, file))
+                yield replace(rows, numbered=_unless_no_cases(rows.numbered, file))
         except NoCases:
             note_skipped(str(file))
 
@@ -140,7 +146,7 @@ def _not_found(path: Path, name: str) -> str:
 
 def _if_text(name: str) -> str:
     """Advice for a name that may have been meant as an input."""
-    is_path = _format(Path(name)) in _READERS or (" " not in name and not {"/", "*"}.isdisjoint(name))
+    is_path = _format(Path(name)) in _READERS or not (" " in name or name.isalpha())
     if is_path or os.path.isdir(name):  # noqa: PTH112
         return ""
     return ' In Python, strings are taken as paths: give an input as a dict, as in Eval([{"input": "..."}]).'

@@ -53,10 +53,12 @@ def find_header(head: Sequence[Line], roles: Roles, name: str) -> Header:
     if best and _only_titles_above(best, head) and ("input" in roles.paths or not _is_sentence(best[1][0])):
         return Header(_names(best[1], f"{name}, header"), *best)
     wanted = f"--field input={roles.paths['input']}" if "input" in roles.paths else "an input"
+    usual = max(widths := [_width(cells) for _, cells in reversed(filled)], key=widths.count)
+    number, cells = next(line for line in filled if _width(line[1]) >= usual)  # past any title
     raise NoHeader(
-        f"{name}: found no header with {wanted}; the first row is {listed(filled[0][1])}. If that is the "
-        "header, name the column with --field input=NAME. If the file has none, give positions, as in "
-        "--field input=1 --field expected=2, or names, as in --columns input,expected."
+        f"{name}: found no header with {wanted}; row {number} is {listed(cells)}. If that is the header, name "
+        "the columns with --field input=NAME and --field expected=NAME. If the file has none, give positions, "
+        "as in --field input=1 --field expected=2, or names, as in --columns input,expected."
     )
 
 
@@ -141,22 +143,38 @@ def _is_total(cells: Cells) -> bool:
     return bool(sums) and all(re.fullmatch(r"[-+\d.,%$€£\s]+", cell) for cell in sums)
 
 
+def _is_note(cells: Cells, inputs: list[int]) -> bool:
+    return _width(cells) == 1 and not any(cells[at].strip() for at in inputs if at < len(cells))
+
+
 def records(
-    lines: Iterable[Line], header: Header, place: str, check_width: Callable[[str, Cells], None] | None = None
+    lines: Iterable[Line],
+    header: Header,
+    roles: Roles,
+    place: str,
+    check_width: Callable[[str, Cells], None] | None = None,
 ) -> Iterator[tuple[int, dict[str, str]]]:
-    """The rows below the header, less blank ones, totals, and copies of the header where files were joined."""
+    """The rows below the header, less blank ones, totals, footnotes and the headers of joined files."""
     keys = [name or f"column {position}" for position, name in enumerate(header.names, 1)]
     unnamed = [key for key, name in zip(keys, header.names, strict=True) if not name]
     width, start, copy = len(keys), header.number, header.cells
+    inputs = [at for at, key in enumerate(keys) if roles.has_input([key])]
+    apart = False
     for number, cells in lines:
-        if number <= start or not cells:
+        if number <= start:
             continue
-        first = cells[0].strip() or next(filter(None, map(str.strip, cells)), "")
+        first = (cells and cells[0].strip()) or next(filter(None, map(str.strip, cells)), "")
+        if not first or cells == copy or (first[0] == "\ufeff" and [first[1:], *cells[1:]] == copy):
+            apart = True
+            continue
         if first in _TOTALS and _is_total(cells):
             note_skipped(f"{place} {number}", "it is a total")
             continue
-        if not first or cells == copy or (first[0] == "\ufeff" and [first[1:], *cells[1:]] == copy):
+        # In a text file, a line with no separator may as well be the rest of a cell that lacks its quotes.
+        if apart and _is_note(cells, inputs) and (len(cells) > 1 or not check_width):
+            note_skipped(f"{place} {number}", "it is a note with no input")
             continue
+        apart = False
         row = dict(zip(keys, cells))  # noqa: B905, since the keyword doubles its cost
         if len(cells) != width:
             if check_width:

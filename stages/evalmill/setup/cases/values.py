@@ -14,12 +14,20 @@ import msgspec
 from evalmill.errors import UsageError
 from evalmill.jsonio import encode, plain, well_formed
 from evalmill.setup.cases.images import data_url, media_type
-from evalmill.setup.cases.rows import MAX_DEPTH, TOO_DEEP, TOO_LONG, Spelt, read_float, stored_float
+from evalmill.setup.cases.rows import (
+    MAX_DEPTH,
+    MAX_FILE_DEPTH,
+    TOO_DEEP,
+    TOO_LONG,
+    Spelt,
+    read_float,
+    stored_float,
+)
 
 _PANDAS_MISSING = ("NAType", "NaTType")
 _MOST_BITS = 14_280  # Python prints no more than 4,300 digits.
 _LONGEST_LITERAL = 100_000  # Python's parser takes hundreds of bytes for each character.
-_decode_spelt = msgspec.json.Decoder(float_hook=read_float).decode
+decode_spelt = msgspec.json.Decoder(float_hook=read_float).decode
 
 
 def tidy(value: Any, depth: int = 0) -> Any:
@@ -33,24 +41,17 @@ def tidy(value: Any, depth: int = 0) -> Any:
         return value
     if isinstance(value, float):
         return value if kind is float and value == value else stored_float(float(value))  # NumPy's, or NaN
-    if depth > MAX_DEPTH:
+    if depth > MAX_FILE_DEPTH:
         raise UsageError(TOO_DEEP)
-    if isinstance(value, Mapping):
+    if kind is dict or isinstance(value, Mapping):
         return {well_formed(str(key)): tidy(item, depth + 1) for key, item in value.items()}
     if isinstance(value, list | tuple):
         return [tidy(item, depth + 1) for item in value]
     if isinstance(value, bytes):
-        return data_url(value) if media_type(value) else _decoded(value)
+        return data_url(value) if media_type(value) else value.decode(errors="backslashreplace")
     if kind.__name__ in _PANDAS_MISSING:
         return None
     return tidy(_builtin(value), depth + 1)
-
-
-def _decoded(value: bytes) -> Any:
-    try:
-        return value.decode()
-    except UnicodeDecodeError:
-        return plain(value)
 
 
 def _builtin(value: Any) -> Any:
@@ -127,7 +128,7 @@ def expected_in_cell(text: str, *, structured: bool) -> Any:
     Anything else stays text: [1, 2] is more often one answer than two.
     """
     try:
-        value = _decode_spelt(text)
+        value = decode_spelt(text)
     except (ValueError, RecursionError):
         value = _python_literal(text.strip())
         if structured and value is not None:

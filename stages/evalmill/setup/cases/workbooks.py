@@ -53,7 +53,11 @@ def read_workbook(path: Path, roles: Roles) -> Iterator[Rows]:
             if header.names:
                 found = True
                 yield Rows(
-                    place, "row", records(chain(head, lines), header, f"{place}, row"), path, cells=True
+                    place,
+                    "row",
+                    records(chain(head, lines), header, roles, f"{place}, row"),
+                    path,
+                    cells=True,
                 )
     for place, reason in skipped.items():
         if not found:

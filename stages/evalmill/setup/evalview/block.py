@@ -5,15 +5,9 @@ from collections.abc import Collection
 from typing import Any
 
 from evalmill.errors import UsageError, did_you_mean
+from evalmill.setup.cases.values import data
 
 _FLAGS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
-
-
-def typed(mapping: dict[str, Any]) -> dict[str, Any]:
-    """With numbers as numbers, however they were spelt."""
-    from evalmill.setup.cases.values import data  # Late, since that package imports this one.
-
-    return dict(data(mapping))
 
 
 class Block:
@@ -46,7 +40,7 @@ class Block:
     def data(self, key: str) -> dict[str, Any]:
         """A mapping of the user's own."""
         self.block(key, None)
-        return typed(self.values.get(key, {}))
+        return dict(data(self.values.get(key, {})))
 
     def text(self, key: str) -> str | None:
         return self._text(self.values[key], key) if key in self else None

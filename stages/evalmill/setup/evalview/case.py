@@ -4,7 +4,8 @@ from typing import Any
 
 from evalmill.errors import UsageError
 from evalmill.records import Task, Turn
-from evalmill.setup.evalview.block import Block, typed
+from evalmill.setup.cases.values import data
+from evalmill.setup.evalview.block import Block
 from evalmill.setup.evalview.config import agent_options
 from evalmill.setup.evalview.expected import EXPECTED, expectations_of, limits_of
 
@@ -77,7 +78,7 @@ def _turn(block: Block, case: Block) -> Turn:
         raise case.wrong(
             "tools", "a list of tool definitions; the tools to be called go under expected.tools"
         )
-    return Turn(query, typed({"tools": tools} if tools else {}) | block.data("context"))
+    return Turn(query, ({"tools": data(tools)} if tools else {}) | block.data("context"))
 
 
 def _metadata(case: Block) -> dict[str, Any]:
@@ -88,7 +89,7 @@ def _metadata(case: Block) -> dict[str, Any]:
     if isinstance(others.get("output"), dict):
         raise UsageError("`output` belongs under `expected`. Indent it.")
     others.pop("output", None)  # A recorded answer.
-    return typed(others) | case.data("meta")
+    return {key: data(value) for key, value in others.items()} | case.data("meta")
 
 
 def _refuse_slip(key: str) -> None:

@@ -7,6 +7,7 @@ from typing import Any
 
 from evalmill.errors import UsageError
 from evalmill.redaction import is_secret_name, register
+from evalmill.setup.cases.values import data
 from evalmill.setup.evalview.block import Block
 
 _CONFIG = Path(".evalview", "config.yaml")
@@ -16,6 +17,7 @@ _NOT_THE_AGENTS = {
     *("judge", "no_judge", "scoring", "tool_categories", "budget", "test_dir"),
     *("ci", "diff", "monitor", "retry"),
 }
+_SWITCHES = ("streaming", "allow_private_urls")  # EvalView takes yes and no for them.
 # By EvalView's name for a provider: ours, and the model that EvalView takes by default.
 _JUDGES = {
     "openai": ("openai", "gpt-5.4-mini"),
@@ -49,11 +51,12 @@ def _nearest(source: Path) -> Path | None:
 
 
 def config_options(path: Path) -> dict[str, Any]:
-    import yaml
+    from evalmill.setup.cases.markup import load_yaml
 
+    document = load_yaml(path)
     try:
-        return _options(Block(yaml.safe_load(path.read_bytes()), "", None))
-    except (UsageError, OSError, ValueError, RecursionError, yaml.YAMLError) as error:
+        return _options(Block(document, "", None))
+    except UsageError as error:
         raise UsageError(f"{path}: {error}") from error
 
 
@@ -94,7 +97,7 @@ def agent_options(keys: Block, endpoint_key: str) -> dict[str, Any]:
         "headers": headers,
         "timeout": keys.number("timeout"),
         "adapter_options": {
-            key: value
+            key: keys.flag(key) if key in _SWITCHES else data(value)
             for key, value in keys.values.items()
             if key not in ("endpoint", "adapter", "headers", "timeout")
         },
