@@ -28,7 +28,7 @@ _STUCK_AFTER_S = 2.0
 _Outcome = tuple[Any, BaseException | None]
 """An error travels as a value, since a future cannot carry every kind."""
 
-_under_way: ContextVar["_Call | None"] = ContextVar("call", default=None)
+_errands: ContextVar[set[asyncio.Task[Any]] | None] = ContextVar("errands", default=None)
 _local = threading.local()
 
 
@@ -48,7 +48,7 @@ class _Call:
             return None, error
 
     def _in_context(self) -> Any:
-        _under_way.set(self)
+        _errands.set(self.errands)
         if sniffio := sys.modules.get("sniffio"):  # Or `anyio.run` would think that this thread runs a loop.
             sniffio.current_async_library_cvar.set(None)
         return self._function()
@@ -220,7 +220,7 @@ def on_loop(loop: asyncio.AbstractEventLoop, work: Callable[[], Awaitable[T]]) -
     """From another thread: wait for async work. It is cancelled if the call that this thread runs is."""
     if asyncio._get_running_loop() is loop:
         raise RuntimeError("In async code, await the async form: a sync call would block the whole run.")
-    errands = call.errands if (call := _under_way.get()) else set()
+    errands = set() if (own := _errands.get()) is None else own
     finished = SimpleQueue[asyncio.Task[_Outcome]]()
 
     async def errand() -> _Outcome:

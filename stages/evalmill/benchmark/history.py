@@ -5,11 +5,14 @@ from collections.abc import Iterable
 from datetime import datetime
 from typing import Any
 
+from msgspec import to_builtins
+
 from evalmill.records import Message
 
 
 def now() -> str:
-    return datetime.now().isoformat()
+    stamp: str = to_builtins(datetime.now())  # The same as `isoformat`, in half the time.
+    return stamp
 
 
 class MessageHistory(list[Message]):
@@ -51,7 +54,10 @@ class MessageHistory(list[Message]):
         self._add(message, timestamp, name=name, metadata=metadata)
 
     def _add(self, message: Message, timestamp: str | None, **optional: Any) -> None:
-        message.update({key: value for key, value in optional.items() if value}, timestamp=timestamp or now())
+        for key, value in optional.items():
+            if value:
+                message[key] = value
+        message["timestamp"] = timestamp or now()
         self.append(message)
 
     def filter_by_role(self, role: str) -> list[Message]:

@@ -27,7 +27,7 @@ if TYPE_CHECKING:
 
 _QUICK_S = 0.001
 """A repetition that is over sooner has paid for nothing, and costs little more than two thread switches."""
-_MOST_BACKLOG = 64
+_MOST_BACKLOG = 32
 
 
 def longest_limit(task: Task) -> float:
@@ -189,6 +189,7 @@ class Performer:
             return None
         trace = self._conclude(repetition)
         scope.live.pop(ctx, None)
+        repetition.let_go()
         is_quick = time.time() - repetition.started_at < _QUICK_S
         if (repetition.error or not is_quick) and not repetition.is_abandoned:
             self._news.add(repetition)

@@ -106,6 +106,11 @@ class Repetition(scope.Scope):
                 self._closing.release()
                 say(f"The environment of {str(self.task.id)!r} did not close: {redact(describe(error))}")
 
+    def let_go(self) -> None:
+        """Of its components, which are cheapest to collect while they are young."""
+        self.registered, self.ledgers, self.made = {}, {}, {}
+        self.answer = self._environment = self._traces = self._evaluations = None
+
     def give_up(self, error: Exception) -> None:
         """Drop whatever could not be stored. That is not the agent's failure."""
         self.phase, self.error = "judge", error

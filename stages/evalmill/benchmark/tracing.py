@@ -15,7 +15,7 @@ from evalmill.benchmark.tasks import Task
 from evalmill.benchmark.verdicts import unreadable
 from evalmill.frameworks.accounts import priced, unseen
 from evalmill.frameworks.runners.base import Transcript, as_text
-from evalmill.jsonio import encode, well_formed
+from evalmill.jsonio import encode, plain, well_formed
 from evalmill.records import Call, Message, ToolCall, Trace, Usage
 
 _decode = msgspec.json.Decoder().decode
@@ -38,8 +38,11 @@ def stored_reports(folder: Path, tasks: Mapping[str, Task]) -> Iterator[Report]:
 def trace_of(repetition: Repetition, report: Report) -> Trace:
     """Its state holds the report, and the evaluators' model calls, which the judge stage takes as its own."""
     activity = repetition.ctx.activity
-    report = _decode(encode(report))
-    state, traces = {"report": report}, report["traces"]
+    # The bulk stays encoded: on its way to the disk it would only keep the garbage collector busy.
+    usages = report["usage"]["agents"]
+    bulk = {part: msgspec.Raw(encode(report[part])) for part in ("traces", "config", "usage")}
+    traces, report = _decode(bulk["traces"]), _decode(encode(report | dict.fromkeys(bulk))) | bulk
+    state: dict[str, Any] = {"report": report}
     judge_calls = [call for call in activity.calls if call.role == "judge"]
     # Not left to the check, which sees only the stored evaluations: a resume must ask the evaluators again.
     failure = repetition.failure or unreadable(report["eval"])
@@ -57,7 +60,7 @@ def trace_of(repetition: Repetition, report: Report) -> Trace:
         messages.append({"role": "assistant", "content": output})
     tool_calls = activity.tool_calls + transcript.tool_calls
     tool_calls += _invocations(traces, {call.name for call in tool_calls})
-    calls = _reported_calls(repetition, report["usage"]["agents"])
+    calls = _reported_calls(repetition, usages)
     return Trace(
         output or "",
         messages,
@@ -117,8 +120,9 @@ def _error(invocation: dict[str, Any]) -> str | None:
 def _reported_calls(repetition: Repetition, usages: dict[str, Any]) -> list[Call]:
     """What agents say they used, beyond the calls that their model adapters have shown."""
     ctx, calls = repetition.ctx, list[Call]()
-    for name, used in usages.items():
-        if used.get("input_tokens") or used.get("output_tokens") or used.get("cost"):
+    for name, given in usages.items():
+        if given.get("input_tokens") or given.get("output_tokens") or given.get("cost"):
+            used = plain(given)
             counts = (used.get(f"{kind}_tokens") for kind in ("input", "output", "cached_input", "reasoning"))
             adapter = repetition.registered["agents", name]
             total = Call(
