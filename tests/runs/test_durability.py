@@ -266,7 +266,7 @@ def test_no_secret_reaches_the_folder_or_the_terminal(evalmill, provider, sums, 
     server = provider(script=script)
     monkeypatch.setenv("OPENAI_API_KEY", secrets[0])
     monkeypatch.setenv("OPENAI_BASE_URL", server.url.replace("//", f"//me:{secrets[1]}@") + "/v1")
-    monkeypatch.setenv("SEARCH_TOKEN", secrets[3])
+    monkeypatch.setenv("DB_PASS", secrets[3])
     git = f"git init -q && git remote add origin https://{secrets[2]}@example.com/a.git"
     subprocess.run(
         f"{git} && git -c user.name=a -c user.email=a@example.com commit -qm a --allow-empty",

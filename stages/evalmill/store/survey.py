@@ -3,6 +3,7 @@
 from array import array
 from collections.abc import Iterable
 from dataclasses import dataclass
+from functools import reduce
 
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -13,6 +14,8 @@ from evalmill.store.folder import RunFolder
 from evalmill.store.keys import row_keys
 from evalmill.store.schemas import KEY_COLUMNS
 from evalmill_pipeline.columns import integers
+
+_SMALL_SET, _MOST_SLICES = 1 << 16, 8
 
 
 @dataclass(frozen=True)
@@ -48,19 +51,19 @@ def survey(
     """With `recheck`, every answer is judged again. Unless the agent `can_answer`, its errors stay as they are."""
     row, answer, result, variant, names = _columns(jobs)
     stored, passed, unsettled = _stored_rows(folder, timeout_s)
-    traced = pc.unique(_joined(row_keys(part) for part in folder.traces.scan(KEY_COLUMNS)))
+    traced = _joined(map(_traced_rows, folder.traces.scan([*KEY_COLUMNS, "step"])))
     ledger = {name: _column(folder.ledger.scan([name])) for name in folder.ledger.schema.names}
     remembered = _column(folder.memory.scan(["key"]))
 
-    has_row = pc.is_in(row, stored)
-    is_current = pc.and_(has_row, pc.is_in(result, ledger["result_key"]))
-    has_answer, same_input = pc.is_in(answer, remembered), pc.is_in(answer, ledger["answer_key"])
-    is_retried = pc.and_(same_input, pc.is_in(row, unsettled))
-    is_sound = pc.and_not(pc.and_(is_current, pc.is_in(row, traced)), is_retried)
+    has_row = _among(row, stored)
+    is_current = pc.and_(has_row, _among(result, ledger["result_key"]))
+    has_answer, same_input = _among(answer, remembered), _among(answer, ledger["answer_key"])
+    is_retried = pc.and_(same_input, _among(row, unsettled))
+    is_sound = pc.and_not(pc.and_(is_current, _among(row, traced)), is_retried)
     is_kept = pc.xor(is_sound, is_sound) if recheck else is_sound
     stays_error = pc.and_not(is_retried, is_retried if can_answer else has_answer)
     is_kept = pc.or_(is_kept, stays_error)
-    is_changed = pc.is_in(variant, integers(n for n, name in enumerate(names) if name in changed_variants))
+    is_changed = _among(variant, integers(n for n, name in enumerate(names) if name in changed_variants))
 
     # Each job counts under the first reason that fits it.
     rest, redone = pc.invert(is_kept), {}
@@ -69,7 +72,7 @@ def survey(
         "rejudged": pc.and_(has_row, pc.or_(has_answer, same_input)),
         "unjudged": has_answer,
         "agent_changed": is_changed,
-        "input_changed": pc.and_(has_row, pc.is_in(row, ledger["row_key"])),
+        "input_changed": pc.and_(has_row, _among(row, ledger["row_key"])),
         "new": rest,
     }.items():
         if number := pc.and_(rest, fits).true_count:
@@ -79,7 +82,7 @@ def survey(
     kept = is_kept.true_count
     return Survey(
         is_kept=_as_bytes(is_kept),
-        has_passed=_as_bytes(pc.and_(is_kept, pc.is_in(row, passed))),
+        has_passed=_as_bytes(pc.and_(is_kept, _among(row, passed))),
         kept_errors=stays_error.true_count,
         lost=pc.and_not(has_row, pc.or_(is_kept, has_answer)).true_count,
         kept_rows=row.filter(is_kept),
@@ -115,6 +118,17 @@ def _stored_rows(folder: RunFolder, timeout_s: float) -> tuple[pa.Array, pa.Arra
             elif status == "error" or deserves_more_time(kind, latency_s, timeout_s):
                 unsettled.append(key)
     return integers(stored), integers(passed), integers(unsettled)
+
+
+def _traced_rows(traces: pa.Table) -> pa.Array:
+    """A row's steps are always written together, so its first stands for them all."""
+    return row_keys(traces.filter(pc.is_in(traces["step"], integers([0]).cast(pa.int32()))))
+
+
+def _among(keys: pa.Array, known: pa.Array) -> pa.Array:
+    """A slice at a time, since a hash table takes many times the memory of its keys."""
+    step = max(_SMALL_SET, len(known) // _MOST_SLICES + 1)
+    return reduce(pc.or_, (pc.is_in(keys, known[at : at + step]) for at in range(0, len(known) or 1, step)))
 
 
 def _as_bytes(mask: pa.Array) -> bytes:

@@ -97,7 +97,9 @@ class Writer:
             _append_lines(folder.traces, traces)
             _append_lines(folder.results, results)
             write_manifest(folder.path, manifest)
-            pa.default_memory_pool().release_unused()
+            # Arrow's allocator and Python's would each hold on to a little more after every flush.
+            for pool in (pa.default_memory_pool(), pa.system_memory_pool()):
+                pool.release_unused()
 
         return save
 
