@@ -27,12 +27,13 @@ class Journal:
         self._room = 0
 
     def segments(self) -> list[Path]:
-        return sorted(self.folder.glob("journal-*.log"))
+        return sorted(self.folder.glob(f"journal-{'[0-9]' * 9}.log"))
 
     def append(self, owner: int, key: int, value: bytes) -> None:
         """Once this returns, the entry outlives the process, however that ends."""
         body = b"%x %x %b" % (owner, key, value)
-        line = b"\n%08x %b" % (crc32(body), body)
+        # With a break at both ends, one damaged byte costs one entry.
+        line = b"\n%08x %b\n" % (crc32(body), body)
         if self._segment is None or len(line) > self._room:
             self._segment = self._next_segment(max(len(line), _SEGMENT_BYTES))
         self._room -= self._segment.write(line)

@@ -33,7 +33,7 @@ class Memory:
 
     def recover(self) -> None:
         """Take in what the last process journalled and did not save. Changes nothing on disk."""
-        entries = list(self.journal.read())
+        entries = list(dict.fromkeys(self.journal.read()))  # A copied segment must not count twice.
         if entries:
             import pyarrow.compute as pc
 

@@ -60,11 +60,11 @@ def test_a_journal_cut_anywhere_gives_a_prefix(written, data):
         segment.write_bytes(whole[: data.draw(st.integers(0, len(whole)))])
         found = list(Journal(Path(folder)).read())
         assert found == written[: len(found)]
-        assert len(found) >= segment.read_bytes().count(b"\n") - 1
+        assert len(found) >= segment.read_bytes().count(b"\n") // 2
 
 
 @given(entries.filter(bool), st.data())
-def test_a_damaged_byte_costs_at_most_two_entries_and_invents_none(written, data):
+def test_a_damaged_byte_costs_at_most_one_entry_and_invents_none(written, data):
     with tempfile.TemporaryDirectory() as folder:
         [segment] = journal_of(folder, written)
         content = bytearray(segment.read_bytes())
@@ -72,7 +72,7 @@ def test_a_damaged_byte_costs_at_most_two_entries_and_invents_none(written, data
         segment.write_bytes(content)
         found = list(Journal(Path(folder)).read())
         assert set(found) <= set(written)
-        assert len(written) - 2 <= len(found) < len(written)
+        assert len(written) - 1 <= len(found) <= len(written)
 
 
 @settings(max_examples=40)
