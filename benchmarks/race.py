@@ -5,6 +5,8 @@ process's, start-up included, and calls are counted by the provider. It exits 1 
 """
 
 import argparse
+import heapq
+import random
 import statistics
 import sys
 from collections.abc import Iterator
@@ -48,6 +50,19 @@ def median_lap(entrant: Entrant, race: Race, concurrency: int, options: argparse
     return sorted(laps, key=lambda lap: lap.process.wall_s)[len(laps) // 2]
 
 
+def reply_time_alone(race: Race, tasks: int, seed: int) -> float:
+    """The seconds that the race takes a program with no cost at all, and the full concurrency for each model."""
+    chance, ready = random.Random(seed), [0.0] * tasks
+    for _ in ("agent", "judge"):
+        free, done = [0.0] * race.concurrency, []
+        for moment in ready:
+            reply_s = race.provider["latency"] * chance.lognormvariate(0, race.provider["spread"])
+            done.append(max(moment, free[0]) + reply_s)
+            heapq.heapreplace(free, done[-1])
+        ready = sorted(done)
+    return ready[-1]
+
+
 def row(label: str, lap: Lap, floor: Lap | None, peer: Lap | None) -> dict[str, object]:
     return {
         "Entrant": label if lap.finished else f"{label} (unfinished: {lap.judged:,} judged)",
@@ -74,6 +89,11 @@ def hold(race: Race, entrants: list[Entrant], options: argparse.Namespace) -> It
     print(f"## {race.title}: {options.tasks:,} tasks, concurrency {race.concurrency:,}\n")
     ranked = sorted(laps.items(), key=lambda item: -item[1].tasks_per_s)
     harness.print_table(row(label, lap, floor, peer) for label, lap in ranked)
+    if race.provider:
+        least, *_, most = ideal = sorted(reply_time_alone(race, options.tasks, seed) for seed in range(21))
+        print(
+            f"Reply time alone takes {statistics.median(ideal):.2f} s ({least:.2f} to {most:.2f} by seed).\n"
+        )
     if ours:
         yield from targets(race, ours, floor, peer)
 
