@@ -1,10 +1,14 @@
-"""One Benchmark subclass for both tools, which differ only in the import. It calls no model."""
+"""One Benchmark subclass for both tools, which differ only in the import.
+
+Its agent and its evaluator call models if the work is `judged`, and not if it is `plain`.
+With 0 workers its hooks run in a bare loop that only gathers the reports.
+"""
 
 import importlib
 import json
 import sys
 
-package, count = sys.argv[1], int(sys.argv[2])
+package, work, count, workers = sys.argv[1], sys.argv[2], int(sys.argv[3]), int(sys.argv[4])
 tool = importlib.import_module(package)
 
 
@@ -62,6 +66,55 @@ class Sums(tool.Benchmark):
         return [evaluator(evaluator.filter_traces(traces), final_answer) for evaluator in evaluators]
 
 
+class Asker(tool.AgentAdapter):
+    def _run_agent(self, query):
+        return self.agent.generate(f"What is {query.replace('+', ' + ')}?")
+
+
+class Judge(tool.Evaluator):
+    def __init__(self, task, model):
+        self.task, self.model = task, model
+
+    def filter_traces(self, traces):
+        return traces
+
+    def __call__(self, traces, final_answer=None):
+        prompt = f"Grade {final_answer} for {self.task.query}, given {self.task.evaluation_data}"
+        return {"answer": final_answer, **json.loads(self.model.generate(prompt))}
+
+
+class JudgedSums(Sums):
+    def __init__(self, **options):
+        from openai import OpenAI
+
+        super().__init__(**options)
+        self.client = OpenAI()
+        self.adapter = importlib.import_module(f"{package}.interface.inference.openai").OpenAIModelAdapter
+
+    def get_model_adapter(self, model_id, **kwargs):
+        return self.register("models", model_id, self.adapter(self.client, model_id))
+
+    def setup_agents(self, agent_data, environment, task, user, seed_generator):
+        asker = Asker(self.get_model_adapter("agent"), "asker")
+        return [asker], {"asker": asker}
+
+    def setup_evaluators(self, environment, task, agents, user, seed_generator):
+        return [Judge(task, self.get_model_adapter("judge"))]
+
+
+def bare_report(benchmark, task):
+    environment = benchmark.setup_environment({}, task, None)
+    agents, named = benchmark.setup_agents({}, environment, task, None, None)
+    evaluators = benchmark.setup_evaluators(environment, task, agents, None, None)
+    answer = benchmark.run_agents(agents, task, environment, task.query)
+    report = {"task_id": task.id, "task": {"query": task.query, "protocol": task.protocol.to_dict()}}
+    for part in ("traces", "config", "usage"):
+        gathered = {name: getattr(agent, f"gather_{part}")() for name, agent in named.items()}
+        report[part] = {"agents": gathered, "environment": getattr(environment, f"gather_{part}", dict)()}
+    return report | {"eval": benchmark.evaluate(evaluators, named, answer, report["traces"])}
+
+
 tasks = [tool.Task(f"{a}+7", id=f"sum-{a}", evaluation_data={"sum": str(a + 7)}) for a in range(count)]
-reports = Sums(num_workers=int(sys.argv[3]), progress_bar=False).run(tasks, agent_data={})
+sums = {"plain": Sums, "judged": JudgedSums}[work](num_workers=workers or 1, progress_bar=False)
+reports = sums.run(tasks, agent_data={}) if workers else [bare_report(sums, task) for task in tasks]
 print(json.dumps({report["task_id"]: report["eval"] for report in reports}))

@@ -115,32 +115,40 @@ class Tools(Mapping[str, Tool]):
 
     async def call_all(self, asked: list[ToolCall]) -> list[ToolCall]:
         """In parallel, except that stateful tools keep their order, so that a resume rebuilds the same state."""
-        calls = {place: self._parsed(call) for place, call in enumerate(asked)}
-        in_order = [place for place, call in calls.items() if self._is_stateful(self._tools.get(call.name))]
-        lanes = [[place] for place in sorted(calls.keys() - in_order)] + [in_order] * bool(in_order)
-        troubles: list[Trouble] = []
-        traced: dict[int, ToolCall] = {}
+        calls = list(map(self._parsed, asked))
+        traced: list[ToolCall | None] = [None] * len(calls)
+        try:
+            if len(calls) == 1:
+                await self._in_turn([0], calls, traced)
+            else:
+                await self._in_lanes(calls, traced)
+        finally:
+            self._ctx.activity.tool_calls += (done := list(filter(None, traced)))
+        return done
 
-        async def take(lanes: list[list[int]]) -> None:
+    async def _in_lanes(self, calls: list[ToolCall], traced: list[ToolCall | None]) -> None:
+        in_order = [
+            place for place, call in enumerate(calls) if self._is_stateful(self._tools.get(call.name))
+        ]
+        free = sorted(set(range(len(calls))).difference(in_order))
+        troubles: list[Trouble] = []
+
+        async def take(places: list[int]) -> None:
             try:
-                for place in (place for lane in lanes for place in lane):
-                    traced[place] = replace(calls[place], error="It did not finish.")
-                    traced[place] = await self._carry_out(calls[place])
+                await self._in_turn(places, calls, traced)
             except Trouble as trouble:  # The other calls are left to land.
                 troubles.append(trouble)
 
-        try:
-            if len(lanes) == 1:
-                await take(lanes)
-            else:
-                async with anyio.create_task_group() as group:
-                    for first in range(min(len(lanes), _MOST_AT_ONCE)):
-                        group.start_soon(take, lanes[first::_MOST_AT_ONCE])
-        finally:
-            self._ctx.activity.tool_calls += [traced[place] for place in sorted(traced)]
+        async with anyio.create_task_group() as group:
+            for places in filter(None, [*(free[n::_MOST_AT_ONCE] for n in range(_MOST_AT_ONCE)), in_order]):
+                group.start_soon(take, places)
         if troubles:
             raise troubles[0]
-        return [traced[place] for place in calls]
+
+    async def _in_turn(self, places: list[int], calls: list[ToolCall], traced: list[ToolCall | None]) -> None:
+        for place in places:
+            traced[place] = replace(calls[place], error="It did not finish.")
+            traced[place] = await self._carry_out(calls[place])
 
     def _parsed(self, call: ToolCall) -> ToolCall:
         arguments, error = call.arguments or {}, None
@@ -195,7 +203,7 @@ class Tools(Mapping[str, Tool]):
         # One that takes `ctx` may wait for quota, so it is the task's clock that limits it.
         started, limit_s = monotonic(), None if "ctx" in tool.injected else self._limit_s
         try:
-            await tool.get_ready()
+            await tool.get_ready(self._ctx)
             started = monotonic()
             with anyio.move_on_after(limit_s):
                 return _Outcome(plain(await tool.run(arguments, self._ctx)), None, monotonic() - started)

@@ -5,12 +5,13 @@ import functools
 import inspect
 import re
 from collections.abc import Callable, Collection, Iterable, Mapping
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
+from weakref import WeakKeyDictionary
 
 from evalmill.errors import UsageError
 from evalmill.hooks import definition_of, is_async
-from evalmill.jsonio import fingerprint
-from evalmill.signatures import described, schema_checker
+from evalmill.jsonio import fingerprint, plain
+from evalmill.signatures import Checker, Described, described, schema_checker
 from evalmill.threads import OwnThread, in_thread
 
 if TYPE_CHECKING:
@@ -55,18 +56,9 @@ class Tool:
                 f"A tool cannot be called {self.name!r}: a name is 1 to 64 letters, digits, _ and -. "
                 "Use Tool(function, name=...)."
             )
-        every = inspect.signature(function).parameters
-        bound = function.keywords if isinstance(function, functools.partial) else {}
-        declared = (parameters or {}).get("properties", {})
-        self.injected = [name for name, each in every.items() if _is_supplied(each, declared)]
-        self._by_place = [name for name, each in every.items() if each.kind is each.POSITIONAL_ONLY]
-        if parameters is None:
-            shown = [each for name, each in every.items() if name not in self.injected and name not in bound]
-            summary, self.parameters, self._check = described(function, shown)
-        else:
-            summary, self.parameters = inspect.getdoc(definition_of(function)) or "", parameters
-            self._check = schema_checker(parameters, self.name)
-        self.description = summary if description is None else description
+        self._shape = shape = _shape_of(function, parameters, self.name)
+        self.injected, self.parameters = shape.injected, shape.parameters
+        self.description = shape.description if description is None else description
 
     @property
     def schema(self) -> dict[str, Any]:
@@ -80,21 +72,55 @@ class Tool:
 
         return source_fingerprint(self.function)
 
-    async def get_ready(self) -> None:
+    async def get_ready(self, ctx: "Context") -> None:
         """What a call needs first, and is not timed for."""
 
     async def run(self, arguments: dict[str, Any], ctx: "Context") -> Any:
+        shape = self._shape
         try:
-            named = self._check(copy.deepcopy(arguments))
+            named = shape.check(plain(arguments))  # A copy, so that the trace keeps what the model gave.
         except ValueError as error:
             raise ToolError(f"Invalid arguments. {error}") from None
-        supplied = {"ctx": ctx, "environment": ctx.environment}
-        named |= {name: supplied[name] for name in self.injected}
-        call = functools.partial(self.function, *[named.pop(name) for name in self._by_place], **named)
-        if is_async(self.function):
+        for name in self.injected:
+            named[name] = ctx if name == "ctx" else ctx.environment
+        placed = [named.pop(name) for name in shape.by_place]
+        call = functools.partial(self.function, *placed, **named)
+        if shape.is_async:
             return await call()
         # One that takes `ctx` may call other tools, and would wait for ever on its own thread.
         return await in_thread(call, None if "ctx" in self.injected else self.thread)
+
+
+class _Shape(NamedTuple):
+    description: str
+    parameters: dict[str, Any]
+    check: Checker
+    injected: Collection[str]
+    by_place: list[str]
+    is_async: bool
+
+
+_of_methods: WeakKeyDictionary[Any, _Shape] = WeakKeyDictionary()
+"""An environment binds its tools anew for each task."""
+
+
+def _shape_of(function: Callable[..., Any], schema: dict[str, Any] | None, name: str) -> _Shape:
+    is_method = schema is None and inspect.ismethod(function) and inspect.isfunction(function.__func__)
+    method = getattr(function, "__func__", None)
+    if is_method and method in _of_methods:
+        return _of_methods[method]
+    every = inspect.signature(function).parameters.values()
+    injected = [each.name for each in every if _is_supplied(each, (schema or {}).get("properties", {}))]
+    if schema is None:
+        hidden = {*injected, *(function.keywords if isinstance(function, functools.partial) else ())}
+        told = described(function, [each for each in every if each.name not in hidden])
+    else:
+        told = Described(inspect.getdoc(definition_of(function)) or "", schema, schema_checker(schema, name))
+    by_place = [each.name for each in every if each.kind is each.POSITIONAL_ONLY]
+    shape = _Shape(*told, injected, by_place, is_async(function))
+    if is_method:
+        _of_methods[method] = shape
+    return shape
 
 
 def _is_supplied(parameter: inspect.Parameter, declared: Collection[str]) -> bool:

@@ -129,6 +129,21 @@ def test_a_bystander_of_a_servers_death_gets_its_verdict_on_a_resume():
 
 
 @pytest.mark.heavy
+@pytest.mark.parametrize("per_task", [False, True])
+def test_a_servers_start_is_no_part_of_the_tool_timeout(per_task):
+    async def agent(ctx):
+        if not Path("slow").exists():
+            await ctx.tools.call("die")
+        return (await ctx.tools.call("add", {"a": 1, "b": 2})).text
+
+    configure(test=local(per_task=per_task))
+    slow = evaluation([{"input": "Go"}], agent=agent, tool_timeout=3)
+    assert results(slow.run("run"))[0]["error_kind"] == "mcp_server"
+    Path("slow").touch()
+    assert results(slow.run("run"))[0]["output"] == "3"
+
+
+@pytest.mark.heavy
 def test_a_server_that_hangs_is_replaced_before_it_fails_other_tasks():
     async def agent(task, ctx):
         return (await ctx.tools.call(task.input)).text

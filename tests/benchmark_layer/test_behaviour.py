@@ -2,10 +2,15 @@
 
 import json
 import math
+import subprocess
+import sys
 import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from types import SimpleNamespace
 
+import anyio
 import pytest
 
 from evalmill import UsageError
@@ -376,3 +381,110 @@ def test_an_evaluation_that_cannot_be_stored_is_an_error():
     endless["itself"] = endless
     [report] = (benchmark := bench(judge=lambda _: endless)).run(tasks(1))
     assert (report["status"], rows(benchmark)[0]["status"]) == ("evaluation_failed", "error")
+
+
+def after_quick_tasks(agent):
+    """Enough of them that more are queued for the worker."""
+    return lambda query: agent(query) if query == "What is 1000 + 7?" else query
+
+
+def test_one_worker_keeps_the_order_and_a_queued_task_has_its_own_start():
+    heard = []
+
+    def agent(query):
+        heard.append(query)
+        time.sleep(0.5 if len(heard) == 1000 else 0)
+        return query
+
+    (benchmark := bench(agent)).run(many := tasks(1100), out="run")
+    assert heard == [task.query for task in many]
+    found = {row["task_id"]: row for row in rows(benchmark)}
+    assert (found["sum-1001"]["started_at"] - found["sum-1000"]["started_at"]).total_seconds() >= 0.5
+
+
+DIES_AFTER_A_SLOW_TASK = """
+import os, sys, time
+from evalmill.benchmark import Benchmark, Task
+
+class Dying(Benchmark):
+    def evaluate(self):
+        return True
+
+    def setup_agents(self):
+        return [], {}
+
+    def run_agents(self, query):
+        if query == "1000":
+            print("paid", flush=True)
+            time.sleep(0.05)
+        if query == "1001" and "die" in sys.argv:
+            os._exit(9)
+
+Dying().run([Task(str(number)) for number in range(1100)], out="run")
+"""
+
+
+def test_a_slow_task_is_stored_before_a_queued_one_starts():
+    Path("dying.py").write_text(DIES_AFTER_A_SLOW_TASK)
+    for mode, outcome in [("die", (9, b"paid\n")), ("live", (0, b""))]:
+        done = subprocess.run([sys.executable, "dying.py", mode], capture_output=True, check=False)
+        assert (done.returncode, done.stdout) == outcome
+
+
+def test_tasks_that_are_queued_behind_a_hung_one_do_not_time_out(never):
+    reports = bench(after_quick_tasks(lambda _: never.wait())).run(tasks(1100), timeout=2)
+    assert {it["task_id"]: it["status"] for it in reports if it["error"]} == {"sum-1000": "task_timeout"}
+
+
+def test_no_queued_task_starts_after_a_fatal_error():
+    benchmark = bench(after_quick_tasks(lambda _: 1 / 0), fail_on_task_error=True)
+    with pytest.raises(ZeroDivisionError):
+        benchmark.run(tasks(1100))
+    assert len(benchmark.reports) == 1000
+
+
+def test_a_hung_async_agent_is_cancelled():
+    ended = threading.Event()
+
+    async def agent(query):
+        try:
+            await anyio.sleep_forever()
+        finally:
+            ended.set()
+
+    def judge(answer):
+        return ended.wait(30)
+
+    hung = b.Task("q", protocol=b.TaskProtocol(timeout_seconds=0.2))
+    reports = bench(lambda query: agent(query) if query == "q" else query, judge).run([hung, b.Task("r")])
+    assert [(it["status"], it["eval"]) for it in reports] == [("task_timeout", None), ("success", [True])]
+
+
+@pytest.mark.parametrize(("workers", "is_shared", "tokens"), [(1, True, 20), (4, False, 20), (4, True, None)])
+def test_a_call_from_a_hooks_own_thread_is_counted_or_makes_the_count_unknown(workers, is_shared, tokens):
+    shared, everyone = Canned("ok"), threading.Barrier(workers, timeout=60)
+
+    def agent(query):
+        model = shared if is_shared else Canned("ok")
+        everyone.wait()
+        with ThreadPoolExecutor(1) as pool:
+            pool.submit(model.generate, query).result()
+        everyone.wait()
+        return model.generate(query)
+
+    (benchmark := bench(agent, num_workers=workers)).run(tasks(4))
+    assert [row["input_tokens"] for row in rows(benchmark)] == [tokens] * 4
+
+
+def test_usage_and_failures_are_known_without_the_reports_in_memory():
+    benchmark = bench(Canned("ok", ValueError("bad")).generate)
+    benchmark.run(tasks(2), reports=False)
+    assert (benchmark.usage.input_tokens, [task.id for task in benchmark.get_failed_tasks()]) == (
+        10,
+        ["sum-2"],
+    )
+
+
+def test_a_report_survives_text_that_is_not_unicode():
+    [report] = bench(lambda query: Canned("ok").generate("\ud800")).run(tasks(1))
+    assert report["traces"]["agents"]["agent"]["name"] == "agent"

@@ -44,11 +44,13 @@ def test_the_manuals_example_runs(provider, sums):
         "run",
         sums(5),
         "--agent",
-        "agent:helper",
+        "agent:assistant",
         "--check",
         "number",
         "--json",
     ]
     done = subprocess.run(command, env=os.environ | envs.NO_TELEMETRY, capture_output=True, check=False)
     [variant] = json.loads(done.stdout)["variants"]
-    assert (variant["variant"], variant["passed"], variant["failed"]) == ("agent:helper", 4, 1), done.stderr
+    assert (variant["variant"], variant["passed"], variant["failed"]) == ("agent:assistant", 4, 1), (
+        done.stderr
+    )

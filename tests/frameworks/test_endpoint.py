@@ -1,6 +1,8 @@
 """The endpoint and the decorator, with OpenAI's own client in a framework's place."""
 
 import functools
+import os
+import sys
 from contextlib import suppress
 
 import pytest
@@ -138,3 +140,11 @@ def test_only_calls_that_evalmill_has_not_seen_are_added():
     assert unseen(calls((), (), ()), seen, are_totals=False) == calls(())
     assert unseen(calls((35, 8)), seen, are_totals=True) == calls((5, 5))
     assert unseen(calls((30, 3)), seen, are_totals=True) == []
+
+
+def test_crewais_telemetry_is_off_unless_asked_for(monkeypatch):
+    monkeypatch.setattr(os, "environ", {"CREWAI_TRACING_ENABLED": "true"})
+    monkeypatch.setitem(sys.modules, "crewai", None)
+    with pytest.raises(UsageError, match=r"evalmill\[crewai]"):
+        frameworks.crewai(lambda: None)
+    assert (os.environ["CREWAI_DISABLE_TELEMETRY"], os.environ["CREWAI_TRACING_ENABLED"]) == ("true", "true")

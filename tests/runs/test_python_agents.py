@@ -9,9 +9,10 @@ import threading
 import time
 from pathlib import Path
 
+import anyio
 import pytest
 
-from evalmill import Eval, Task, UsageError
+from evalmill import Eval, Task, Usage, UsageError
 from evalmill.hooks import resolve
 from evalmill.source import source_fingerprint
 from evalmill.standin import Response
@@ -177,6 +178,31 @@ def test_a_reply_object_is_graded_by_its_text_and_other_data_as_json(reply, outp
 
 def test_a_sync_agent_that_forgets_to_wait_is_told_how():
     assert "ctx.chat_sync" in only_row(lambda input, ctx: ctx.chat("openai/a", input).text)["error_message"]
+
+
+@pytest.mark.parametrize("also_chats", [False, True])
+def test_what_an_agent_says_it_spent_is_held_to_the_budget(provider, also_chats):
+    provider()
+
+    async def agent(task, ctx):
+        await (ctx.chat("openai/agent", task.input) if also_chats else asyncio.sleep(0.01))
+        ctx.record(Usage(1, 1, cost_usd=1.0), model="own")
+        return task.expected
+
+    evaluation = Eval(sum_cases(20), agent=agent, check="exact", prices={"openai/agent": "1,1"})
+    for cap, done, exit_code in [(3.5, 3, 3), (10.5, 10, 3), (21, 20, 0)]:
+        run = evaluation.run("run", max_cost=cap)
+        assert (len(rows(run.path)), run.exit_code) == (done, exit_code)
+
+
+def test_a_sync_agent_may_run_an_event_loop_of_its_own():
+    async def echo(text):
+        return text
+
+    async def main():
+        return await Eval(ECHO, agent=lambda input: anyio.run(echo, input), check="exact").arun()
+
+    assert anyio.run(main).exit_code == 0
 
 
 STUCK = """

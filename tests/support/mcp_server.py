@@ -98,6 +98,7 @@ def serve_http(port):
 
 if __name__ == "__main__":
     note(os.getpid())
+    time.sleep(3.5 if Path("slow").exists() else 0)
     if "--port" in sys.argv:
         serve_http(int(sys.argv[-1]))
     elif "--stubborn" in sys.argv:

@@ -10,6 +10,7 @@ import msgspec
 from evalmill.context import Context
 from evalmill.errors import AgentFault, Fault, Trouble, UsageError
 from evalmill.execute.agent import Agent
+from evalmill.execute.reported import ReportedCosts
 from evalmill.hooks import Hook, definition_of, describe, module_name_of, resolve, trouble_behind
 from evalmill.jsonio import encode, well_formed
 from evalmill.models import Models
@@ -52,6 +53,7 @@ class PythonAgent(Agent):
                 "Add one, or name the judge with --judge-model."
             )
         self._model = model
+        self._costs: ReportedCosts | None = None
         self.models = (model,) if model else ()
         self.name = _short_name(function) + (f"@{model}" if model else "")
         shaping = {
@@ -72,6 +74,16 @@ class PythonAgent(Agent):
             models.get(name).verify({})
 
     async def answer(self, task: Task, ctx: Context) -> str | Trace:
+        budget = ctx.session.models.budget
+        if not budget or ctx.session.batches:  # There, a turn that went alone would have a batch to itself.
+            return await self._answer(task, ctx)
+        self._costs = self._costs or ReportedCosts(budget)
+        async with self._costs.turn(ctx) as returned:
+            answer = await self._answer(task, ctx)
+            returned += answer.calls if isinstance(answer, Trace) else ()
+        return answer
+
+    async def _answer(self, task: Task, ctx: Context) -> str | Trace:
         try:
             value = await self._hook(
                 task=task,

@@ -3,6 +3,7 @@
 import asyncio
 import inspect
 import math
+import os
 import sys
 import weakref
 from collections.abc import Awaitable, Callable
@@ -29,6 +30,14 @@ if TYPE_CHECKING:
 
 OFFERED = ("task", "ctx", "endpoint", "environment", "tools", "model")
 
+_NO_TELEMETRY = {
+    "crewai": {
+        "CREWAI_DISABLE_TELEMETRY": "true",
+        "CREWAI_DISABLE_VERSION_CHECK": "true",
+        "CREWAI_TRACING_ENABLED": "false",
+    }
+}
+
 _widened_loops: weakref.WeakSet[asyncio.AbstractEventLoop] = weakref.WeakSet()
 
 
@@ -52,6 +61,8 @@ class Adapter:
         self._framework, self._runner = framework, runner
 
     def runner(self) -> type[Runner]:
+        for name, value in _NO_TELEMETRY.get(self._framework, {}).items():
+            os.environ.setdefault(name, value)
         try:
             module = import_module(f"evalmill.frameworks.runners.{self._framework}")
         except ModuleNotFoundError as error:

@@ -1,5 +1,6 @@
 """Each task's own environment. One task of the event loop owns it from open to close, as an MCP client needs."""
 
+import asyncio
 import functools
 import inspect
 from collections.abc import AsyncIterator, Callable, Sequence
@@ -57,16 +58,23 @@ class Factory:
 
         def make_and_enter() -> tuple[Any, bool]:
             made = make()
-            is_sync = not (inspect.isawaitable(made) or _closes_async(made))
-            return (_enter(made, entered) if is_sync else made), is_sync
+            is_entered = _closes_sync(made)
+            return (_enter(made, entered) if is_entered else made), is_entered
 
         made, is_entered = await thread.run(make_and_enter, if_abandoned=entered.close)
+        if not is_entered:
+            return await _enter_async(made, stack)
         stack.push_async_callback(thread.run, entered.close, if_abandoned=entered.close)
-        return made if is_entered else await _enter_async(made, stack)
+        return made
+
+
+def _closes_sync(made: Any) -> bool:
+    has_end = isinstance(made, AbstractContextManager) or hasattr(made, "close")
+    return has_end and not (inspect.isawaitable(made) or _closes_async(made))
 
 
 def _closes_async(made: Any) -> bool:
-    closers = (getattr(made, name, None) for name in ("aclose", "close"))
+    closers = filter(callable, (getattr(made, "aclose", None), getattr(made, "close", None)))
     return isinstance(made, AbstractAsyncContextManager) or any(map(inspect.iscoroutinefunction, closers))
 
 
@@ -99,37 +107,36 @@ class Lease:
         self.fault: Trouble | None = None
         """Why it could not be opened."""
         self.thread = OwnThread()
-        self.ready = anyio.Event()
-        self.released = anyio.Event()
+        self.ready = asyncio.Event()
+        self.released = asyncio.Event()
+        self.closed = asyncio.Event()
         # Shielded, or else a cancelled run would also cancel the code that closes the environment.
         self.scope = anyio.CancelScope(shield=True)
 
     async def read_state(self) -> Any:
         environment, timeout_s = self.ctx.environment, self.ctx.session.settings.timeout
         try:
-            with anyio.fail_after(timeout_s):
-                return plain(
-                    environment if isinstance(environment, dict | list) else await self.member("state")
-                )
+            is_own_state = isinstance(environment, dict | list)
+            return plain(environment if is_own_state else await self.member("state", timeout_s))
         except (Exception, SystemExit) as error:
             raise Fault("environment", f"Reading the environment's state raised {describe(error)}") from error
 
-    async def member(self, name: str) -> Any:
+    async def member(self, name: str, timeout_s: float | None = None) -> Any:
         """An attribute of the environment, or what its method of that name returns."""
         environment = self.ctx.environment
-        declared = inspect.getattr_static(environment, name, None)
-        if not (callable(declared) or isinstance(declared, property)):
-            value = getattr(environment, name, None)
-            if not callable(value):
-                return value
-        elif callable(declared) and is_async(declared):
-            return await getattr(environment, name)()
+        declared = getattr(type(environment), name, None)
+        is_computed = callable(declared) or isinstance(declared, property | functools.cached_property)
+        if not (is_computed or callable(value := getattr(environment, name, None))):
+            return value
 
         def read() -> Any:
             value = getattr(environment, name)
             return value() if callable(value) else value
 
-        return await in_thread(read, self.thread)
+        with anyio.fail_after(timeout_s):
+            return await (
+                read() if callable(declared) and is_async(declared) else in_thread(read, self.thread)
+            )
 
 
 class Environments:
@@ -186,6 +193,7 @@ class Environments:
             self._leases.discard(lease)
             self._room.release()
             lease.ready.set()
+            lease.closed.set()
 
     async def _hold(self, lease: Lease) -> None:
         session, stack = lease.ctx.session, AsyncExitStack()

@@ -44,13 +44,13 @@ class McpTool(Tool):
     def identity(self) -> Any:
         return self._server.settings
 
-    async def get_ready(self) -> None:
+    async def get_ready(self, ctx: Context) -> None:
         if not self._own:
-            await self._connection().close_if_hung()
-        await self._connection().ready()
+            await self._connection(ctx).close_if_hung()
+        await self._connection(ctx).ready()
 
     async def run(self, arguments: dict[str, Any], ctx: Context) -> Any:
-        connection = self._own or await self._servers.serving(self._server, ctx)
+        connection = self._connection(ctx)
         try:
             return await connection.call(self._listed.name, arguments)
         except Fault as fault:
@@ -61,9 +61,9 @@ class McpTool(Tool):
                 )
             raise
 
-    def _connection(self) -> "Connection":
+    def _connection(self, ctx: Context) -> "Connection":
         """A task's own server is not restarted, since its state would be gone."""
-        return self._own or self._servers.shared(self._server)
+        return self._own or self._servers.serving(self._server, ctx)
 
 
 class Servers:
@@ -114,28 +114,17 @@ class Servers:
             self._tools.setdefault(server.name, []).append(McpTool(self, server, name, tool))
         return [tool for tools in self._tools.values() for tool in tools]
 
-    def shared(self, server: Server) -> "Connection":
-        if server.name not in self._shared or self._shared[server.name].is_down:
-            self._shared[server.name] = self._connect(server)
-        return self._shared[server.name]
-
-    async def serving(self, server: Server, ctx: Context) -> "Connection":
+    def serving(self, server: Server, ctx: Context) -> "Connection":
         """Of the tasks that saw a shared server die, any may be the cause, so on a resume each has its own."""
         if not ctx.session.checkpoint.step(ctx.job, _witness_key(server, ctx)):
-            return self.shared(server)
+            if server.name not in self._shared or self._shared[server.name].is_down:
+                self._shared[server.name] = self._connect(server)
+            return self._shared[server.name]
         key = server.name, ctx.activity
         if key not in self._apart or self._apart[key].is_down:
             self._apart[key] = self._connect(server)
             self._owners.start_soon(self._close_after_task, key, self._apart[key])
-        connection = self._apart[key]
-        try:
-            await connection.ready()
-        except anyio.get_cancelled_exc_class():  # The model must not be told that the tool timed out.
-            raise Fault(
-                "mcp_server",
-                f"The MCP server {server.name!r} had not started within --tool-timeout. Raise it.",
-            ) from None
-        return connection
+        return self._apart[key]
 
     async def _close_after_task(self, key: tuple[str, Activity], connection: "Connection") -> None:
         while not (key[1].is_over or connection.is_down):
