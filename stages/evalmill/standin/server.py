@@ -1,6 +1,7 @@
 """Serving the stand-in from a thread."""
 
 import socket
+import sys
 import threading
 from typing import TYPE_CHECKING, Any, Self
 
@@ -26,11 +27,14 @@ class StandIn:
         self._provider = Provider(self._options, script)
 
     def __enter__(self) -> Self:
-        import asyncio
+        if sys.platform == "win32":
+            from asyncio import new_event_loop
+        else:
+            from uvloop import new_event_loop
 
         listener = socket.create_server(("127.0.0.1", self._options.port), backlog=8192)
         self.url = f"http://127.0.0.1:{listener.getsockname()[1]}"
-        self._loop = asyncio.new_event_loop()
+        self._loop = new_event_loop()
         self._stop = self._loop.create_future()
         self._thread = threading.Thread(target=self._run, args=(listener,), name="stand-in", daemon=True)
         self._thread.start()
