@@ -139,7 +139,7 @@ def test_the_budget_counts_what_an_earlier_invocation_submitted(provider):
     intercept(server, lambda request: polls(request) or (release(server) if len(polls.seen) > 4 else None))
     options = {"prices": {"mine": "0,1000"}, "max_tokens": 10, "max_cost": 0.125, "batch": True}
     summary = again("openai/mine", sum_cases(40)[::-1], **options)
-    assert (sizes(server), summary["spend"]["cost_usd"]) == ([20, 5], pytest.approx(0.125))
+    assert (sizes(server), summary["spend"]["known_cost_usd"]) == ([20, 5], pytest.approx(0.125))
 
 
 def test_ctrl_c_leaves_the_batch_running_and_resume_goes_on_in_batches(provider, evalmill):

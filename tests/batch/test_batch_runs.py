@@ -12,6 +12,7 @@ from evalmill import Eval, SimulatedTool, SimulatedUser, UsageError
 from evalmill.models.batch import finding, gate, lane, office
 from evalmill.models.batch.anthropic import Anthropic
 from evalmill.models.batch.openai import OpenAI
+from evalmill.models.http import MAX_REPLY_BYTES
 from evalmill.standin import Response
 from evalmill.standin.server import KEY
 from evalmill.store.manifest import read_manifest
@@ -161,7 +162,7 @@ def test_a_request_that_spoils_its_batch_is_left_out_of_the_next(provider):
     assert [row["task_id"] for row in rows("run") if row["error_kind"] == "bad_request"] == ["sum-2"]
 
 
-def test_thousands_of_tasks_make_office_for_each_stage(provider):
+def test_thousands_of_tasks_make_one_batch_for_each_stage(provider):
     server = provider()
     assert run(3000, model=GPT, checks=["judge"]).summary["complete"]
     assert sizes(server) == [3000, 3000]
@@ -181,7 +182,7 @@ def add_up(a: int, b: int) -> int:
 
 
 @both
-def test_each_round_of_a_tool_loop_is_office(provider, model):
+def test_each_round_of_a_tool_loop_is_one_batch(provider, model):
     def script(request):
         if len(request.body["messages"]) == 1:
             arguments = {"a": int(request.prompt.split()[2]), "b": 7}
@@ -400,3 +401,37 @@ def test_a_model_that_an_agent_names_later_halts_the_run(provider):
     stopped = json.loads(Path("run/manifest.json").read_text())["invocations"][-1]["stopped"]
     assert (variant["pending"], server.stats()["requests"]) == (20, 0)
     assert "has no batch API" in stopped["message"]
+
+
+def spoil_results(server, change):
+    """The first file of results that is downloaded goes through `change`, as a list of lines."""
+    files, seen = server._provider.batches._files, []
+
+    def spoilt(request):
+        if is_download(request) and not seen:
+            seen.append(request)
+            return {"body": b"".join(change(files[request.path.split("/")[-2]].splitlines(keepends=True)))}
+        return None
+
+    intercept(server, spoilt)
+
+
+def test_results_that_stop_within_a_line_are_downloaded_again_and_not_paid_for_again(provider):
+    server = provider()
+    spoil_results(server, lambda lines: [lines[0], lines[1][:9]])
+
+    assert (run(5, model=GPT).summary["complete"], sizes(server)) == (True, [5])
+
+
+@pytest.mark.parametrize(("over", "kinds"), [(0, []), (1, ["reply_too_large"])])
+def test_a_result_over_the_size_limit_costs_only_its_own_task(provider, evalmill, sums, over, kinds):
+    server = provider()
+    spoil_results(server, lambda lines: [lines[0].strip().ljust(MAX_REPLY_BYTES + over), b"\n", *lines[1:]])
+
+    evalmill("run", sums(5), "--model", GPT, "--check", "number", "--batch", "--out", "run")
+
+    assert ([row["error_kind"] for row in rows("run") if row["status"] == "error"], sizes(server)) == (
+        kinds,
+        [5],
+    )
+    assert len(rows("run")) == 5

@@ -105,12 +105,14 @@ class Anthropic(Api):
 
     def read_status(self, data: Any) -> Status:
         counts = data["request_counts"]
-        total = sum(counts[name] for name in ("processing", "succeeded", "errored", "canceled", "expired"))
+        total = sum(
+            int(counts[name]) for name in ("processing", "succeeded", "errored", "canceled", "expired")
+        )
         return Status(
-            data["id"],
+            str(data["id"]),
             datetime.fromisoformat(data["created_at"]).timestamp(),
             total,
-            total - counts["processing"],
+            total - int(counts["processing"]),
             data["processing_status"] == "ended",
             (f"{self.path}/{data['id']}/results",),
         )

@@ -1,12 +1,12 @@
 """What the two batch APIs have in common."""
 
 from abc import ABC, abstractmethod
-from collections.abc import AsyncGenerator, Awaitable, Callable
-from contextlib import AsyncExitStack
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import aclosing, asynccontextmanager
 from datetime import timedelta
 from time import monotonic
 from typing import Any, NamedTuple, TypeVar
-from urllib.parse import urlencode, urlsplit
+from urllib.parse import quote, urlencode, urlsplit
 
 from pyreqwest.exceptions import PyreqwestError
 from pyreqwest.request import RequestBuilder
@@ -15,9 +15,10 @@ from pyreqwest.response import Response
 from evalmill.errors import Trouble
 from evalmill.jsonio import encode
 from evalmill.models.batch.ledger import Submission
+from evalmill.models.batch.results import Result, read_results
 from evalmill.models.channel import FIRST_CONTACT_SECONDS
 from evalmill.models.faults import Passing, excerpt, sort_status
-from evalmill.models.http import MAX_REPLY_BYTES, Http, check_status, oversized
+from evalmill.models.http import MAX_REPLY_BYTES, Http, check_status
 from evalmill.models.replies import decode
 from evalmill.models.transport import Transport
 from evalmill_pipeline.retry import Alarm, retry
@@ -136,7 +137,7 @@ class Api(ABC):
 
     async def status(self, batch_id: str) -> Status:
         return await self.patiently(
-            lambda: self.ask(self.request("GET", f"{self.path}/{batch_id}"), self.read_status)
+            lambda: self.ask(self.request("GET", f"{self.path}/{quote(batch_id, safe='')}"), self.read_status)
         )
 
     async def page(self, **query: object) -> tuple[list[Status], bool]:
@@ -164,25 +165,17 @@ class Api(ABC):
             if not (page and has_more):
                 return found
 
-    async def results(self, path: str) -> AsyncGenerator[Any]:
-        """Each line's data, as it arrives. A line that is not a JSON object is left out."""
-        request, rest = self.request("GET", path, is_large=True), b""
-        try:
-            async with AsyncExitStack() as stack:
-                response = await stack.enter_async_context(request.build_streamed())
-                if response.status != 200:
-                    await self._content(response)
-                while True:
-                    chunk = await response.body_reader.read(1 << 18)
-                    *lines, rest = (rest + (chunk.to_bytes() if chunk else b"\n")).split(b"\n")
-                    for line in filter(None, map(_object, lines)):
-                        yield line
-                    if not chunk:
-                        return
-                    if len(rest) > MAX_REPLY_BYTES:
-                        raise oversized()
-        except PyreqwestError as error:
-            raise self._trouble(error) from None
+    @asynccontextmanager
+    async def results(self, path: str) -> AsyncIterator[AsyncIterator[Result]]:
+        async def chunks(response: Response) -> AsyncIterator[bytes]:
+            while chunk := await response.body_reader.read(1 << 18):
+                yield chunk.to_bytes()
+
+        async with (
+            self._reply_to(self.request("GET", path, is_large=True)) as response,
+            aclosing(read_results(chunks(response), self.transport.secrets)) as results,
+        ):
+            yield results
 
     def request(self, method: str, path: str, *, is_large: bool = False, query: str = "") -> RequestBuilder:
         """Only ever to the configured address, whatever URL a reply names."""
@@ -196,14 +189,11 @@ class Api(ABC):
         return request.header("content-type", "application/json").body_bytes(body)
 
     async def ask(self, request: RequestBuilder, read: Callable[[Any], T]) -> T:
-        try:
-            async with request.build_streamed() as response:
-                data = decode(await self._content(response), self.transport.secrets)
-        except PyreqwestError as error:
-            raise self._trouble(error) from None
+        async with self._reply_to(request) as response:
+            data = decode(await _content(response), self.transport.secrets)
         try:
             return read(data)
-        except (LookupError, TypeError, ValueError, AttributeError):
+        except (LookupError, TypeError, ValueError, AttributeError, ArithmeticError):
             raise Passing("bad_reply", f"This is not a batch API's reply: {self.shown(data)}") from None
 
     async def patiently(
@@ -233,30 +223,29 @@ class Api(ABC):
     def shown(self, data: Any) -> str:
         return excerpt(encode(data).decode(), self.transport.secrets)
 
-    async def _content(self, response: Response) -> bytes:
-        self._is_reached = True
-        content = await response.body_reader.read(MAX_REPLY_BYTES)
-        data = content.to_bytes() if content else b""
+    @asynccontextmanager
+    async def _reply_to(self, request: RequestBuilder) -> AsyncIterator[Response]:
+        """Raises the trouble that anything but a success stands for."""
+        try:
+            async with request.build_streamed() as response:
+                self._is_reached = True
+                if not 200 <= response.status < 300:
+                    self._refuse(response, await _content(response))
+                yield response
+        except PyreqwestError as error:
+            trouble = self._http.trouble(error)
+            if trouble.kind == "timeout":
+                trouble.message = "The batch API did not reply in time."
+            raise trouble from None
+
+    def _refuse(self, response: Response, content: bytes) -> None:
+        secrets = self.transport.secrets
         if response.status in (404, 405, 410, 413, 501):
-            message = (
-                f"HTTP {response.status}: {excerpt(data.decode(errors='replace'), self.transport.secrets)}"
-            )
+            message = f"HTTP {response.status}: {excerpt(content.decode(errors='replace'), secrets)}"
             raise Crowded(message) if response.status == 413 else NotFound("no_batch", message)
-        check_status(response, data, self.transport.secrets)
-        return data
-
-    def _trouble(self, error: PyreqwestError) -> Trouble:
-        trouble = self._http.trouble(error)
-        return (
-            Passing("timeout", "The batch API did not reply in time.")
-            if trouble.kind == "timeout"
-            else trouble
-        )
+        check_status(response, content, secrets)
 
 
-def _object(line: bytes) -> dict[str, Any] | None:
-    try:
-        data = decode(line, ()) if line else None
-    except Passing:
-        return None
-    return data if isinstance(data, dict) else None
+async def _content(response: Response) -> bytes:
+    content = await response.body_reader.read(MAX_REPLY_BYTES)
+    return content.to_bytes() if content else b""

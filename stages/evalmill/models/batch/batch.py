@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from contextlib import aclosing, suppress
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -156,9 +156,9 @@ class Batch:
         self._fail_rest(Unfinished("it is not among the results"))
 
     async def _download(self, path: str) -> None:
-        async with aclosing(self._api.results(path)) as results:
-            async for result in results:
-                if call := self._calls.pop(str(result.get("custom_id")), None):
+        async with self._api.results(path) as results:
+            async for custom_id, result in results:
+                if call := self._calls.pop(custom_id, None):
                     self._take(call, result)
                     if not len(self._calls) % 64:
                         await asyncio.sleep(0)
@@ -166,6 +166,8 @@ class Batch:
     def _take(self, call: Call, result: Any) -> None:
         slip, submission, keep = call.slip, self.submission, self._office.keeper.keep
         try:
+            if isinstance(result, Trouble):
+                raise result
             data = self._api.read_result(result, slip.hints)
         except Trouble as trouble:
             self._failures.append((call, trouble))
@@ -194,7 +196,9 @@ class Batch:
         if isinstance(refusal, Crowded | Throttled):
             self._fail_rest(again)
             return
-        if isinstance(refusal, BadLines) and min(refusal.by_place) < len(self.submission.slips):
+        if isinstance(refusal, BadLines) and any(
+            place in range(len(self.submission.slips)) for place in refusal.by_place
+        ):
             self._fail_rest(again, refusal.by_place)
             return
         kind = refusal.kind if isinstance(refusal, Halted) else "batch_refused"

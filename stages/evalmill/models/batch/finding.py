@@ -1,7 +1,7 @@
 """Finds a batch whose creation was never confirmed, or makes sure that there is none."""
 
 import time
-from contextlib import aclosing, suppress
+from contextlib import suppress
 from typing import Literal
 
 from evalmill.models.batch.api import TRANSFER_SECONDS, Api, NotFound, Status
@@ -42,9 +42,9 @@ async def _is_ours(api: Api, submission: Submission, status: Status) -> bool | N
 
     async def by_first_result() -> bool:
         with suppress(NotFound):
-            async with aclosing(api.results(status.results[0])) as results:
-                async for result in results:
-                    return str(result.get("custom_id")).startswith(submission.token)
+            async with api.results(status.results[0]) as results:
+                async for custom_id, _ in results:
+                    return custom_id.startswith(submission.token)
         return False
 
     return await api.patiently(by_first_result)

@@ -5,10 +5,14 @@ from dataclasses import dataclass
 
 from evalmill.errors import Trouble, UsageError
 from evalmill.models.batch.api import QUESTION_SECONDS, Api, Leaving, NotFound
+from evalmill.models.batch.ledger import Submission
+from evalmill.models.batch.office import Office
 from evalmill.models.batch.openai import OpenAI
 from evalmill.models.direct import Direct
 from evalmill.models.http import Http
+from evalmill.models.model import Model
 from evalmill.models.prices import BATCH_SHARE, Price
+from evalmill.models.registry import Models
 from evalmill.models.spending import Spending, most_input
 from evalmill.models.tokens import Chat
 from evalmill.models.transport import Transport
@@ -32,6 +36,45 @@ class Terms:
         per_input, per_output = self.price.dearest(tokens_in)
         longest: int = chat.cap or self.api.transport.row.get("max_output_tokens") or _UNKNOWN_LONGEST_REPLY
         return tokens_in * per_input + longest * per_output
+
+
+class Offers:
+    def __init__(self, models: Models, office: Office, patience_s: float, tasks: int) -> None:
+        self.http = Http(QUESTION_SECONDS)
+        self._models = models
+        self._office = office
+        self._patience_s = patience_s
+        self._share = 2 * max(8, tasks)
+        """How many calls the budget should stretch to at once: an answer and a verdict for each task."""
+        self._known: dict[str, Terms] = {}
+
+    async def of(self, model: Model) -> Terms:
+        if model.name not in self._known:
+            await model.transport.load()
+            try:
+                terms = self._open(model)
+                model.verify({})
+            except UsageError as error:
+                raise self._office.halt("usage", str(error)) from None
+            self._known.setdefault(model.name, terms)
+        return self._known[model.name]
+
+    async def of_submitted(self, submission: Submission) -> Terms:
+        """Raises UsageError if this invocation cannot reach the batch."""
+        model = self._models.get(submission.model)
+        if model.endpoint != submission.endpoint:
+            raise UsageError(f"It is at {submission.endpoint}, and the base URL now points elsewhere.")
+        await model.transport.load()
+        model.transport.check_access()
+        return self._open(model)
+
+    def _open(self, model: Model) -> Terms:
+        office, transport, price = self._office, model.transport, batch_price(model.price_at)
+        api = check_offered(transport)(transport, self.http, self._patience_s, office.leaving)
+        if not (office.budget and price and any(price.dearest(1 << 31))):
+            return Terms(api, price, None)
+        longest = transport.row.get("max_output_tokens")
+        return Terms(api, price, Spending(office.budget, price, longest, share=self._share))
 
 
 def check_offered(transport: Transport) -> type[Api]:

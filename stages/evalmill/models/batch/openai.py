@@ -60,10 +60,10 @@ class OpenAI(Api):
         # Replies that are billed and not yet in a file must not be taken for missing.
         is_unwritten = counts.get("completed") and not data.get("output_file_id")
         return Status(
-            data["id"],
+            str(data["id"]),
             float(data["created_at"]),
-            counts.get("total") or 0,
-            (counts.get("completed") or 0) + (counts.get("failed") or 0),
+            int(counts.get("total") or 0),
+            int(counts.get("completed") or 0) + int(counts.get("failed") or 0),
             data["status"] in _ENDED and not is_unwritten,
             tuple(f"/files/{name}/content" for name in files),
             ((data.get("metadata") or {}).get("evalmill"), data.get("input_file_id")),
