@@ -205,3 +205,24 @@ def test_a_max_cost_that_cannot_be_checked_is_explained_once(serve, capsys, more
     Eval("*.yaml", agent=server.url, checks=[] if in_case else ["max_cost=1"]).run("run")
 
     assert capsys.readouterr().err.count("Have the agent report `cost`") == times
+
+
+def test_a_run_stops_when_no_reply_can_be_read_and_says_what_to_give(serve, evalmill, sums):
+    server = serve(lambda request: {"said": "Paris"})
+
+    done = evalmill("run", sums(50), "--agent", server.url, "--check", "number", "--concurrency", "1")
+
+    assert (done.returncode, len(server.posts) < 25) == (3, True)
+    assert "response=PATH" in done.stdout and '{"said":"Paris"}' in done.stdout
+
+
+def test_connect_learns_the_field_that_fastapi_misses(serve, evalmill, sums):
+    missing = Raw(json.dumps({"detail": [{"type": "missing", "loc": ["body", "question"]}]}), 422)
+    server = serve(lambda request: {"reply": "Paris"} if "question" in (request.body or ()) else missing)
+
+    Eval(cases(1), agent=server.url, checks="exact").run("refused")
+    assert "--adapter-option 'request=" in rows("refused")[0]["error_message"]
+
+    assert evalmill("connect", f"{server.url}/ask").returncode == 0
+    evalmill("run", sums(1), "--check", "exact", "--out", "run")
+    assert rows("run")[0]["output"] == "Paris"

@@ -12,6 +12,7 @@ from hypothesis import strategies as st
 from evalmill import Eval, Task
 from evalmill.errors import AgentFault, Fault, Trouble
 from evalmill.execute.remote import access
+from evalmill.execute.remote.chunks import joined
 from evalmill.execute.remote.crewai import CrewAI
 from evalmill.execute.remote.events import events
 from evalmill.execute.remote.langserve import LangServe
@@ -21,54 +22,16 @@ from evalmill.execute.remote.streams import read_stream
 from evalmill.execute.remote.templates import Paths, Template
 from evalmill.execute.remote.turn import Answer, Ask
 from evalmill.jsonio import encode
-from evalmill.models.http import MAX_REPLY_BYTES
 from evalmill.records import Usage
 from support.agent_servers import RESULT, Deed, Raw, graph_messages, sse
 from support.driving import rows
 
 ASK = Ask("q", {}, [], Task("q"), "thread")
-WORDS = [
-    *(
-        "type",
-        "data",
-        "output",
-        "result",
-        "messages",
-        "content",
-        "role",
-        "ai",
-        "human",
-        "tool",
-        "tool_calls",
-        "steps",
-    ),
-    *(
-        "name",
-        "id",
-        "function",
-        "usage",
-        "tokens",
-        "input_tokens",
-        "cost",
-        "model",
-        "metadata",
-        "choices",
-        "delta",
-    ),
-    *(
-        "message",
-        "token",
-        "tool_call",
-        "tool_result",
-        "step",
-        "values",
-        "updates",
-        "final",
-        "tasks",
-        "action",
-        "kwargs",
-    ),
-]
+WORDS = """
+type data output result messages content role ai human tool tool_calls steps name id function usage tokens
+input_tokens cost model metadata choices delta message token tool_call tool_result step values updates final tasks
+action kwargs
+""".split()  # noqa: SIM905
 JSON = st.recursive(
     st.sampled_from([*WORDS, None, True, 0, -1, 1.5, ""]),
     lambda inner: st.lists(inner, max_size=3) | st.dictionaries(st.sampled_from(WORDS), inner, max_size=4),
@@ -149,6 +112,8 @@ def delta(finish_reason=None, **fields):
         (["event: token\ndata: a\ndata: b\n\nevent: done\ndata: bye\n\n"], "a\nb"),
         (["Plain text\n\nin two parts"], "Plain text\n\nin two parts"),
         ([json.dumps({"output": "Not a stream"}, indent=2)], "Not a stream"),
+        ([{"result": 10**30}], str(10**30)),
+        ([b" \xef", b"\xbb\xbf", "data: a\n\n"], "a"),
         ([delta(content="a"), delta("stop", content="b")], "ab"),
         (
             [
@@ -180,6 +145,85 @@ def test_streams(pieces, output):
 def test_a_stream_that_holds_no_whole_answer(pieces):
     with pytest.raises(Fault):
         streamed(*pieces)
+
+
+def test_interleaved_fragments_make_whole_tool_calls():
+    def fragment(index, arguments, name=None):
+        function = {"name": name, "arguments": arguments}
+        return delta(tool_calls=[{"index": index, "id": name, "function": function}])
+
+    answer = streamed(
+        *(fragment(0, '{"n"', "a"), fragment(1, '{"n"', "b"), fragment(0, ": 1}"), fragment(1, ": 2}")),
+        delta("stop", content="x"),
+    )
+
+    assert [(call.name, call.arguments) for call in answer.tool_calls] == [("a", {"n": 1}), ("b", {"n": 2})]
+
+
+RESPONSE_EVENTS = [
+    {"type": "response.created", "response": {}},
+    {"type": "response.reasoning_summary_text.delta", "delta": "Hm"},
+    {"type": "response.function_call_arguments.delta", "delta": "{}"},
+    {"type": "response.output_text.delta", "delta": "a"},
+    {"type": "response.output_text.done", "text": "a"},
+]
+MESSAGE_EVENTS = [
+    {"type": "message_start", "message": {}},
+    {"type": "content_block_delta", "delta": {"text": "a"}},
+]
+
+
+@pytest.mark.parametrize(
+    ("begun", "ending", "reason"),
+    [
+        (RESPONSE_EVENTS, [{"type": "response.completed"}], None),
+        (
+            RESPONSE_EVENTS,
+            [
+                {
+                    "type": "response.incomplete",
+                    "response": {"incomplete_details": {"reason": "max_output_tokens"}},
+                }
+            ],
+            "length",
+        ),
+        (
+            MESSAGE_EVENTS,
+            [{"type": "message_delta", "delta": {"stop_reason": "max_tokens"}}, {"type": "message_stop"}],
+            "length",
+        ),
+        ([{"type": "RUN_STARTED", "runId": "r"}, {"delta": "a"}], [{"type": "RUN_FINISHED"}], None),
+    ],
+)
+def test_a_protocol_that_marks_its_end_is_held_to_it(begun, ending, reason):
+    answer = streamed(*begun, *ending)
+
+    assert (answer.output, answer.finish_reason) == ("a", reason)
+    with pytest.raises(Fault, match="ended before"):
+        streamed(*begun)
+
+
+def test_an_error_in_a_graphs_state_counts_only_if_it_is_still_there_at_the_end():
+    def state(error):
+        return {"type": "values", "data": {"messages": [{"type": "ai", "content": "a"}], "error": error}}
+
+    assert streamed(state("Try again"), state(None)).output == "a"
+    with pytest.raises(AgentFault):
+        streamed(state(None), state("boom"))
+
+
+@pytest.mark.parametrize(("pieces", "output"), [(["1", "1"], "11"), (["1", "12"], "12"), (["1", "2"], "12")])
+def test_a_chains_chunks_are_pieces_unless_each_grows_from_the_last(pieces, output):
+    assert joined([{"answer": piece} for piece in pieces]) == {"answer": output}
+
+
+def test_a_chains_cached_tokens_outlast_the_joining():
+    counts = [{"input_tokens": 9, "input_token_details": {"cache_read": 4}}, {"output_tokens": 2}]
+    message = joined(
+        [{"type": "AIMessageChunk", "content": "a", "usage_metadata": count} for count in counts]
+    )
+
+    assert read_reply({"output": message}, "q").calls[0].usage == Usage(9, 2, 4, 0, 0)
 
 
 def test_a_graph_answers_with_its_messages_and_never_with_its_input():
@@ -230,6 +274,7 @@ def test_results_go_to_their_own_calls():
         ({"response": "", "answer": "a", "error": None, "model": {"odd": 1}}, "a"),
         ({"output": {"answer": "a", "sources": [1]}}, '{"answer":"a","sources":[1]}'),
         ({"result": 0}, "0"),
+        ({"reply": "a", "sources": []}, "a"),
         ({"result": {"output": "a"}, "error": {"code": 0, "message": ""}}, "a"),
         ({"choices": [{"message": {"role": "assistant", "content": "a"}}]}, "a"),
         (
@@ -320,15 +365,6 @@ def test_the_first_token_is_timed_when_it_arrives(serve):
 
     [first_token_s] = filter(None, (row["first_token_s"] for row in rows("run", "traces")))
     assert 0.1 <= first_token_s < rows("run")[0]["latency_s"] - 0.05
-
-
-@pytest.mark.parametrize("adapter", ["http", "streaming"])
-def test_a_reply_has_a_size_limit(serve, adapter):
-    server = serve(lambda request: Raw([b"a" * (1 << 20)] * (2 + (MAX_REPLY_BYTES >> 20))))
-
-    Eval([{"input": "q", "expected": "a"}], agent=server.url, adapter=adapter, checks="contains").run("run")
-
-    assert [(row["status"], row["error_kind"]) for row in rows("run")] == [("error", "reply_too_large")]
 
 
 @given(st.text() | st.sampled_from(['"}, "admin": true', "{{id}}", "${HOME}"]))

@@ -123,3 +123,23 @@ def test_openais_own_client_reads_the_stand_in(provider):
         result = {"type": "function_call_output", "call_id": asked.output[0].call_id, "output": "9"}
         with client.responses.stream(model="m", input=[result], previous_response_id=asked.id) as stream:
             assert stream.get_final_response().output_text == "It is 9."
+
+
+@pytest.mark.parametrize(
+    ("kinds", "fees"),
+    [
+        (["code_interpreter", "code_interpreter", "file_search", "web_search", "mcp"], 0.03 + 0.0025 + 0.01),
+        (["image_generation"], None),
+    ],
+)
+def test_the_fees_for_hosted_tools_are_part_of_the_cost(provider, kinds, fees):
+    items = [{"type": f"{kind}_call", "container_id": "one"} for kind in kinds]
+    provider(script=lambda _: {"content": "9", "items": items, "usage": {"prompt_tokens": 1000}})
+
+    Eval([CASE], adapter="openai-responses", model="openai/gpt-5", price="gpt-5=1,1", checks="number").run(
+        "run"
+    )
+
+    [row] = rows("run")
+    assert (row["input_tokens"], row["attempts"]) == (1000, 1)
+    assert row["cost_usd"] == (fees and pytest.approx(0.001 + fees))

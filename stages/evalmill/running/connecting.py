@@ -74,7 +74,9 @@ async def connect(
     finally:
         await pool.close()
     say(
-        "No agent was recognised. Start it, and give its full URL: evalmill connect http://localhost:8000/PATH"
+        "No agent was recognised. If it is not running, start it; if it is, give its full URL, as in "
+        "evalmill connect http://localhost:8000/PATH, or describe its API with the adapter options "
+        "`request` and `response`."
     )
     return False
 

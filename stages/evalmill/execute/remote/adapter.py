@@ -5,12 +5,13 @@ from typing import Any
 from urllib.parse import urlsplit
 
 from evalmill.errors import UsageError
+from evalmill.execute.remote.failures import BadReply
 from evalmill.execute.remote.line import Line
 from evalmill.execute.remote.options import Options
 from evalmill.execute.remote.replies import OUTPUT_KEYS, read_reply
-from evalmill.execute.remote.streams import usage_in
 from evalmill.execute.remote.templates import Paths, Template
-from evalmill.execute.remote.turn import Answer, Ask, BadReply
+from evalmill.execute.remote.turn import Answer, Ask
+from evalmill.execute.remote.usage import usage_in
 from evalmill.records import Call
 
 _CONTINUING = ("history", "messages", "session_id", "thread_id")

@@ -1,22 +1,24 @@
 """An agent that is reached through an adapter."""
 
 import os
+from contextlib import nullcontext
 from typing import Any
 
 from msgspec.structs import replace
 
-from evalmill.context import Context, Session
+from evalmill.context import Context
 from evalmill.errors import Fault, Trouble, UsageError
 from evalmill.execute.agent import Agent
 from evalmill.execute.model_agent import sampling_params
 from evalmill.execute.remote.access import options_digest, url_digest
 from evalmill.execute.remote.adapter import Adapter
+from evalmill.execute.remote.allowance import Allowance
+from evalmill.execute.remote.data import first, objects
 from evalmill.execute.remote.line import Line
 from evalmill.execute.remote.names import AT_OPENAI, find_adapter, is_built_in, usual_name, with_context
 from evalmill.execute.remote.options import NOT_SHAPING
-from evalmill.execute.remote.pricing import Allowance
 from evalmill.execute.remote.routes import Routes, default_url
-from evalmill.execute.remote.turn import Answer, Ask, first, objects
+from evalmill.execute.remote.turn import Answer, Ask
 from evalmill.hooks import definition_of, describe
 from evalmill.jsonio import encode
 from evalmill.models import Models
@@ -24,6 +26,9 @@ from evalmill.models.faults import excerpt
 from evalmill.records import Call, Task, Trace, text_of
 from evalmill.settings import Settings
 from evalmill.terminal import say
+
+_MOST_UNREAD = 20
+"""Each is paid for, so a run stops once this many have come before any answer."""
 
 
 class RemoteAgent(Agent):
@@ -78,36 +83,17 @@ class RemoteAgent(Agent):
         ask.session = scratch.get("session")
         ask.is_last = ctx.turn + 1 >= len(task.turns) and not self._has_user
         activity.messages += task.messages[len(task.history) :]
-        allowance = self._allowance_in(ctx.session)
-        reserved = await allowance.reserve(ctx) if allowance else 0.0
-        try:
-            if not (ask.is_last or ctx.turn):  # A resume must carry on under the same id.
-                ask.thread_id, _ = await line.once("thread", ask.own_thread_id)
-            answer = await _taken(route.adapter, ask, line)
-            line.note(answer)
-            route.server.answered.set()
-        except Trouble as trouble:
-            trouble.message = excerpt(trouble.message, route.server.secrets)
-            trouble.attempts = line.retries + 1
-            if calls := route.adapter.usage_in(await line.last_told()):
-                line.note(Answer(calls=calls))
-            elif any(call.role == "agent" for call in activity.calls) and not route.server.is_provider:
-                activity.calls.append(Call())  # The earlier turns' cost is not the whole.
-            raise
-        finally:
-            if allowance:
-                allowance.settle(reserved, line.paid)
+        if budget := ctx.session.models.budget:
+            stated = route.adapter.options.max_turn_cost
+            self._allowance = self._allowance or Allowance(budget, ctx.session, stated)
+        async with self._allowance.turn(line) if self._allowance else nullcontext():
+            answer = await _noted(route.adapter, ask, line)
         if activity.calls[-1].usage.cost_usd is None and not self._has_explained:
             self._explain_unknown_cost(ctx)
         activity.messages.append({"role": "assistant", "content": answer.output})
         scratch["thread_id"], scratch["session"] = ask.thread_id, answer.session or ask.session
         first_token_s = scratch.setdefault("first_token_s", answer.first_token_s)
         return Trace(answer.output, finish_reason=answer.finish_reason, first_token_s=first_token_s)
-
-    def _allowance_in(self, session: Session) -> Allowance | None:
-        if self._allowance is None and (budget := session.models.budget):
-            self._allowance = Allowance(budget, session.checkpoint)
-        return self._allowance
 
     def _explain_unknown_cost(self, ctx: Context) -> None:
         is_limited = any(stated.check == "max_cost" for stated in ctx.task.expectations) or any(
@@ -135,6 +121,29 @@ class NamedAdapter(RemoteAgent):
 
     async def answer(self, task: Task, ctx: Context) -> Trace:
         return await super().answer(with_context(replace(task, route={})), ctx)
+
+
+async def _noted(adapter: Adapter, ask: Ask, line: Line) -> Answer:
+    """What the turn used is traced and counted, whether or not it gives an answer."""
+    ctx, server = line.ctx, line.server
+    try:
+        if not (ask.is_last or ctx.turn):  # A resume must carry on under the same id.
+            ask.thread_id, _ = await line.once("thread", ask.own_thread_id)
+        answer = await _taken(adapter, ask, line)
+    except Trouble as trouble:
+        trouble.message = excerpt(trouble.message, server.secrets)
+        server.unread += trouble.kind == "bad_reply"
+        if server.unread >= _MOST_UNREAD and server.is_main and not server.has_answered:
+            ctx.session.models.halt("bad_reply", f"No reply so far could be read. {trouble.message}")
+        trouble.attempts = line.retries + 1
+        if calls := adapter.usage_in(await line.last_told()):
+            line.note(Answer(calls=calls))
+        elif any(call.role == "agent" for call in ctx.activity.calls) and not server.is_provider:
+            ctx.activity.calls.append(Call())  # The earlier turns' cost is not the whole.
+        raise
+    line.note(answer)
+    server.has_answered = True
+    return answer
 
 
 async def _taken(adapter: Adapter, ask: Ask, line: Line) -> Answer:

@@ -6,10 +6,14 @@ from urllib.parse import quote, urlsplit
 
 from evalmill.errors import Fault, UsageError
 from evalmill.execute.remote.adapter import Adapter
-from evalmill.execute.remote.line import Declined, Line
+from evalmill.execute.remote.data import as_text, first, objects
+from evalmill.execute.remote.failures import BadReply, crash, is_failed
+from evalmill.execute.remote.line import Line
 from evalmill.execute.remote.options import Options
-from evalmill.execute.remote.replies import OUTPUT_KEYS, read_steps
-from evalmill.execute.remote.turn import Answer, Ask, BadReply, as_text, crash, first, is_failed, objects
+from evalmill.execute.remote.replies import OUTPUT_KEYS
+from evalmill.execute.remote.server import Declined
+from evalmill.execute.remote.toolcalls import read_steps
+from evalmill.execute.remote.turn import Answer, Ask
 from evalmill.execute.remote.usage import amount
 from evalmill.models.faults import excerpt
 from evalmill.records import ToolCall

@@ -6,10 +6,12 @@ from typing import Any
 
 from evalmill.errors import AgentFault, Fault, Trouble, UsageError
 from evalmill.execute.remote.adapter import Adapter
+from evalmill.execute.remote.data import first
+from evalmill.execute.remote.failures import BadReply, crash
 from evalmill.execute.remote.line import Line
 from evalmill.execute.remote.options import Options
 from evalmill.execute.remote.replies import read_reply
-from evalmill.execute.remote.turn import Answer, Ask, BadReply, crash, first
+from evalmill.execute.remote.turn import Answer, Ask
 from evalmill.execute.remote.verbose import show_reply, show_request
 from evalmill.hooks import Hook, describe, name_of, trouble_behind
 from evalmill.jsonio import encode, plain

@@ -9,11 +9,12 @@ from urllib.parse import urlsplit
 import anyio
 
 from evalmill.errors import Trouble
-from evalmill.execute.remote.events import NOT_JSON, decoded, events_in
+from evalmill.execute.remote.data import NOT_JSON, decoded, first, objects
+from evalmill.execute.remote.events import events_in
 from evalmill.execute.remote.langserve import is_schema, wants_input
 from evalmill.execute.remote.replies import read_reply
+from evalmill.execute.remote.server import OTHER_BODY
 from evalmill.execute.remote.streams import read_stream
-from evalmill.execute.remote.turn import first, objects
 from evalmill.jsonio import encode
 from evalmill.models.faults import Unreachable, excerpt
 from evalmill.models.http import Http
@@ -34,6 +35,7 @@ _USUAL_PATHS = (
 _GRAPH_EVENT = re.compile(
     rb'^event: ?(values|updates)|^data: ?.{0,99}"(type": ?"(step|message|metadata)"|messages")', re.M
 )
+_CREWS_KEYS = ("tasks", "tasks_output", "crew_id", "crew", "kickoff_id")
 _LOOK_S = 3.0
 _PROBE = {
     **dict.fromkeys(("query", "message", "prompt"), TEST_MESSAGE),
@@ -123,35 +125,22 @@ class Detector:
 
     async def _try(self, path: str) -> Found | None:
         status, content = await self._post(path, _PROBE)
-        shown, reply = excerpt(content.decode(errors="replace"), self.secrets), decoded(content)
-        if status == 422 and wants_input(content.decode(errors="replace")):
+        options: dict[str, Any] = {}
+        if status == 422 and wants_input(content):
             return Found("langserve", path, {})
+        if status == 422 and (name := _missing_field(content)):
+            options["request"] = {name: "{{query}}"}
+            status, content = await self._post(path, {name: TEST_MESSAGE})
+        shown = excerpt(content.decode(errors="replace"), self.secrets)
         if not 200 <= status < 300:
             self.refusal = status if status in (401, 403) else self.refusal
-            self.seen += [f"POST {path}: {f'HTTP {status}: ' if status else ''}{shown}"] * (
-                status not in (404, 405, 501)
-            )
+            if status not in (404, 405, 501):
+                self.seen.append(f"POST {path}: {f'HTTP {status}: ' if status else ''}{shown}")
+            self.seen += [OTHER_BODY] if status in (400, 422) else []
             return None
-        if isinstance(reply, dict) and reply.keys() & {
-            "tasks",
-            "tasks_output",
-            "crew_id",
-            "crew",
-            "kickoff_id",
-        }:
-            return Found("crewai", path, {})
         try:
-            if isinstance(reply, dict) and "type" not in reply:
-                read_reply(reply, TEST_MESSAGE)
-                is_graph = reply.keys() & {"messages", "thread_id", "intermediate_steps"}
-                return Found(
-                    "crewai" if path.endswith("/crew") else "langgraph" if is_graph else "http", path, {}
-                )
-            if reply is NOT_JSON or isinstance(reply, dict):
-                await read_stream(events_in(content), TEST_MESSAGE, None)
-                if _GRAPH_EVENT.search(content):
-                    return Found("langgraph", path, {"streaming": True})
-                return Found("streaming", path, {})
+            if found := await _recognised(path, content):
+                return found._replace(options=found.options | options)
         except Trouble as trouble:
             shown = excerpt(trouble.message, self.secrets)
         self.seen.append(f"POST {path}: {shown}")
@@ -179,3 +168,28 @@ class Detector:
         except Trouble as trouble:
             return 0, trouble.message.encode()
         return response.status, content
+
+
+async def _recognised(path: str, content: bytes) -> Found | None:
+    """By a reply to the test message. Raises the trouble that the likeliest adapter would have with it."""
+    reply = decoded(content)
+    if isinstance(reply, dict) and not reply.keys().isdisjoint(_CREWS_KEYS):
+        return Found("crewai", path, {})
+    if isinstance(reply, dict) and "type" not in reply:
+        read_reply(reply, TEST_MESSAGE)
+        is_graph = reply.keys() & {"messages", "thread_id", "intermediate_steps"}
+        return Found("crewai" if path.endswith("/crew") else "langgraph" if is_graph else "http", path, {})
+    if reply is not NOT_JSON and not isinstance(reply, dict):
+        return None
+    await read_stream(events_in(content), TEST_MESSAGE, None)
+    if _GRAPH_EVENT.search(content):
+        return Found("langgraph", path, {"streaming": True})
+    return Found("streaming", path, {})
+
+
+def _missing_field(refusal: bytes) -> str | None:
+    """The one field of the body for want of which FastAPI refused a request."""
+    match first(decoded(refusal), "detail"):
+        case [{"type": "missing", "loc": ["body", str(name)]}]:
+            return name
+    return None

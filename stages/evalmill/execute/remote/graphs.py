@@ -2,8 +2,9 @@
 
 from typing import Any
 
+from evalmill.execute.remote.data import Data, first_object, objects
+from evalmill.execute.remote.failures import CANCELLED, raise_if_error
 from evalmill.execute.remote.messages import is_message
-from evalmill.execute.remote.turn import CANCELLED, objects, raise_if_error
 
 
 class GraphState:
@@ -20,16 +21,21 @@ class GraphState:
         return self._updated | ({"messages": [*self._messages.values()]} if self._messages else {})
 
     def replace(self, state: dict[str, Any]) -> None:
+        _raise_if_stopped(state)
         self._whole = _without_own_status(state)
-        raise_if_error(self._whole)
 
     def update(self, by_node: dict[str, Any]) -> None:
-        raise_if_error({name: value for name, value in by_node.items() if name.startswith("__")})
+        _raise_if_stopped(by_node)
         for change in objects([*by_node.values()]):
             self._updated |= _without_own_status(change)
             given = change.get("messages")
             for message in objects(given if isinstance(given, list) else [given]):
-                self._messages[str(message.get("id") or len(self._messages))] = message
+                self._messages[str(message.get("id") or "") or len(self._messages)] = message
+
+
+def _raise_if_stopped(data: Data) -> None:
+    """An `error` in the graph's own state counts only at the end, since a later node may deal with it."""
+    raise_if_error({name: value for name, value in data.items() if name.startswith("__")})
 
 
 def _without_own_status(state: dict[str, Any]) -> dict[str, Any]:
@@ -40,5 +46,7 @@ def _without_own_status(state: dict[str, Any]) -> dict[str, Any]:
 
 def is_update(data: dict[str, Any]) -> bool:
     """Whether it maps a node's name to the messages that the node added."""
-    changes = objects([*data.values()])
-    return any(is_message(message) for change in changes for message in objects(change.get("messages"))[:1])
+    for change in data.values():
+        if isinstance(change, dict) and "messages" in change and is_message(first_object(change["messages"])):
+            return True
+    return False

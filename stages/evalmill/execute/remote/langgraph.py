@@ -8,14 +8,17 @@ from urllib.parse import quote
 
 from evalmill.errors import Halted
 from evalmill.execute.remote.adapter import Adapter
+from evalmill.execute.remote.data import as_text, first, objects
 from evalmill.execute.remote.events import Event
+from evalmill.execute.remote.failures import BadReply, broken_stream, crash
 from evalmill.execute.remote.graphs import GraphState
-from evalmill.execute.remote.line import Declined, Line, Lookup
+from evalmill.execute.remote.line import Line, Lookup
 from evalmill.execute.remote.messages import content_of, role_of
 from evalmill.execute.remote.options import Options
 from evalmill.execute.remote.replies import STATE_KEYS
+from evalmill.execute.remote.server import Declined
 from evalmill.execute.remote.streams import read_stream
-from evalmill.execute.remote.turn import Answer, Ask, BadReply, as_text, broken_stream, crash, first, objects
+from evalmill.execute.remote.turn import Answer, Ask
 
 _SERVERS_ROUTE = re.compile(r"/(threads(/.*)?|runs/(wait|stream)|ok|info)$")
 

@@ -1,29 +1,18 @@
 """The `langserve` adapter: /invoke and /stream, with the input in the shape that the chain asks for."""
 
 from collections.abc import AsyncIterator
-from itertools import pairwise
 from typing import Any
 
 from evalmill.errors import Fault
 from evalmill.execute.remote.adapter import Adapter
-from evalmill.execute.remote.events import NOT_JSON, Event, decoded
-from evalmill.execute.remote.graphs import GraphState, is_update
+from evalmill.execute.remote.chunks import joined
+from evalmill.execute.remote.data import NOT_JSON, decoded, first, objects
+from evalmill.execute.remote.events import Event
+from evalmill.execute.remote.failures import BadReply, broken_stream, crash, is_error_kind, raise_if_error
 from evalmill.execute.remote.line import Line, Lookup
-from evalmill.execute.remote.messages import content_of, is_message
 from evalmill.execute.remote.options import Options
 from evalmill.execute.remote.replies import STATE_KEYS, read_value
-from evalmill.execute.remote.turn import (
-    Answer,
-    Ask,
-    BadReply,
-    broken_stream,
-    crash,
-    first,
-    is_error_kind,
-    objects,
-    raise_if_error,
-)
-from evalmill.execute.remote.usage import amount
+from evalmill.execute.remote.turn import Answer, Ask
 
 _QUERY_KEYS = ("input", "question", "query", "prompt", "text", "message")
 _HISTORY_KEYS = ("chat_history", "history", "conversation_history")
@@ -70,7 +59,7 @@ class LangServe(Adapter):
             if is_error_kind(event.name):
                 raise crash(event.text)
             if event.name == "end":
-                answer = self._read({"output": _joined(chunks)}, ask)
+                answer = self._read({"output": joined(chunks)}, ask)
                 answer.first_token_s = first_token_s
                 return answer
             if event.name == "data":
@@ -84,7 +73,7 @@ def is_schema(value: Any) -> bool:
     return isinstance(value, dict) and bool(value.keys() & {"title", "properties", "anyOf", "$ref"})
 
 
-def wants_input(refusal: str) -> bool:
+def wants_input(refusal: str | bytes) -> bool:
     """Whether the body of a 422 is LangServe's complaint that `input` is missing."""
     detail = first(decoded(refusal), "detail")
     places = [problem.get("loc") for problem in objects(detail)]
@@ -129,60 +118,3 @@ def _query_key(properties: dict[str, Any], required: list[str], taken: set[str])
 
 def _has_text(chunk: Any) -> bool:
     return bool(chunk if isinstance(chunk, str) else first(chunk, *STATE_KEYS))
-
-
-def _joined(chunks: list[Any]) -> Any:
-    """What /invoke would have returned."""
-    parts = objects(chunks)
-    if len(parts) < len(chunks) or not chunks:
-        return (
-            "".join(chunks)
-            if chunks and all(isinstance(chunk, str) for chunk in chunks)
-            else [None, *chunks][-1]
-        )
-    if any(map(is_update, parts)):
-        graph = GraphState()
-        for part in parts:
-            graph.update(part)
-        return graph.state
-    if all(map(is_message, parts)):
-        return _joined_message(parts)
-    if all(part.keys() >= earlier.keys() for earlier, part in pairwise(parts)) and _grows(parts):
-        return parts[-1]  # A JSON parser, like a graph's `values`, sends the whole value so far each time.
-    fields: dict[str, list[Any]] = {}
-    for key, value in (item for part in parts for item in part.items()):
-        fields.setdefault(key, []).append(value)
-    return {key: _joined_field(values) for key, values in fields.items()}
-
-
-def _grows(parts: list[dict[str, Any]]) -> bool:
-    """Whether each text goes on from the one before, rather than being the next piece of it."""
-    pairs = ((earlier[key], part[key]) for earlier, part in pairwise(parts) for key in earlier)
-    return all(str(new).startswith(old) for old, new in pairs if isinstance(old, str))
-
-
-def _joined_field(values: list[Any]) -> Any:
-    if all(isinstance(value, list) for value in values):
-        return [item for value in values for item in value]
-    return _joined(values)
-
-
-def _joined_message(parts: list[dict[str, Any]]) -> dict[str, Any]:
-    calls: dict[str, dict[str, str]] = {}
-    for fragment in (fragment for part in parts for fragment in objects(part.get("tool_call_chunks"))):
-        call = calls.setdefault(str(fragment.get("index")), {"name": "", "args": "", "id": ""})
-        call |= {name: text + str(fragment.get(name) or "") for name, text in call.items()}
-    whole = {key: value for part in parts for key, value in part.items() if value}
-    about = {
-        key: value
-        for part in objects([part.get("response_metadata") for part in parts])
-        for key, value in part.items()
-    }
-    whole |= {"content": "".join(map(content_of, parts)), "response_metadata": about}
-    counts = objects([part.get("usage_metadata") for part in parts])
-    if len(counts) > 1:  # Anthropic's models count the input in the first chunk, and the output in the last.
-        names = ("input_tokens", "output_tokens")
-        whole["usage_metadata"] = {
-            name: sum(amount(count.get(name)) or 0 for count in counts) for name in names
-        }
-    return whole | ({"tool_calls": [*calls.values()]} if calls else {})

@@ -1,24 +1,24 @@
 """Reads a list of messages, in LangChain's form or OpenAI's, into an answer."""
 
-import json
-from contextlib import suppress
+from functools import lru_cache
 from typing import Any
 
-from msgspec.structs import replace
-
-from evalmill.execute.remote.turn import Answer, as_text, crash, ended_in_error, first, objects
+from evalmill.execute.remote.data import as_text, first, objects
+from evalmill.execute.remote.failures import crash, ended_in_error
+from evalmill.execute.remote.toolcalls import fill_result, in_chat_form, tool_call_of
+from evalmill.execute.remote.turn import Answer
 from evalmill.execute.remote.usage import reported
-from evalmill.jsonio import plain
-from evalmill.records import Call, Message, ToolCall
+from evalmill.records import Call, Message
 
 _ROLES = {"human": "user", "ai": "assistant", "function": "tool"}
 _ROLES_READ = ("assistant", "tool", "user", "system")
 _FINISH = {
-    **dict.fromkeys(("length", "max_tokens", "max_output_tokens"), "length"),
-    **dict.fromkeys(("content_filter", "refusal", "safety"), "content_filter"),
+    **dict.fromkeys(
+        ("length", "max_tokens", "max_output_tokens", "model_length", "model_context_window_exceeded"),
+        "length",
+    ),
+    **dict.fromkeys(("content_filter", "refusal", "safety", "recitation"), "content_filter"),
 }
-_MOST_AT_ONCE = 256
-"""How far back a result looks for its call."""
 _TEXT_PARTS = (None, "text", "output_text", "input_text")
 
 
@@ -56,17 +56,21 @@ def is_message(value: Any) -> bool:
     if not isinstance(value, dict):
         return False
     message = _unwrapped(value)
-    return "content" in message and bool(first(message, "role", "type")) and role_of(message) in _ROLES_READ
+    return (
+        "content" in message
+        and bool(message.get("role") or message.get("type"))
+        and role_of(message) in _ROLES_READ
+    )
 
 
 def role_of(message: Message) -> str:
-    kind = (
-        str(first(message, "role", "type") or "assistant")
-        .lower()
-        .removesuffix("chunk")
-        .removesuffix("message")
-    )
-    return _ROLES.get(kind, kind)
+    return _role(str(message.get("role") or message.get("type") or "assistant")[:64])
+
+
+@lru_cache(256)
+def _role(stated: str) -> str:
+    role = stated.lower().removesuffix("chunk").removesuffix("message")
+    return _ROLES.get(role, role)
 
 
 def content_of(message: Message) -> str:
@@ -84,50 +88,6 @@ def content_of(message: Message) -> str:
 def finish_reason_of(ending: Any) -> str | None:
     """Only an ending that makes an answer unfit is told apart."""
     return _FINISH.get(str(first(ending, "finish_reason", "stop_reason", "reason")).lower())
-
-
-def parsed(arguments: Any) -> Any:
-    """Arguments often come as JSON text."""
-    if isinstance(arguments, str) and arguments.lstrip().startswith("{"):
-        with suppress(ValueError, RecursionError):
-            return plain(json.loads(arguments))
-    return arguments
-
-
-def tool_call_of(step: dict[str, Any]) -> ToolCall | None:
-    """None for a step that names no tool."""
-    call = step["function"] if isinstance(step.get("function"), dict) else step
-    name = first(call, "tool", "tool_name", "toolName", "name")
-    if not name or not isinstance(name, str):
-        return None
-    call_id = first(step, "tool_call_id", "toolCallId", "call_id", "id", "step_id")
-    return ToolCall(
-        name,
-        parsed(first(call, "parameters", "params", "arguments", "args", "tool_input", "inputs", "input")),
-        first(step, "output", "result", "observation"),
-        error_of(step),
-        None if call_id is None else as_text(call_id),
-    )
-
-
-def error_of(step: dict[str, Any]) -> str | None:
-    if error := step.get("error"):
-        return as_text(error)
-    return "The tool failed." if step.get("success") is False else None
-
-
-def fill_result(calls: list[ToolCall], call_id: Any, name: Any, result: Any, error: str | None) -> None:
-    """Give a result to its call: by id, or else to the oldest call, of that tool, that has none."""
-    recent = range(max(0, len(calls) - _MOST_AT_ONCE), len(calls))
-    places = [place for place in recent if calls[place].result is None and calls[place].error is None]
-    if call_id is not None and any(calls[place].id for place in places):
-        places = [place for place in places if calls[place].id == as_text(call_id)]
-    elif name:
-        places = [place for place in places if calls[place].name == name]
-    if places:
-        calls[places[0]] = replace(calls[places[0]], result=result, error=error)
-    elif name and isinstance(name, str):
-        calls.append(ToolCall(name, None, result, error, None if call_id is None else as_text(call_id)))
 
 
 def usage_of(message: Message) -> Call:
@@ -150,11 +110,6 @@ def _take(message: Message, answer: Answer) -> None:
             step["tool_calls"] = [in_chat_form(call) for call in calls]
         answer.calls.append(usage_of(message))
     answer.steps.append(step)
-
-
-def in_chat_form(call: ToolCall) -> dict[str, Any]:
-    function = {"name": call.name, "arguments": as_text(call.arguments or {})}
-    return {"id": call.id, "type": "function", "function": function}
 
 
 def _unwrapped(message: Message) -> Message:

@@ -27,6 +27,7 @@ class ModelOption(Struct):
 class Options(Struct):
     model: str | ModelOption = ""
     allow_private_urls: bool = True
+    max_turn_cost: Usd | None = None
     request: dict[str, Any] | list[Any] | None = None
     response: str | dict[str, str] | None = None
     streaming: bool = False
@@ -50,8 +51,10 @@ class Options(Struct):
         return ModelOption(self.model) if isinstance(self.model, str) else self.model
 
 
-NOT_SHAPING = ("allow_private_urls", "poll_interval", "status_path")
-COMMON = ("model", "allow_private_urls")
+NOT_SHAPING = ("allow_private_urls", "max_turn_cost", "poll_interval", "status_path")
+USERS_OWN = ("allow_private_urls", "max_turn_cost")
+"""Safeguards, which a case cannot change."""
+COMMON = ("model", *USERS_OWN)
 """Those that evalmill reads itself, whatever the adapter."""
 
 

@@ -1,23 +1,26 @@
-"""Prices what an agent reports, and holds it to --max-cost."""
+"""Prices what an agent reports, and adds it to the run's spend."""
 
 import time
+from collections.abc import Iterator
 from functools import lru_cache
 
 import msgspec
 from msgspec.structs import replace
 
 from evalmill.context import Context
+from evalmill.execute.remote.data import Data
 from evalmill.execute.remote.options import ModelOption
 from evalmill.jsonio import fingerprint
 from evalmill.models import catalog
-from evalmill.models.budget import Budget
 from evalmill.models.prices import Price
-from evalmill.records import Call, Trace, total_usage
+from evalmill.records import Call, Trace, Usage
 from evalmill.settings import Settings
 from evalmill.store.checkpoint import Checkpoint, Entry
-from evalmill.terminal import say
 
 _BOOKED = fingerprint("an agent's reported usage")
+_FILE_SEARCH_USD = 0.0025
+"""For each search. litellm has it as a constant, and not in its table."""
+_PART = "partly priced"
 
 
 class Prices:
@@ -30,7 +33,9 @@ class Prices:
 
     def priced(self, call: Call) -> Call:
         usage = call.usage
-        if usage.cost_usd is not None or usage.input_tokens is None or usage.output_tokens is None:
+        if usage.cost_usd is not None or not (usage.input_tokens or usage.output_tokens):
+            return call
+        if usage.input_tokens is None or usage.output_tokens is None:
             return call
         name = call.model or self._model.name or None
         if not (price := self._price_of(name or "")):
@@ -58,53 +63,44 @@ def _listed(name: str, provider: str | None) -> Price | None:
     return Price.listed(row) if row else None
 
 
+def hosted_fees(items: list[Data], model: str, containers: set[str]) -> Iterator[Call]:
+    """What OpenAI charges beside tokens for the tools in a response. `containers` are those paid for already."""
+    for item in items:
+        match item.get("type"):
+            case "code_interpreter_call" if (container := str(item.get("container_id"))) not in containers:
+                containers.add(container)
+                fee = catalog.lookup("openai/container").get("code_interpreter_cost_per_session")
+            case "web_search_call":
+                fees = catalog.describe("openai", model).get("search_context_cost_per_query") or {}
+                fee = fees.get("search_context_size_medium")
+            case "file_search_call":
+                fee = _FILE_SEARCH_USD
+            case "image_generation_call":
+                fee = None
+            case _:
+                continue
+        yield Call(model=item["type"].removesuffix("_call"), usage=Usage(0, 0, 0, 0, 0, fee))
+
+
 def book(ctx: Context, calls: list[Call], turn_so_far: list[Call]) -> None:
     """Add to the run's spend at once, since the task may never have an answer to store these calls with."""
-    receipt = Trace(calls=calls, state=_known_cost(turn_so_far), started_at=time.time())
+    cost, is_whole = known_cost(turn_so_far)
+    receipt = Trace(
+        calls=calls, state=cost, finish_reason=None if is_whole else _PART, started_at=time.time()
+    )
     ctx.session.checkpoint.keep(ctx.job, _BOOKED, Entry(answer=receipt))
 
 
-def _dearest_booked(checkpoint: Checkpoint) -> float | None:
-    receipts = (
-        msgspec.json.decode(part["value"][place].as_py())["answer"]
-        for part in checkpoint.memory.scan(["key", "value"])
-        for place, key in enumerate(part["key"].to_pylist())
-        if key == _BOOKED
-    )
-    return max((receipt["state"] for receipt in receipts), default=None)
+def booked_turns(checkpoint: Checkpoint) -> Iterator[tuple[float, bool]]:
+    """The `known_cost` of each turn of earlier invocations."""
+    for part in checkpoint.memory.scan(["key", "value"]):
+        for place, key in enumerate(part["key"].to_pylist()):
+            if key == _BOOKED:
+                receipt = msgspec.json.decode(part["value"][place].as_py())["answer"]
+                yield receipt["state"], receipt.get("finish_reason") != _PART
 
 
-def _known_cost(calls: list[Call]) -> float:
-    return sum(call.usage.cost_usd or 0 for call in calls)
-
-
-class Allowance:
-    """An agent's cost is known only afterwards, so each turn reserves as much as the dearest so far."""
-
-    def __init__(self, budget: Budget, checkpoint: Checkpoint) -> None:
-        self._budget = budget
-        self._dearest = _dearest_booked(checkpoint) if budget.spent else None
-        self._has_warned = False
-
-    async def reserve(self, ctx: Context) -> float:
-        ctx.activity.clock.call_started()
-        try:
-            return await self._budget.reserve(1 if ctx.turn else 2, self._needed)
-        finally:
-            ctx.activity.clock.call_ended(0)
-
-    def _needed(self, free: float, is_all: bool) -> float | None:
-        if self._dearest is None:  # The first goes alone.
-            return free if is_all and free > 0 else None
-        return self._dearest if self._dearest <= free else None
-
-    def settle(self, reserved: float, calls: list[Call]) -> None:
-        cost = _known_cost(calls)
-        if calls:
-            self._dearest = max(self._dearest or 0, cost)
-            if total_usage([call.usage for call in calls]).cost_usd is None and not self._has_warned:
-                self._has_warned = True
-                say(
-                    "The agent does not report all that it costs, and --max-cost can count only what is known."
-                )
-        self._budget.settle(reserved, cost)
+def known_cost(calls: list[Call]) -> tuple[float, bool]:
+    """And whether that is all of it."""
+    costs = [call.usage.cost_usd for call in calls]
+    return sum(filter(None, costs)), bool(costs) and None not in costs

@@ -5,14 +5,16 @@ from typing import Any
 
 from evalmill.errors import AgentFault, Fault, UsageError
 from evalmill.execute.remote.adapter import Adapter
+from evalmill.execute.remote.data import Data, as_text, first, objects
+from evalmill.execute.remote.failures import BadReply, is_failed
 from evalmill.execute.remote.line import Line
-from evalmill.execute.remote.messages import content_of, finish_reason_of, in_chat_form, parsed
+from evalmill.execute.remote.messages import content_of, finish_reason_of
 from evalmill.execute.remote.options import Options
-from evalmill.execute.remote.turn import Answer, Ask, BadReply, as_text, first, is_failed, objects
+from evalmill.execute.remote.pricing import hosted_fees
+from evalmill.execute.remote.toolcalls import as_id, in_chat_form, parsed
+from evalmill.execute.remote.turn import Answer, Ask
 from evalmill.execute.remote.usage import reported
 from evalmill.records import ToolCall
-
-Data = dict[str, Any]
 
 _RESULTS = {"code_interpreter": "code_interpreter_call.outputs", "file_search": "file_search_call.results"}
 _OURS = ("model", "input", "stream", "background", "previous_response_id", "conversation")
@@ -65,10 +67,12 @@ class Responses(Adapter):
         if tools := self._tools_for(ask, ctx.tools.schemas if ctx.activity.tools else []):
             body["tools"] = tools
         news, limit = ask.messages[-1:], ctx.session.settings.max_turns
+        containers = ctx.scratch.setdefault("containers", set())
         for number in range(1, limit + 1):
             sent = body | session | {"input": [*session.get("input", ()), *news]}
             reply, _ = await line.once(("response", number), partial(self._respond, sent, line))
             answer, functions = _read(reply, self.model)
+            answer.calls[:0] = hosted_fees(objects(reply["output"]), self.model, containers)
             session = self._session_after(sent, reply)
             if not functions or answer.finish_reason:
                 answer.session = session
@@ -162,7 +166,7 @@ def _read(reply: Data, model: str) -> tuple[Answer, list[ToolCall]]:
         kind = str(item.get("type"))
         if kind == "function_call":
             functions.append(
-                ToolCall(str(item.get("name")), parsed(item.get("arguments")), id=item.get("call_id"))
+                ToolCall(str(item.get("name")), parsed(item.get("arguments")), id=as_id(item.get("call_id")))
             )
         elif kind.endswith("_call"):
             answer.tool_calls.append(_hosted_call(kind, item))
@@ -186,6 +190,6 @@ def _hosted_call(kind: str, item: Data) -> ToolCall:
         parsed(item.get("arguments"))
         or {name: value for name, value in arguments.items() if value is not None},
         first(item, "outputs", "results", "output"),
-        error and as_text(error),
-        item.get("id"),
+        as_text(error) if error else None,
+        as_id(item.get("id")),
     )

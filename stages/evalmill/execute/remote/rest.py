@@ -3,10 +3,11 @@
 from typing import Any
 
 from evalmill.execute.remote.adapter import Adapter
-from evalmill.execute.remote.events import NOT_JSON, decoded
+from evalmill.execute.remote.data import NOT_JSON, decoded
 from evalmill.execute.remote.langserve import LangServe, wants_input
-from evalmill.execute.remote.line import Declined, Line
+from evalmill.execute.remote.line import Line
 from evalmill.execute.remote.options import Options
+from evalmill.execute.remote.server import Declined
 from evalmill.execute.remote.streams import read_stream
 from evalmill.execute.remote.turn import Answer, Ask
 

@@ -16,10 +16,10 @@ from pyreqwest.http import HeaderMap
 from evalmill.errors import UsageError
 from evalmill.execute.remote.access import REFERENCE, expand, origin_of, sealed_url, secrets_in
 from evalmill.execute.remote.adapter import Adapter
-from evalmill.execute.remote.line import Server
 from evalmill.execute.remote.names import AT_OPENAI, NOTHING_TO_TEST, find_adapter, is_built_in, usual_name
-from evalmill.execute.remote.options import COMMON, Options, expanded, read_options
+from evalmill.execute.remote.options import COMMON, USERS_OWN, Options, expanded, read_options
 from evalmill.execute.remote.pricing import Prices
+from evalmill.execute.remote.server import Server
 from evalmill.hooks import name_of
 from evalmill.jsonio import encode
 from evalmill.models.direct import ACCOUNT_HEADERS
@@ -72,9 +72,7 @@ class Routes:
         inherited = self._options if is_home and (adapter == self._adapter or at_openai) else {}
         given = {name: self._options[name] for name in COMMON if name in self._options} | expanded(inherited)
         given |= {
-            name: value
-            for name, value in case.get("adapter_options", {}).items()
-            if name != "allow_private_urls"
+            name: value for name, value in case.get("adapter_options", {}).items() if name not in USERS_OWN
         }
         options = read_options(
             {name: value for name, value in given.items() if is_built_in(adapter) or name in COMMON}

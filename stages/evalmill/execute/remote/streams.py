@@ -2,40 +2,20 @@
 
 import re
 from collections.abc import AsyncIterator, Callable
-from functools import lru_cache
-from typing import Any, ClassVar
 
 from evalmill.errors import Trouble
-from evalmill.execute.remote.events import NOT_JSON, Event
+from evalmill.execute.remote.data import NOT_JSON, Data, as_text, first, first_object, objects
+from evalmill.execute.remote.events import Event
+from evalmill.execute.remote.failures import BadReply, broken_stream, crash, raise_if_error
 from evalmill.execute.remote.graphs import GraphState, is_update
-from evalmill.execute.remote.messages import error_of, fill_result, finish_reason_of, role_of, tool_call_of
-from evalmill.execute.remote.replies import STATE_KEYS, find_answer, read_steps, session_of, with_details
+from evalmill.execute.remote.kinds import OTHERS, Kind, Speakers, inner_of, kind_of
+from evalmill.execute.remote.messages import finish_reason_of
+from evalmill.execute.remote.replies import DETAIL_KEYS, STATE_KEYS, find_answer, session_of, with_details
 from evalmill.execute.remote.templates import Paths
-from evalmill.execute.remote.turn import (
-    Answer,
-    BadReply,
-    as_text,
-    broken_stream,
-    crash,
-    first,
-    is_error_kind,
-    objects,
-    raise_if_error,
-)
-from evalmill.execute.remote.usage import reported
-from evalmill.records import Call, ToolCall
+from evalmill.execute.remote.toolcalls import Fragments, error_of, fill_result, read_steps
+from evalmill.execute.remote.turn import Answer
+from evalmill.execute.remote.usage import usage_event
 
-Data = dict[str, Any]
-
-_ASIDES = re.compile(
-    r"(\w+_)?(start(ed)?|status|thinking|thought|reasoning|ping|heartbeat|keep_?alive|progress)(_\w+)?"
-    r"|step_complete|log|debug|info|warning|connected|sources|citations|tool_\w+|tts_\w+"
-)
-_STEPS = re.compile(r"tool|function|_call|mcp|step|node|retry|attempt|subagent")
-"""Events about a part of the work, from whose failure the agent may recover."""
-_STATUSES = re.compile(r"status|progress")
-_OTHERS = ("user", "tool", "system", "developer")
-_ENDS = ("end", "done", "complete", "completed", "finish", "message_end", "message_stop")
 _PIECES = ("token", "delta", "text", "content", "chunk", "answer", "response", "message", "data")
 _WHOLES = ("output", "result", "final_output")
 _NO_ANSWER = re.compile(
@@ -44,181 +24,168 @@ _NO_ANSWER = re.compile(
 
 
 async def read_stream(events: AsyncIterator[Event], query: str, paths: Paths | None) -> Answer:
-    reader = _Reader(query, paths)
+    reader = _Reader(paths)
     async for event in events:
-        if event.text.strip() == "[DONE]":
-            reader.awaits_end = False
+        if reader.take(event):
             break
-        reader.take(event)
-        if reader.has_ended:
-            break
-    return reader.finish()
+    return reader.finish(query)
 
 
 class _Reader:
-    def __init__(self, query: str, paths: Paths | None) -> None:
-        self.has_ended = False
-        self.awaits_end = False
-        """The protocol marks the end of an answer, and has not done so yet."""
-        self._query = query
+    def __init__(self, paths: Paths | None) -> None:
         self._paths = paths
         self._answer = Answer()
-        self._pieces: list[str] | None = None
-        self._is_final = False
+        self._pieces: list[str] = []
+        self._fragments = Fragments()
         self._graph = GraphState()
-        self._is_structured = False
+        self._speakers = Speakers()
         self._last = Event(None, "", NOT_JSON, 0.0)
+        self._details: list[object] = []
+        self._is_final = self._is_structured = False
+        self._awaits_end = False
+        """The protocol marks the end of an answer, and has not done so yet."""
         self._failed_step: str | None = None
         """Until the agent says more."""
-        self._roles: dict[str, str] = {}
-        """By message, since only a message's first piece says whose it is."""
 
-    def take(self, event: Event) -> None:
-        if event.name is None and not event.text.strip():
-            if self._pieces and not self._is_structured:
-                self._pieces.append("\n")
-            return
-        self._last, data = event, event.data
-        kind = str(first(data, "type", "event") or event.name or "")[:64].lower().replace("-", "_")
-        self._is_structured |= isinstance(data, dict)
-        if failure := _failure(kind, event.name):
-            self._take_failure(failure, event)
-        elif isinstance(data, dict):
+    def take(self, event: Event) -> bool:
+        """Whether it is the last."""
+        data = event.data
+        if data is NOT_JSON and (text := event.text.strip()) == "[DONE]":
+            self._awaits_end = False
+            return True
+        if data is NOT_JSON and not text and event.name is None:
+            self._pieces += ["\n"] if self._pieces and not self._is_structured else []
+            return False
+        self._last, kind, is_object = event, kind_of(event), isinstance(data, dict)
+        self._is_structured |= is_object
+        if kind.failure:
+            self._take_failure(kind, event)
+        elif is_object:
             self._take_object(kind, data)
-        elif not (kind in (*_ENDS, *_OTHERS, "metadata") or _ASIDES.fullmatch(kind)):
+        elif kind.may_be_text:
             self._take_text(event)
-        self.has_ended = kind in ("end", "done")
+        if kind.ends_answer or (kind.opens_with and is_object and kind.opens_with in data):
+            self._awaits_end = not kind.ends_answer
+        return kind.ends_stream
 
-    def finish(self) -> Answer:
+    def finish(self, query: str) -> Answer:
         answer = self._answer
-        if self.awaits_end:
+        if self._awaits_end:
             raise broken_stream("The agent's stream ended before its answer did.", self._last.text)
-        if told := find_answer(self._graph.state, self._query, STATE_KEYS):
+        self._close_calls()
+        if told := find_answer(self._graph.state, query, STATE_KEYS):
             told.tool_calls = told.tool_calls or answer.tool_calls
             told.calls, told.session = answer.calls or told.calls, told.session or answer.session
             told.first_token_s = answer.first_token_s
             return told
         if self._failed_step:
             raise crash(self._failed_step)
-        if self._pieces is None:
+        if not self._pieces:
             raise BadReply("The agent's stream ended with no answer in it.", self._last.text)
         answer.output = "".join(self._pieces)
         if not self._is_structured and self._last.name is None:
             answer.output = answer.output.rstrip("\n")
         return answer
 
-    def _take_failure(self, kind: str, event: Event) -> None:
-        if not _STEPS.search(kind):
-            raise crash(event.text or kind)
-        if "tool" in kind and isinstance(event.data, dict):
-            inner = _inner(event.data)
+    def _take_failure(self, kind: Kind, event: Event) -> None:
+        if not kind.is_step:
+            raise crash(event.text or kind.failure)
+        if "tool" in kind.failure and isinstance(event.data, dict):
+            inner = inner_of(event.data)
             self._tool_result(inner | {"error": first(inner, "error", "message") or "The tool failed."})
-        elif "tool" not in kind and not self._is_final:
-            self._failed_step = event.text or kind
+        elif "tool" not in kind.failure and not self._is_final:
+            self._failed_step = event.text or kind.failure
 
     def _take_text(self, event: Event) -> None:
-        if (
-            event.data is NOT_JSON
-            and _NO_ANSWER.match(event.text)
-            and (self._is_structured or not self._pieces)
-        ):
-            raise BadReply("The agent sent an error in place of an event.", event.text)
-        if isinstance(event.data, list) and objects(event.data):
-            raise BadReply("The agent's stream holds an event of an unknown shape.", event.text)
-        if event.name is None and not self._is_structured and not isinstance(event.data, str):
-            self._add(f"{event.text}\n")
-        else:
-            self._add(event.data if isinstance(event.data, str) else event.text)
+        data, text = event.data, event.text
+        if data is NOT_JSON and (self._is_structured or not self._pieces) and _NO_ANSWER.match(text):
+            raise BadReply("The agent sent an error in place of an event.", text)
+        if isinstance(data, list) and objects(data):
+            raise BadReply("The agent's stream holds an event of an unknown shape.", text)
+        is_line = event.name is None and not self._is_structured
+        self._add(data if isinstance(data, str) else f"{text}\n" if is_line else text)
 
-    def _take_object(self, kind: str, data: Data) -> None:
-        inner = _inner(data)
-        self._answer.session = session_of(inner) or session_of(data) or self._answer.session
-        handler, (role, message) = self._HANDLERS.get(kind), self._speaker(kind, data)
-        if role in _OTHERS and not (handler and _STEPS.search(kind)):
-            if role == "tool":
-                self._tool_result(message)
-            else:
-                raise_if_error(data)
+    def _take_object(self, kind: Kind, data: Data) -> None:
+        inner, choice = inner_of(data), first_object(data["choices"]) if "choices" in data else None
+        if session := session_of(inner) or (inner is not data and session_of(data)):
+            self._answer.session = session
+        handler, (role, message) = _HANDLERS.get(kind.name), self._speakers.of(kind, data, inner, choice)
+        if role in OTHERS and not (handler and kind.is_step):
+            self._tool_result(message) if role == "tool" else raise_if_error(data)
         elif handler:
-            if inner is not data and not _STEPS.search(kind):
+            if inner is not data and not kind.is_step:
                 raise_if_error(data)
             handler(self, inner)
-        elif kind == "updates" or (kind in ("", "message", "data") and is_update(data)):
+        elif kind.name == "updates" or (kind.is_unnamed and not choice and is_update(data)):
             self._graph.update(inner)
-        elif kind == "values" or (kind in ("", "message", "data", *_ENDS) and "messages" in inner):
+        elif kind.name == "values" or ((kind.is_unnamed or kind.is_end) and "messages" in inner):
             self._graph.replace(inner)
-        elif not _ASIDES.fullmatch(kind):
-            self._other(kind, data)
-        elif _STATUSES.search(kind):
-            self._is_failed_step(kind, data)
+        elif kind.is_aside:
+            if kind.is_status:
+                self._is_failed_step(kind, data, inner)
+        elif self._is_failed_step(kind, data, inner):
+            self._failed_step = None if self._is_final else self._last.text
+        else:
+            self._take_content(kind, data, choice)
 
-    def _speaker(self, kind: str, data: Data) -> tuple[str, Data]:
-        """Whose message an event is part of, and the part of the event that holds that message."""
-        choices = objects(data.get("choices"))[:1]
-        holder = choices[0] if choices else _inner(data)
-        message_id = "chunk" if choices else first(holder, "messageId", "message_id")
-        for part in objects([holder.get("delta"), holder.get("message"), holder, data]):
-            if (role := role_of(part)) in _OTHERS or part.get("role"):
-                if message_id:
-                    self._roles[str(message_id)] = role
-                return role, part
-        return (kind if kind in _OTHERS else self._roles.get(str(message_id), "assistant")), {}
-
-    def _is_failed_step(self, kind: str, data: Data) -> bool:
+    def _is_failed_step(self, kind: Kind, data: Data, inner: Data) -> bool:
         """Raises if the failure is the agent's own."""
-        inner = _inner(data)
+        check = self._paths.check if self._paths else raise_if_error
         try:
-            for part in objects([data, None if inner is data else inner, data.get("response")]):
-                self._paths.check(part) if self._paths else raise_if_error(part)
+            check(data)
+            if inner is not data:
+                check(inner)
+            if isinstance(data.get("response"), dict):
+                check(data["response"])
         except Trouble:
-            if _STEPS.search(kind) or first(inner, "tool", "tool_name", "toolName", "tool_call_id"):
+            if kind.is_step or first(inner, "tool", "tool_name", "toolName", "tool_call_id"):
                 return True
             raise
         return False
 
-    def _other(self, kind: str, data: Data) -> None:
-        if self._is_failed_step(kind, data):
-            self._failed_step = None if self._is_final else self._last.text
-            return
-        paths = self._paths
+    def _take_content(self, kind: Kind, data: Data, choice: Data | None) -> None:
+        answer, paths = self._answer, self._paths
         if paths and paths.has_output:
             self._add(paths.find("output", data))
-        elif choices := objects(data.get("choices")):
-            self._chat_chunk(choices[0])
+        elif choice:
+            self._chat_chunk(choice)
         elif (whole := first(data, *_WHOLES)) is not None:
             self._graph.replace(data) if isinstance(whole, dict | list) else self._replace(whole)
-        elif kind not in _ENDS and kind != "metadata":
+        elif kind.may_be_text:
             self._add(_piece(data))
-        with_details(self._answer, data)
+        if kind.ending_at:
+            answer.finish_reason = finish_reason_of(kind.ending_at(data)) or answer.finish_reason
+        if (details := [*map(data.get, DETAIL_KEYS)]) != self._details:  # Most tokens only repeat them.
+            self._details = details
+            with_details(answer, data)
         if paths:
-            paths.with_parts(self._answer, data)
+            paths.with_parts(answer, data)
 
     def _chat_chunk(self, choice: Data) -> None:
-        self._add(first(first(choice, "delta", "message"), "content") or choice.get("text"))
-        self.awaits_end = "delta" in choice and not choice.get("finish_reason")
-        self._answer.finish_reason = finish_reason_of(choice) or self._answer.finish_reason
-        # Arguments come in fragments, and are whole only as text once all have been joined.
-        calls = self._answer.tool_calls
-        for fragment in objects(first(choice.get("delta"), "tool_calls")):
-            more = as_text(first(fragment.get("function"), "arguments") or "")
-            if call := tool_call_of(fragment):
-                calls.append(ToolCall(call.name, more, id=call.id))
-            elif calls:
-                calls[-1] = ToolCall(calls[-1].name, as_text(calls[-1].arguments) + more, id=calls[-1].id)
+        said = choice.get("delta") or choice.get("message")
+        said = said if isinstance(said, dict) else {}
+        self._add(said.get("content") or choice.get("text"))
+        for fragment in objects(said["tool_calls"]) if "tool_calls" in said else ():
+            self._fragments.add(fragment)
+        self._awaits_end = "delta" in choice and not choice.get("finish_reason")
+        if not self._awaits_end:
+            self._answer.finish_reason = finish_reason_of(choice) or self._answer.finish_reason
+            self._close_calls()
 
-    def _add(self, piece: Any) -> None:
+    def _close_calls(self) -> None:
+        self._answer.tool_calls += self._fragments.take()
+
+    def _add(self, piece: object) -> None:
         if piece is None or self._is_final:
             return
-        if piece != "" and self._answer.first_token_s is None:
+        if self._answer.first_token_s is None and piece != "":
             self._answer.first_token_s = self._last.at_s
-        if self._pieces is None:
-            self._pieces = []
         self._pieces.append(as_text(piece))
         self._failed_step = None
 
-    def _replace(self, whole: Any) -> None:
+    def _replace(self, whole: object) -> None:
         if whole is not None:
-            self._pieces, self._is_final = None, False
+            self._pieces, self._is_final = [], False
             self._add(whole)
 
     def _token(self, data: Data) -> None:
@@ -228,18 +195,17 @@ class _Reader:
     def _final(self, data: Data) -> None:
         raise_if_error(data)
         self._replace(first(data, *_WHOLES) or _piece(data) or None)
-        self._is_final = self._pieces is not None
+        self._is_final, self._details = bool(self._pieces), []
         with_details(self._answer, data)
 
     def _tool_call(self, data: Data) -> None:
+        self._close_calls()
         self._answer.tool_calls += read_steps([data])
 
     def _tool_result(self, data: Data) -> None:
-        call_id, name = (
-            first(data, "tool_call_id", "toolCallId", "call_id", "id"),
-            first(data, "name", "tool"),
-        )
-        result = first(data, "result", "output", "content")
+        self._close_calls()
+        call_id = first(data, "tool_call_id", "toolCallId", "call_id", "id")
+        name, result = first(data, "name", "tool"), first(data, "result", "output", "content")
         fill_result(self._answer.tool_calls, call_id, name, "" if result is None else result, error_of(data))
 
     def _step(self, data: Data) -> None:
@@ -247,51 +213,25 @@ class _Reader:
             self._tool_call({"output": data.get("content")} | data)
 
     def _usage(self, data: Data) -> None:
-        self._answer.calls.append(_used(data))
-
-    _HANDLERS: ClassVar[dict[str, Callable[["_Reader", Data], None]]] = {
-        "token": _token,
-        **dict.fromkeys(("final_message", "message_complete", "final", "final_answer"), _final),
-        **dict.fromkeys(("tool_call", "tool_use", "tool_start"), _tool_call),
-        **dict.fromkeys(("tool_result", "tool_end"), _tool_result),
-        **dict.fromkeys(("step", "step_narration"), _step),
-        "usage": _usage,
-    }
+        self._answer.calls.append(usage_event(data))
+        self._details = []
 
 
-def usage_in(told: list[Data]) -> list[Call]:
-    """What a reply, or a stream's events, say was used on a turn that gave no answer."""
-    answer, is_whole = Answer(), False
-    for data in told:
-        before = [*answer.calls]
-        if first(data, "type", "event") == "usage":
-            answer.calls.append(_used(_inner(data)))
-            continue
-        for part in objects([data.get("error"), data.get("output"), data.get("data"), data]):
-            with_details(answer, part)
-        is_whole = answer.calls != before
-    return answer.calls if is_whole or not answer.calls else [*answer.calls, Call()]
-
-
-def _used(data: Data) -> Call:
-    tokens = data["usage"] if isinstance(data.get("usage"), dict) else data
-    return reported(tokens, data.get("cost"), data.get("model"), cached_apart=True)
-
-
-@lru_cache(256)
-def _failure(kind: str, name: str | None) -> str | None:
-    """Whichever of an event's two names tells of a failure."""
-    return next((each.lower() for each in (name or "", kind) if is_error_kind(each)), None)
-
-
-def _inner(data: Data) -> Data:
-    return data["data"] if isinstance(data.get("data"), dict) else data
+_HANDLERS: dict[str, Callable[[_Reader, Data], None]] = {
+    "token": _Reader._token,
+    **dict.fromkeys(("final_message", "message_complete", "final", "final_answer"), _Reader._final),
+    **dict.fromkeys(("tool_call", "tool_use", "tool_start"), _Reader._tool_call),
+    **dict.fromkeys(("tool_result", "tool_end"), _Reader._tool_result),
+    **dict.fromkeys(("step", "step_narration"), _Reader._step),
+    "usage": _Reader._usage,
+}
 
 
 def _piece(data: Data) -> str | None:
     for key in _PIECES:
-        value = data.get(key)
-        value = first(value, "text", "content", "token") if isinstance(value, dict) else value
-        if isinstance(value, str):
-            return value
+        if key in data:
+            value = data[key]
+            value = first(value, "text", "content", "token") if isinstance(value, dict) else value
+            if isinstance(value, str):
+                return value
     return None

@@ -6,8 +6,11 @@ from typing import Any
 
 from evalmill.errors import UsageError, did_you_mean
 from evalmill.execute.remote.access import with_texts
-from evalmill.execute.remote.replies import OUTPUT_KEYS, read_reply, read_steps, read_value, with_details
-from evalmill.execute.remote.turn import Answer, Ask, BadReply, as_text, crash, raise_if_error
+from evalmill.execute.remote.data import as_text
+from evalmill.execute.remote.failures import BadReply, crash, raise_if_error
+from evalmill.execute.remote.replies import OUTPUT_KEYS, read_reply, read_value, with_details
+from evalmill.execute.remote.toolcalls import read_steps
+from evalmill.execute.remote.turn import Answer, Ask
 from evalmill.execute.remote.usage import reported
 
 _PLACEHOLDER = re.compile(r"\{\{\s*(\w+)((?:\.[^.{}\s]+)*)\s*\}\}")
@@ -70,6 +73,7 @@ class Paths:
         for part in given.keys() - {*_PARTS}:
             raise UsageError(f"The adapter option `response` has no {part!r}. {did_you_mean(part, _PARTS)}")
         self._paths = {part: _compiled(part, path) for part, path in given.items()}
+        self._beside = [part for part in given if part not in ("output", "error")]
         self.has_output = "output" in given
         self.takes_text = given.get("output", "").strip() in ("@", "$")
 
@@ -95,7 +99,7 @@ class Paths:
         return self.with_parts(with_details(answer, reply) if isinstance(reply, dict) else answer, reply)
 
     def with_parts(self, answer: Answer, reply: Any) -> Answer:
-        found = {part: value for part in self._paths if (value := self.find(part, reply)) is not None}
+        found = {part: value for part in self._beside if (value := self.find(part, reply)) is not None}
         if "tool_calls" in found:
             answer.tool_calls = read_steps(found["tool_calls"])
         if found.get("session_id"):

@@ -1,12 +1,22 @@
 """Tokens and cost, in the many spellings that agents report them in."""
 
-import math
 from typing import Any
 
-from evalmill.execute.remote.turn import first
-from evalmill.records import Call, Usage
+from msgspec.structs import replace
+
+from evalmill.execute.remote.data import Data, first, first_object, objects
+from evalmill.records import Call, Usage, total_usage
+
+_ABOUT = ("metadata", "meta")
+_COSTS = ("cost", "cost_usd", "total_cost")
+_COUNTS = ("usage", "usage_metrics", "token_usage", "usage_metadata")
+_MODELS = ("model", "model_id", "model_name")
+STEP_KEYS = ("intermediate_steps", "steps", "tool_calls")
+USAGE_KEYS = (*STEP_KEYS, *_ABOUT, *_COSTS, *_COUNTS, *_MODELS, "tokens")
 
 _MOST_TOKENS = 1 << 31
+_MOST = 1e15
+"""So that no sum overflows."""
 
 
 def amount(value: Any) -> float | None:
@@ -17,7 +27,7 @@ def amount(value: Any) -> float | None:
         number = float(value)
     except (TypeError, ValueError, OverflowError):
         return None
-    return number if 0 <= number < math.inf else None
+    return number if 0 <= number < _MOST else None
 
 
 def reported(tokens: Any, cost: Any = None, model: Any = None, *, cached_apart: bool = False) -> Call:
@@ -55,3 +65,63 @@ def reported(tokens: Any, cost: Any = None, model: Any = None, *, cached_apart: 
 def _count(tokens: Any, *names: str) -> int | None:
     number = amount(first(tokens, *names))
     return int(number) if number is not None and number < _MOST_TOKENS else None
+
+
+def take_total(calls: list[Call], reply: Data) -> bool:
+    """Whether the reply states a total. That replaces the calls, whose tokens it keeps if it counts none."""
+    total = _stated_total(reply)
+    usage = total.usage
+    if usage.input_tokens is not None or usage.output_tokens is not None:
+        calls[:] = [total]
+    elif usage.cost_usd is not None:
+        counted = total_usage([call.usage for call in calls])
+        calls[:] = [replace(total, usage=replace(counted, cost_usd=usage.cost_usd))]
+    else:
+        if total.model:
+            _name_model(calls, total.model)
+        return False
+    return True
+
+
+def _name_model(calls: list[Call], model: str) -> None:
+    """Of the latest calls, back to one that has a model."""
+    calls += [] if calls else [Call()]
+    for place in reversed(range(len(calls))):
+        if calls[place].model:
+            return
+        calls[place] = replace(calls[place], model=model)
+
+
+def _stated_total(reply: Data) -> Call:
+    steps, about = objects(first(reply, *STEP_KEYS)), first(reply, *_ABOUT)
+    if isinstance(about, dict):
+        reply = about | reply
+    cost = first(reply, *_COSTS)
+    tokens = first(reply, *_COUNTS)
+    model = first(reply, *_MODELS)
+    if cost is None and tokens is None and model is None and not steps and "tokens" not in reply:
+        return Call()
+    total = reported(tokens or reply.get("tokens"), cost, model, cached_apart=not tokens)
+    costs = [amount(step.get("cost")) for step in steps]
+    # Free steps say nothing of what the model cost, and some of the steps' costs are no total.
+    if total.usage.cost_usd is None and any(costs) and None not in costs:
+        return replace(total, usage=replace(total.usage, cost_usd=sum(filter(None, costs))))
+    return total
+
+
+def usage_event(data: Data) -> Call:
+    tokens = data["usage"] if isinstance(data.get("usage"), dict) else data
+    return reported(tokens, data.get("cost"), data.get("model"), cached_apart=True)
+
+
+def usage_in(told: list[Data]) -> list[Call]:
+    """What a reply, or a stream's events, say was used on a turn that gave no answer."""
+    calls: list[Call] = []
+    is_whole = False
+    for data in told:
+        if first(data, "type", "event") == "usage":
+            calls.append(usage_event(first_object([data.get("data"), data])))
+            continue
+        parts = objects([data.get("error"), data.get("output"), data.get("data"), data])
+        is_whole = True in [take_total(calls, part) for part in parts]
+    return calls if is_whole or not calls else [*calls, Call()]
