@@ -14,7 +14,7 @@ from evalmill import Task
 from evalmill.errors import Trouble
 from evalmill.execute.remote import responses
 from evalmill.execute.remote.crewai import CrewAI
-from evalmill.execute.remote.data import NOT_JSON, decoded, objects
+from evalmill.execute.remote.data import objects
 from evalmill.execute.remote.events import events_in
 from evalmill.execute.remote.langgraph import LangGraph
 from evalmill.execute.remote.langserve import LangServe
@@ -26,6 +26,7 @@ from evalmill.execute.remote.turn import Answer, Ask
 from evalmill.execute.remote.usage import usage_in
 from evalmill.jsonio import encode, plain
 from evalmill.models.batch.results import read_results
+from evalmill.models.decoding import NOT_JSON, decoded
 from evalmill.models.faults import sort_status
 from evalmill.models.headers import read_quotas, retry_after
 from evalmill.models.prices import Price

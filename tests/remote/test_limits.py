@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from evalmill.execute.remote.data import MAX_DEPTH
+from evalmill.models.decoding import MAX_DEPTH
 from evalmill.models.http import MAX_REPLY_BYTES
 from support.agent_servers import Raw
 from support.driving import rows

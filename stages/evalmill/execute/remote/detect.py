@@ -9,13 +9,14 @@ from urllib.parse import urlsplit
 import anyio
 
 from evalmill.errors import Trouble
-from evalmill.execute.remote.data import NOT_JSON, decoded, first, objects
+from evalmill.execute.remote.data import first, objects
 from evalmill.execute.remote.events import events_in
 from evalmill.execute.remote.langserve import is_schema, wants_input
 from evalmill.execute.remote.replies import read_reply
 from evalmill.execute.remote.server import OTHER_BODY
 from evalmill.execute.remote.streams import read_stream
 from evalmill.jsonio import encode
+from evalmill.models.decoding import NOT_JSON, decoded
 from evalmill.models.faults import Unreachable, excerpt
 from evalmill.models.http import Http
 

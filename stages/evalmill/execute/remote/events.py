@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING, Any
 
 from msgspec import Struct
 
-from evalmill.execute.remote.data import NOT_JSON, OR_TOO_DEEP, decoded
 from evalmill.execute.remote.failures import broken_stream
+from evalmill.models.decoding import NOT_JSON, OR_TOO_DEEP, decoded
 from evalmill.models.lines import Lines
 
 if TYPE_CHECKING:

@@ -6,13 +6,14 @@ from typing import Any
 from evalmill.errors import Fault
 from evalmill.execute.remote.adapter import Adapter
 from evalmill.execute.remote.chunks import joined
-from evalmill.execute.remote.data import NOT_JSON, decoded, first, objects
+from evalmill.execute.remote.data import first, objects
 from evalmill.execute.remote.events import Event
 from evalmill.execute.remote.failures import BadReply, broken_stream, crash, is_error_kind, raise_if_error
 from evalmill.execute.remote.line import Line, Lookup
 from evalmill.execute.remote.options import Options
 from evalmill.execute.remote.replies import STATE_KEYS, read_value
 from evalmill.execute.remote.turn import Answer, Ask
+from evalmill.models.decoding import NOT_JSON, decoded
 
 _QUERY_KEYS = ("input", "question", "query", "prompt", "text", "message")
 _HISTORY_KEYS = ("chat_history", "history", "conversation_history")

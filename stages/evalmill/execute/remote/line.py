@@ -10,7 +10,6 @@ from pyreqwest.exceptions import PyreqwestError
 from pyreqwest.response import Response
 
 from evalmill.errors import Fault
-from evalmill.execute.remote.data import NOT_JSON, OR_TOO_DEEP, decoded
 from evalmill.execute.remote.events import Event, events
 from evalmill.execute.remote.failures import BadReply
 from evalmill.execute.remote.meter import Meter
@@ -20,6 +19,7 @@ from evalmill.execute.remote.verbose import show_reply, show_request
 from evalmill.jsonio import encode
 from evalmill.models import http
 from evalmill.models.channel import Request
+from evalmill.models.decoding import NOT_JSON, OR_TOO_DEEP, decoded
 from evalmill.models.faults import excerpt
 
 T = TypeVar("T")

@@ -13,13 +13,14 @@ from msgspec.structs import replace
 from evalmill.context import Context, timed_out
 from evalmill.errors import AgentFault, Halted, Rejected, Trouble
 from evalmill.execute.agent import DEFAULT_CONCURRENCY
-from evalmill.execute.remote.data import NOT_JSON, decoded, objects
+from evalmill.execute.remote.data import objects
 from evalmill.execute.remote.events import events_in
 from evalmill.execute.remote.pricing import Prices, book
 from evalmill.execute.remote.server import Declined, Moved, Server
 from evalmill.execute.remote.turn import Answer
 from evalmill.models import http
 from evalmill.models.channel import Request
+from evalmill.models.decoding import NOT_JSON, decoded
 from evalmill.models.faults import Passing
 from evalmill.records import Call
 

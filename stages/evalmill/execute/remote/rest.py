@@ -3,13 +3,13 @@
 from typing import Any
 
 from evalmill.execute.remote.adapter import Adapter
-from evalmill.execute.remote.data import NOT_JSON, decoded
 from evalmill.execute.remote.langserve import LangServe, wants_input
 from evalmill.execute.remote.line import Line
 from evalmill.execute.remote.options import Options
 from evalmill.execute.remote.server import Declined
 from evalmill.execute.remote.streams import read_stream
 from evalmill.execute.remote.turn import Answer, Ask
+from evalmill.models.decoding import NOT_JSON, decoded
 
 
 class Rest(Adapter):

@@ -4,7 +4,7 @@ import re
 from collections.abc import AsyncIterator, Callable
 
 from evalmill.errors import Trouble
-from evalmill.execute.remote.data import NOT_JSON, Data, as_text, first, first_object, objects
+from evalmill.execute.remote.data import Data, as_text, first, first_object, objects
 from evalmill.execute.remote.events import Event
 from evalmill.execute.remote.failures import BadReply, broken_stream, crash, raise_if_error
 from evalmill.execute.remote.graphs import GraphState, is_update
@@ -15,6 +15,7 @@ from evalmill.execute.remote.templates import Paths
 from evalmill.execute.remote.toolcalls import Fragments, error_of, fill_result, read_steps
 from evalmill.execute.remote.turn import Answer
 from evalmill.execute.remote.usage import usage_event
+from evalmill.models.decoding import NOT_JSON
 
 _PIECES = ("token", "delta", "text", "content", "chunk", "answer", "response", "message", "data")
 _WHOLES = ("output", "result", "final_output")

@@ -4,8 +4,9 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from evalmill.execute.remote.data import NOT_JSON, Data, as_text, decoded, first
+from evalmill.execute.remote.data import Data, as_text, first
 from evalmill.execute.remote.usage import amount
+from evalmill.models.decoding import NOT_JSON, decoded
 from evalmill.records import ToolCall
 
 _MOST_AT_ONCE = 256

@@ -1,0 +1,45 @@
+"""A server's JSON, as data that can be stored."""
+
+import json
+from typing import Any
+
+import msgspec
+
+from evalmill.jsonio import plain
+
+NOT_JSON = object()
+MAX_DEPTH = 100
+OR_TOO_DEEP = f"or is nested more than {MAX_DEPTH} levels deep"
+
+# orjson would round an integer beyond 64 bits, and that may be the answer.
+_decode = msgspec.json.Decoder().decode
+
+
+def decoded(text: str | bytes) -> Any:
+    """NOT_JSON also stands for data that is nested too deep to be stored."""
+    try:
+        data = _decode(text)
+    except (ValueError, RecursionError):
+        data = _leniently(text)
+    return NOT_JSON if len(text) > 2 * MAX_DEPTH and _is_too_deep(data, text) else data
+
+
+def _leniently(text: str | bytes) -> Any:
+    """Python servers also write NaN and lone surrogates."""
+    if isinstance(text, str) and not text.lstrip().startswith(("{", "[", '"')):
+        return NOT_JSON
+    try:
+        return plain(json.loads(text))
+    except (ValueError, RecursionError):
+        return NOT_JSON
+
+
+def _is_too_deep(data: Any, text: str | bytes) -> bool:
+    opened = text.count("[") + text.count("{") if isinstance(text, str) else sum(map(text.count, b"[{"))
+    if opened <= MAX_DEPTH:
+        return False
+    level: list[Any] = [[data]]
+    for _ in range(MAX_DEPTH + 1):
+        inside = (outer.values() if isinstance(outer, dict) else outer for outer in level)
+        level = [item for items in inside for item in items if type(item) is dict or type(item) is list]
+    return bool(level)
