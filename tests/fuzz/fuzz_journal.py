@@ -1,9 +1,8 @@
 """The checkpoint's journal, after a crash or a bad disk has torn, flipped, spliced or repeated its bytes."""
 
-import re
 import shutil
+import tempfile
 from pathlib import Path
-from zlib import crc32
 
 from evalmill_pipeline.columns import integers
 from evalmill_pipeline.journal import Journal
@@ -25,9 +24,22 @@ def emptied():
     return folder
 
 
-def line_of(owner, key, value):
-    body = b"%x %x %b" % (owner, key, value)
-    return b"\n%08x %b" % (crc32(body), body)
+def line_of(entry):
+    with tempfile.TemporaryDirectory() as folder:
+        writer = Journal(Path(folder))
+        writer.append(*entry)
+        return writer.seal()[0].read_bytes().rstrip(b"\0")
+
+
+LINES = {entry: line_of(entry) for entry in ENTRIES}
+
+
+def recovered(folder):
+    memory = Memory(folder)
+    memory.recover()
+    return [
+        tuple(row.values()) for part in memory.scan(["owner", "key", "value"]) for row in part.to_pylist()
+    ]
 
 
 def damaged(content, steps):
@@ -53,20 +65,18 @@ def damaged(content, steps):
 
 @target([b"", *(bytes([kind, 20, 60, 10]) for kind in range(6)), b"\1\x1d\x1dx"], longest=48)
 def journal_damage(data):
-    """No entry is read that was not written, and none is lost whose bytes are whole."""
-    folder, content = emptied(), damaged(b"".join(line_of(*entry) for entry in ENTRIES), data)
+    """No entry is read twice, or that was not written, and none is lost whose bytes are whole."""
+    folder, content = emptied(), damaged(b"".join(LINES.values()), data)
     (folder / "journal-000000001.log").write_bytes(content + bytes(9))
 
-    read = [*Journal(folder).read()]
+    read = recovered(folder)
 
-    assert {*read} <= {*ENTRIES}
-    assert {
-        entry for entry in ENTRIES if re.search(re.escape(line_of(*entry)) + rb"(\n|\0|\Z)", content)
-    } <= {*read}
+    assert {entry for entry, line in LINES.items() if line in content} <= {*read} <= {*ENTRIES}
+    assert len(read) == len({*read})
 
 
 @target(
-    [b"".join(line_of(*entry) for entry in ENTRIES), b"a b|", b"\r|\xff"],
+    [b"".join(LINES.values()), b"a b|", b"\r|\xff"],
     "| 0 f",
 )
 def journal(data):
