@@ -1,7 +1,7 @@
 """The same Benchmark subclass under MASEval and under evalmill.benchmark, and how evalmill's time grows.
 
 `plain` work calls no model, and `judged` work makes an agent's call and a judge's to the stand-in provider.
-The floor is the plain hooks in a bare loop on evalmill's classes, with no time limit, thread or storage.
+The floor is the hooks in a bare loop on evalmill's classes, with plain requests and no time limit or storage.
 """
 
 import argparse
@@ -40,7 +40,7 @@ def run(tool: tuple[Path, str], work: str, tasks: int, workers: int) -> harness.
 def compare(maseval: Path, work: str, tasks: int, workers: int) -> Iterator[Row]:
     theirs = run((maseval, "maseval"), work, tasks, workers)
     runs = {"MASEval": theirs, "evalmill": run(OURS, work, tasks, workers)}
-    if (work, workers) == ("plain", 1):
+    if workers == 1:
         runs["Floor"] = run(OURS, work, tasks, 0)
     for name, process in runs.items():
         if json.loads(process.stdout) != json.loads(theirs.stdout):

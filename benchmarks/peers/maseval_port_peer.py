@@ -6,7 +6,11 @@ With 0 workers its hooks run in a bare loop that only gathers the reports.
 
 import importlib
 import json
+import os
 import sys
+from functools import cache
+from http.client import HTTPConnection
+from urllib.parse import urlsplit
 
 package, work, count, workers = sys.argv[1], sys.argv[2], int(sys.argv[3]), int(sys.argv[4])
 tool = importlib.import_module(package)
@@ -102,6 +106,19 @@ class JudgedSums(Sums):
         return [Judge(task, self.get_model_adapter("judge"))]
 
 
+class BareModel:
+    """The least that a model call can be: one request on a connection that stays open."""
+
+    def __init__(self, name):
+        self.name = name
+        self.connection = HTTPConnection(urlsplit(os.environ["OPENAI_BASE_URL"]).netloc)
+
+    def generate(self, prompt):
+        body = json.dumps({"model": self.name, "messages": [{"role": "user", "content": prompt}]})
+        self.connection.request("POST", "/v1/chat/completions", body.encode())
+        return json.load(self.connection.getresponse())["choices"][0]["message"]["content"]
+
+
 def bare_report(benchmark, task):
     environment = benchmark.setup_environment({}, task, None)
     agents, named = benchmark.setup_agents({}, environment, task, None, None)
@@ -116,5 +133,7 @@ def bare_report(benchmark, task):
 
 tasks = [tool.Task(f"{a}+7", id=f"sum-{a}", evaluation_data={"sum": str(a + 7)}) for a in range(count)]
 sums = {"plain": Sums, "judged": JudgedSums}[work](num_workers=workers or 1, progress_bar=False)
+if not workers:
+    sums.get_model_adapter = cache(BareModel)
 reports = sums.run(tasks, agent_data={}) if workers else [bare_report(sums, task) for task in tasks]
 print(json.dumps({report["task_id"]: report["eval"] for report in reports}))

@@ -1,6 +1,8 @@
 """A tool's JSON Schema from its function's signature, and checking the arguments that a model gives."""
 
+import functools
 import inspect
+import json
 import typing
 from collections.abc import Callable
 from types import SimpleNamespace
@@ -23,7 +25,6 @@ class Described(NamedTuple):
 
 
 _known: dict[Any, Described] = {}
-_checkers: dict[bytes, Checker] = {}
 
 
 def described(function: Callable[..., Any], parameters: list[inspect.Parameter]) -> Described:
@@ -83,18 +84,15 @@ def _describe(definition: Any, parameters: list[inspect.Parameter]) -> Described
 
 
 def schema_checker(schema: dict[str, Any], tool: str) -> Checker:
-    key = encode(schema)
-    if key not in _checkers:
-        if len(_checkers) >= _MOST_KNOWN:
-            _checkers.clear()
-        _checkers[key] = _new_checker(schema, tool)
-    return _checkers[key]
+    return _checker(encode(schema), tool)
 
 
-def _new_checker(schema: dict[str, Any], tool: str) -> Checker:
+@functools.lru_cache(_MOST_KNOWN)
+def _checker(written: bytes, tool: str) -> Checker:
     import jsonschema
     from referencing import Registry
 
+    schema = json.loads(written)
     kind = jsonschema.validators.validator_for(schema)
     try:
         kind.check_schema(schema)

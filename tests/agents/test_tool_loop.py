@@ -140,9 +140,9 @@ def test_a_task_that_goes_from_call_to_call_still_times_out(provider):
         while True:
             await ctx.chat(MODEL, "Again")
 
-    run = Eval([{"input": "Go"}], agent=restless, checks=[always], timeout=2).run("run")
+    run = Eval([{"input": "Go"}], agent=restless, checks=[always], timeout=0.6).run("run")
     assert results(run)[0]["error_kind"] == "timeout"
-    assert len(server.requests) <= 11
+    assert len(server.requests) <= 4
 
 
 def test_a_retry_repeats_neither_a_model_call_nor_a_tool_call(provider):

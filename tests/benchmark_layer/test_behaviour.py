@@ -273,15 +273,19 @@ def test_models_are_paced_and_the_judges_cost_is_kept_apart(provider):
     ]
 
 
-@pytest.mark.parametrize("key", [None, "another-key"])
-def test_an_openai_client_is_retried_by_evalmill_only_if_it_is_the_environments(provider, key):
-    from openai import OpenAI
+@pytest.mark.parametrize(
+    "own",
+    [{}, {"api_key": "another-key"}, {"project": "p"}, {"default_query": {"a": "b"}}, {"http_client": True}],
+)
+def test_an_openai_client_is_retried_by_evalmill_only_if_it_is_the_environments(provider, own):
+    from openai import DefaultHttpxClient, OpenAI
 
     replies = iter([Response(503)])
     provider(script=lambda request: next(replies, None))
-    model = b.OpenAIModelAdapter(OpenAI(api_key=key, max_retries=0), "agent")
+    own = {"http_client": DefaultHttpxClient()} if "http_client" in own else own
+    model = b.OpenAIModelAdapter(OpenAI(**own, max_retries=0), "agent")
     reports = bench(model.generate).run(tasks(2))
-    assert [report["status"] for report in reports] == ["environment_error" if key else "success", "success"]
+    assert [report["status"] for report in reports] == ["environment_error" if own else "success", "success"]
     assert reports[1]["final_answer"] == "The answer is 9."
 
 
@@ -488,3 +492,19 @@ def test_usage_and_failures_are_known_without_the_reports_in_memory():
 def test_a_report_survives_text_that_is_not_unicode():
     [report] = bench(lambda query: Canned("ok").generate("\ud800")).run(tasks(1))
     assert report["traces"]["agents"]["agent"]["name"] == "agent"
+
+
+def test_an_async_hook_calls_a_model_and_collects_what_has_been_used():
+    class Counting(b.Benchmark):
+        def setup_agents(self):
+            return [self.register("models", "canned", Canned("ok"))], {}
+
+        async def run_agents(self, agents, query):
+            await agents[0].achat([{"role": "user", "content": query}])
+            found = self.collect_all_traces(), self.collect_all_configs(), self.collect_all_usage()
+            names = "total_calls", "model_id", "input_tokens"
+            return [part["models"]["canned"][name] for part, name in zip(found, names, strict=True)]
+
+    benchmark = Counting()
+    assert [report["final_answer"] for report in benchmark.run(tasks(2))] == [[1, "canned", 10]] * 2
+    assert benchmark.usage_by_component["models:canned"].input_tokens == 20

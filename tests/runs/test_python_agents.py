@@ -229,7 +229,7 @@ def test_only_a_higher_timeout_gives_a_timed_out_task_another_try():
 
     async def slow(input):
         tries.append(time.monotonic())
-        await asyncio.sleep(2)
+        await asyncio.sleep(20 if len(tries) == 1 else 0.3)
         return input
 
     slow_eval = Eval(ECHO, agent=slow, version="1", check="exact")

@@ -3,7 +3,6 @@
 import copy
 import gc
 import inspect
-from collections import Counter
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
@@ -15,7 +14,7 @@ from evalmill.benchmark.digests import digest
 from evalmill.benchmark.errors import IncompleteRunError
 from evalmill.benchmark.performer import Performer, longest_limit
 from evalmill.benchmark.queues import AdaptiveTaskQueue, TaskQueue
-from evalmill.benchmark.tasks import DerivedId, Task, as_task
+from evalmill.benchmark.tasks import Task, by_id
 from evalmill.benchmark.tracing import stored_reports
 from evalmill.benchmark.verdicts import evaluators
 from evalmill.context import Context
@@ -43,7 +42,7 @@ class Launch:
             raise UsageError(f"run() takes no `{name}`: the benchmark's hooks and constructor decide that.")
         self._benchmark = benchmark
         self._adaptive = tasks if isinstance(tasks, AdaptiveTaskQueue) else None
-        self._tasks = _by_id([tasks] if isinstance(tasks, Task | Mapping) else tasks)
+        self._tasks = by_id([tasks] if isinstance(tasks, Task | Mapping) else tasks)
         data = _one_each(benchmark.agent_data if agent_data is None else agent_data, self._tasks)
         self._digests = _digests(data)
         self._announcer = Announcer(benchmark)
@@ -177,25 +176,6 @@ def _no_collection() -> Iterator[None]:
             gc.unfreeze()
         if was_on:
             gc.enable()
-
-
-def _by_id(items: Any) -> dict[str, Task]:
-    if isinstance(items, str | Path):
-        raise UsageError("run() takes tasks, not a path. Load it with TaskQueue.from_json_file(path).")
-    tasks: dict[str, Task] = {}
-    twins = Counter[str]()
-    for number, item in enumerate(items, 1):
-        task = as_task(item, number)
-        if str(task.id) in tasks:
-            if not isinstance(task.id, DerivedId):
-                raise UsageError(
-                    f"Two tasks have the id {task.id!r}. For more tries of one, use n_task_repeats."
-                )
-            twins[task.id] += 1
-            task = copy.copy(task)
-            vars(task)["id"] = f"{task.id}-{twins[task.id] + 1}"
-        tasks[str(task.id)] = task
-    return tasks
 
 
 def _one_each(agent_data: Any, tasks: Mapping[str, Task]) -> dict[str, Any]:

@@ -1,6 +1,7 @@
 """Model adapters. Within a task each call is traced and remembered, and `Model`'s are paced as well."""
 
 import functools
+import os
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable
@@ -17,10 +18,13 @@ from evalmill.context import Context
 from evalmill.errors import UsageError
 from evalmill.frameworks.accounts import priced
 from evalmill.jsonio import fingerprint, plain
+from evalmill.models.providers import provider_named
 from evalmill.models.replies import read_choice, read_usage
 from evalmill.records import Call, Message, Reply, Role
 from evalmill.store.checkpoint import Step
 from evalmill.threads import in_thread
+
+_PLAIN_CLIENT = ("OpenAI", "SyncHttpxClientWrapper")
 
 
 @dataclass
@@ -264,21 +268,20 @@ class Model(ModelAdapter):
 
 
 class OpenAIModelAdapter(Model):
-    """Where its client has the environment's base URL and key, evalmill makes the call in the client's place."""
+    """Where its client has only the environment's settings, evalmill makes the call in the client's place."""
 
     def __init__(self, client: Any, model_id: str, *args: Any, **options: Any) -> None:
         super().__init__(model_id, *args, **options)
         self._client = client
 
     def _name_in(self, ctx: Context) -> str | None:
-        from evalmill.models.providers import provider_named
-
         client, ours = self._client, provider_named("openai")
-        is_plain = type(client).__name__ == "OpenAI" and not getattr(client, "_custom_headers", None)
-        is_ours = is_plain and (str(client.base_url).rstrip("/"), client.api_key) == (
-            (ours.url or "").rstrip("/"),
-            ours.key,
-        )
+        if (type(client).__name__, type(getattr(client, "_client", None)).__name__) != _PLAIN_CLIENT:
+            return None
+        theirs = str(client.base_url).rstrip("/"), client.api_key, client.organization, client.project
+        account = map(os.environ.get, ("OPENAI_ORG_ID", "OPENAI_PROJECT_ID"))
+        has_more = getattr(client, "_custom_headers", None) or getattr(client, "_custom_query", None)
+        is_ours = not has_more and theirs == ((ours.url or "").rstrip("/"), ours.key, *account)
         return f"openai/{self.model_id}" if is_ours else None
 
     def _chat_impl(self, messages: list[Message], **options: Any) -> Any:

@@ -26,7 +26,7 @@ if TYPE_CHECKING:
     from evalmill.benchmark.base import Benchmark
 
 _QUICK_S = 0.001
-"""A repetition that is over sooner has paid for nothing, and costs little more than two thread switches."""
+"""A repetition that is over sooner is free to do again, and costs little more than two thread switches."""
 _MOST_BACKLOG = 32
 
 

@@ -1,9 +1,12 @@
 """A task, and its rules for time and order."""
 
+import copy
 import dataclasses
+from collections import Counter
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from enum import StrEnum
+from pathlib import Path
 from typing import Any, NoReturn, Self
 
 from evalmill.benchmark.digests import digest
@@ -118,3 +121,22 @@ def as_task(item: Any, number: int = 1) -> Task:
         except ValueError as error:
             raise UsageError(f"Task {number}: {error}. Use skip, retry or extend.") from None
     return Task(**given)
+
+
+def by_id(items: Any) -> dict[str, Task]:
+    if isinstance(items, str | Path):
+        raise UsageError("run() takes tasks, not a path. Load it with TaskQueue.from_json_file(path).")
+    tasks: dict[str, Task] = {}
+    twins = Counter[str]()
+    for number, item in enumerate(items, 1):
+        task = as_task(item, number)
+        if str(task.id) in tasks:
+            if not isinstance(task.id, DerivedId):
+                raise UsageError(
+                    f"Two tasks have the id {task.id!r}. For more tries of one, use n_task_repeats."
+                )
+            twins[task.id] += 1
+            task = copy.copy(task)
+            vars(task)["id"] = f"{task.id}-{twins[task.id] + 1}"
+        tasks[str(task.id)] = task
+    return tasks
