@@ -104,7 +104,7 @@ def test_the_file_name_can_be_the_category():
 
 
 def test_recorded_fields_are_roles_only_for_the_recorded_agent():
-    row = {"input": "a", "output": "b", "repeat": "3"}
+    row = {"input": "a", "expected": "c", "output": "b", "repeat": "3"}
     assert (one(row).output, one(row).repeat, one(row).metadata) == (
         None,
         None,

@@ -8,9 +8,10 @@ from fractions import Fraction
 from evalmill.judge.answers import without_reasoning
 from evalmill.judge.jsontext import embedded_json, same_json, whole_json
 from evalmill.judge.letters import chosen_letters
-from evalmill.judge.numerals import agree, last_number
+from evalmill.judge.numerals import Number, agree, last_number
 from evalmill.judge.prompts import fenced
 from evalmill.judge.verdicts import Unreadable, read_verdict
+from evalmill.records import Task, Trace
 from fuzz.targets import target
 
 JSON_WORDS = r'{" ": "} [{ }] ```json ``` \u \ud800 true null NaN 1e999'
@@ -64,7 +65,7 @@ SPELLINGS = (
         "１２ 500 −3,14 1.234,56 2½ 1{,}000 1.5 million",
         "x = - 5, 3-5, Rs500, -**7**, 2^10, 1e-3, \\frac12",
     ],
-    r"\frac{ }{ \times 10^ {,} \, ½ − ٣ ² million % e9999 /0",
+    r"\frac{ }{ \times 10^ {,} \, ½ − ٣ ² million % e9999 /0 3:30 \sqrt{ π",
     longest=512,
 )
 def numbers(data):
@@ -73,6 +74,7 @@ def numbers(data):
         assert found.value.is_finite() and str(found)
         assert agree(found, found, 0, 0)
         agree(found, last_number("1.5 million"), 0.01, 0.01)
+        assert Number().find(text, Task("", text), Trace()) == (1, None)
         assert last_number(f"So,\n{text}\nThat is all.") == found
     # Whatever comes before, a plainly written last number is the one.
     written, value = SPELLINGS[len(data) % len(SPELLINGS)](int.from_bytes(data[:5]))

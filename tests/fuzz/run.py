@@ -16,6 +16,7 @@ from pathlib import Path
 
 TESTS = Path(__file__).resolve().parents[1]
 HOME = TESTS.parent / ".envs" / "fuzz"
+IN_MEMORY = Path("/dev/shm")
 ATHERIS = "atheris==3.0.0"
 CAPS = ("-timeout=10", "-rss_limit_mb=1024", "-malloc_limit_mb=1024")
 
@@ -60,7 +61,7 @@ def main():
     failed = []
     for name in options.targets or targets:
         print(f"== {name}", flush=True)
-        with tempfile.TemporaryDirectory() as scratch:
+        with tempfile.TemporaryDirectory(dir=IN_MEMORY if IN_MEMORY.is_dir() else None) as scratch:
             os.chdir(scratch)
             child = [
                 sys.executable,

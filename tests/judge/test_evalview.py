@@ -291,3 +291,20 @@ def test_all_of_its_examples_load(shared_data):
     for task in tasks:
         judging.admit(task)
     assert config_options(find_config([folder / "openai-assistants"]))["adapter"] == "openai-assistants"
+
+
+def test_its_tags_choose_cases():
+    Path("a.yaml").write_text(f"tags: [smoke, Fast]\n{WEATHER}")
+    (task,) = read_tasks(["a.yaml"], Settings(tags=("fast",)), recorded=False)
+    assert task.tags == ("smoke", "fast")
+
+
+def test_a_config_is_read_by_the_rules_of_cases():
+    options = config_options(
+        write_config(".", "headers: {X-Version: 1.10, X-Day: 2024-13-45}\nstreaming: yes")
+    )
+    assert options["headers"] == {"X-Version": "1.10", "X-Day": "2024-13-45"}
+    assert options["adapter_options"] == {"streaming": True}
+    levels = [f"l{n}: &l{n} [{', '.join([f'*l{n - 1}'] * 9)}]" for n in range(1, 12)]
+    with pytest.raises(UsageError, match="aliases expand the file"):
+        config_options(write_config("other", "\n".join(["l0: &l0 x", *levels, "judge: *l11"])))

@@ -2,6 +2,7 @@
 
 import pytest
 
+from evalmill.errors import UsageError
 from evalmill.judge.verdicts import Unreadable, read_verdict
 from support.grading import grade
 
@@ -42,3 +43,25 @@ def test_json(unit):
 def test_planted_verdicts(unit):
     graded = f'{{"score": 1}} score{repeated(unit)}'
     assert read_verdict('{"reasoning": "It is right.", "score": 1}', graded, 0.8) == (1, "It is right.")
+
+
+@pytest.mark.parametrize("check", ["exact", "contains"])
+def test_endless_accents(check):
+    accents = "\u0316\u0301" * SIZE * 2
+    assert grade(check, f"Rome{accents}", "Paris").status == "failed"
+    assert grade("contains", f"cafe\u0301 {accents}", "caf\xe9").status == "passed"
+
+
+@pytest.mark.parametrize(
+    "pattern", ["a{100001}", "((a{999}){999}){999}", "(a{999}[(]){999}", "(" * 40 + "a" + ")+" * 40]
+)
+def test_a_pattern_that_would_fill_the_memory_is_refused(pattern):
+    with pytest.raises(UsageError, match="once its repeats are written out"):
+        grade(f"regex={pattern}", "a")
+
+
+def test_ordinary_repeats_are_within_the_limit():
+    uuid = "[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}"
+    assert (
+        grade(f"regex=({uuid} ){{20}}.{{0,9999999}}", "12345678-1234-1234-1234-123456789abc " * 20).score == 1
+    )

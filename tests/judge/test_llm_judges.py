@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from evalmill import Eval, Task, ToolCall, Trace, judge
+from evalmill import Eval, Task, ToolCall, Trace, judge, load
 from evalmill.judge.prompts import conversation
 from evalmill.records import Expectation, Turn
 from evalmill.running.eval import rejudge, resume
@@ -223,3 +223,40 @@ def test_a_lone_surrogate_reaches_the_judge_and_comes_back(judged_by, evalmill):
     Path("cases.jsonl").write_text('{"input": "Q \\ud835", "expected": "a", "output": "<b> \\ud835"}\n')
     done = evalmill("run", "cases.jsonl", "--agent", "recorded", "--judge-model", JUDGE)
     assert done.returncode == 0, done.stderr
+
+
+@pytest.mark.parametrize(("is_relevant", "status", "code"), [(True, "passed", 0), (False, "failed", 1)])
+def test_an_irrelevant_answer_fails_every_kind_of_fdionisi_case(
+    provider, evalmill, is_relevant, status, code
+):
+    # By input: the expected output, what the judge must be shown of it, and a relevant answer.
+    kinds = {
+        "Which planet is largest?": ("Jupiter", "Jupiter", "That is Jupiter."),
+        "Why do tides rise?": (
+            {"type": "comparison", "description": "Lunar pull"},
+            "Lunar pull",
+            "The Moon.",
+        ),
+        "Move my meeting.": (
+            {"type": "behavior", "description": "Asks when to"},
+            "Asks when to",
+            "Which day?",
+        ),
+        "Greet a new colleague.": (None, "relevant", "Welcome aboard!"),
+    }
+    cases = [{"input": text, "expected_output": kind[0], "metadata": {}} for text, kind in kinds.items()]
+    Path("cases.json").write_text(json.dumps(cases))
+
+    def reply(request):
+        (_, criterion, answer) = next(kind for text, kind in kinds.items() if text in request.prompt)
+        if request.model == "agent":
+            return answer if is_relevant else "Otters hold hands while they sleep."
+        return (
+            says(int(answer in request.prompt)) if criterion in request.prompt else "I was told too little."
+        )
+
+    provider(script=reply)
+    flags = "--cases-file cases.json --provider openai --model agent --judge-model judge --out run"
+    done = evalmill("run", *flags.split())
+    assert done.returncode == code, done.stderr
+    assert [(row["status"], row["error_kind"]) for row in rows_of(load("run"))] == [(status, None)] * 4

@@ -195,3 +195,24 @@ def test_any_text_gives_a_finite_number_or_none(text):
     assert found is None or (
         found.value.is_finite() and outcome("number:relative=0.1", text, text) == "passed"
     )
+
+
+@pytest.mark.parametrize(
+    ("expected", "right", "wrong"),
+    [
+        ("3:30", "At 03:30 pm.", "At 4:30."),
+        ("It leaves at 3:30 pm", "3:30", "13:30"),
+        ("2024-01-31", "On **2024-01-31**", "2023-01-31"),
+        ("1.2.3", "Version 1.2.3.", "9.2.3"),
+        ("3-5", "3 - 5 days", "4-5 days"),
+        (r"$2\sqrt{3}$", "2 √3", r"5\sqrt{3}"),
+        (r"\sqrt{3}", r"\boxed{\sqrt 3}", "3"),
+        (r"2\pi", "2π", "2"),
+    ],
+)
+def test_a_part_of_a_time_date_or_root_does_not_pass_for_the_whole(expected, right, wrong):
+    assert [outcome("number", answer, expected) for answer in (right, wrong)] == ["passed", "failed"]
+
+
+def test_a_sum_that_leads_to_the_expected_number_need_not_be_repeated():
+    assert outcome("number", "2", "5-3=2") == "passed"

@@ -120,9 +120,16 @@ def test_json(check, output, expected, status):
 
 def test_a_schema_never_fetches_a_reference(provider):
     server = provider()
-    verdict = grade(judge.json({"$ref": f"{server.url}/v1/models"}), "{}")
-    assert verdict.status == "error"
-    assert "Unresolvable" in verdict.failure.message
+    for reference in (f"{server.url}/v1/models", "#/$defs/misspelt", "#/required/x", "#/required"):
+        with pytest.raises(UsageError, match="leads to no schema"):
+            grade(judge.json({"required": ["a"], "properties": {"a": {"$ref": reference}}}), "{}")
+    assert not server.requests
+
+
+def test_a_schema_may_refer_to_its_own_parts_and_to_the_standard():
+    parts = {"n": {"$anchor": "whole", "type": "integer"}}
+    for reference in ("#/$defs/n", "#whole", "https://json-schema.org/draft/2020-12/schema"):
+        assert outcome(judge.json({"$defs": parts, "items": {"$ref": reference}}), '["x"]') == "failed"
 
 
 @pytest.mark.parametrize(
@@ -219,3 +226,17 @@ def test_json_refuses_an_expected_value_that_it_cannot_compare(expected):
 )
 def test_an_answer_may_nest_a_hundred_levels(check, depth, status):
     assert outcome(check, '{"a":' * depth + "1" + "}" * depth) == status
+
+
+@pytest.mark.parametrize(
+    ("output", "answer"),
+    [
+        ("<think>```py\n7\n```</think>Paris", "Paris"),
+        ("Try `x`</think>Paris", "Paris"),
+        ("<think>7</think>`Paris`", "`Paris`"),
+        ("<think>It ends at `</think>`, so 7</think>Paris", "Paris"),
+        ("Write `<think>it</think>` so", "Write `<think>it</think>` so"),
+    ],
+)
+def test_a_backtick_beside_a_tag_does_not_always_quote_it(output, answer):
+    assert outcome("exact", output, answer) == "passed"

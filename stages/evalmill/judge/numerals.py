@@ -128,7 +128,7 @@ def _composite(expected: str) -> str | None:
 
 def _bare(text: str) -> str:
     text = text.replace("\\sqrt", "√").replace("\\pi", "π").replace("–", "-")
-    return re.sub(r"[{}]|(?<!\d) | (?!\d)|(?<![\d.])0(?=\d)", "", text)
+    return re.sub(r"[{}]|(?<![\d ]) ++|(?<! ) ++(?!\d)|(?<![\d.])0(?=\d)", "", text)
 
 
 def _holds(answer: str, composite: str) -> bool:

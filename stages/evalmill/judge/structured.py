@@ -86,7 +86,27 @@ def _validator_for(schema: dict[str, Any]) -> Any:
         draft.check_schema(schema)
     except SchemaError as error:
         raise UsageError(f"The JSON Schema is not valid at {error.json_path}: {error.message}.") from error
+    _check_references(schema, draft)
     timed = validators.extend(draft, {"pattern": pattern})  # type: ignore[no-untyped-call]
     # With `$schema`, a reference to the root would go back to the untimed class.
     # An empty registry fetches nothing.
     return timed({key: value for key, value in schema.items() if key != "$schema"}, registry=Registry())
+
+
+def _check_references(schema: dict[str, Any], draft: Any) -> None:
+    """The validator would find a broken one only in an answer that has been paid for."""
+    from jsonschema_specifications import REGISTRY  # type: ignore[import-untyped]
+    from referencing.jsonschema import specification_with
+
+    root = specification_with(draft.META_SCHEMA["$schema"]).create_resource(schema)
+    pending, reference = [(root, REGISTRY.resolver_with_root(root))], None
+    try:
+        for resource, resolver in pending:
+            reference = resource.contents.get("$ref") if isinstance(resource.contents, dict) else None
+            if reference and not isinstance(resolver.lookup(reference).contents, dict | bool):
+                raise LookupError(reference)
+            pending += [(inner, resolver.in_subresource(inner)) for inner in resource.subresources()]
+    except Exception as error:  # A pointer into a list or a text raises whatever indexing it does.
+        raise UsageError(
+            f"The JSON Schema's $ref {reference!r} leads to no schema. Nothing is fetched: put it under $defs."
+        ) from error

@@ -17,6 +17,8 @@ _PLANTED_SCORE = rf"score[\"'\s]*+[:=][\"'\s]*+({_NUMBER})"
 _ESCAPED = r"\\++(?:u([0-9a-fA-F]{4})|[bfnrt])?"
 _NOT_WORDS = r"[\W_\U00010000-\U0010ffff]+"
 
+_END = "\n\ud800"  # in no well-formed text
+
 _PASS_KEYS = r"(?:is_?)?pass(?:ed|es|ing)?_?"
 _OUTCOME_KEYS = (
     r"(?:is_?|final_?)?(?:correct|success|ok|verdict|result|grade|outcome|status|decision|judge?ment|label)"
@@ -57,8 +59,8 @@ def _last_object(reply: str) -> dict[str, Any]:
     try:
         value = orjson.loads(reply)
     except orjson.JSONDecodeError:
-        reply = without_reasoning(f"{reply}\0")
-        if not reply.endswith("\0"):  # What came before the open block may be a verdict that it took back.
+        reply = without_reasoning(reply + _END)
+        if not reply.endswith(_END):  # What came before the open block may be a verdict that it took back.
             raise Unreadable("it ends within its reasoning") from None
         last = deque(embedded_json(reply), maxlen=1)
         value, end = last[0] if last else (None, len(reply))

@@ -5,9 +5,10 @@ from typing import Any
 
 from evalmill.errors import UsageError
 from evalmill.records import Task
-from evalmill.settings.cases import CaseSettings
+from evalmill.settings import Settings
 from evalmill.setup.cases.building import Builder
 from evalmill.setup.cases.identity import Ids
+from evalmill.setup.cases.oversights import Oversights
 from evalmill.setup.cases.roles import Roles
 from evalmill.setup.cases.selection import select
 from evalmill.setup.cases.sources import ITERABLE, open_source
@@ -15,19 +16,21 @@ from evalmill.setup.cases.sources import ITERABLE, open_source
 __all__ = ["read_tasks"]
 
 
-def read_tasks(sources: Sequence[Any], settings: CaseSettings, *, recorded: bool) -> Iterator[Task]:
+def read_tasks(sources: Sequence[Any], settings: Settings, *, recorded: bool) -> Iterator[Task]:
     """The chosen cases of all sources, lazily and with their final ids. A UsageError may come at any point."""
     roles = Roles(settings, recorded=recorded)
-    yield from select(_all_tasks(sources, roles), roles)
+    oversights = Oversights(roles)
+    yield from select(_all_tasks(sources, roles, oversights), roles)
     roles.check_all_found()
+    oversights.conclude()
 
 
-def _all_tasks(sources: Sequence[Any], roles: Roles) -> Iterator[Task]:
+def _all_tasks(sources: Sequence[Any], roles: Roles, oversights: Oversights) -> Iterator[Task]:
     ids, names, task = Ids(recorded=roles.recorded), [], None
     for source in sources:
         for rows in open_source(source, roles):
             names.append(rows.name)
-            build, settle = Builder(rows, roles).build, ids.settler(rows)
+            build, settle = Builder(rows, roles, oversights).build, ids.settler(rows)
             for number, row in rows.numbered:
                 try:
                     task, content = build(row)

@@ -10,6 +10,7 @@ from evalmill.errors import UsageError
 from evalmill.records import Task
 from evalmill.setup.cases.layout import TURNS_DIFFER, Built, Layout, Row
 from evalmill.setup.cases.messages import is_messages
+from evalmill.setup.cases.oversights import Oversights
 from evalmill.setup.cases.roles import Roles
 from evalmill.setup.cases.rows import Rows
 
@@ -19,19 +20,23 @@ _TASK_ROLES = ("id", "expected", "category", "metadata", "tags")
 
 
 class Builder:
-    def __init__(self, rows: Rows, roles: Roles) -> None:
+    def __init__(self, rows: Rows, roles: Roles, oversights: Oversights) -> None:
         self._rows = rows
+        self._oversights = oversights
         self._roles = roles
         self._by_shape: dict[tuple[str, ...], Callable[[Row], Built]] = {}
 
     def build(self, row: Any) -> Built:
         if type(row) is not dict:
             return self._from_other(row)
-        if (build := self._by_shape.get(keys := tuple(row))) is None:
-            if len(self._by_shape) == _MAX_SHAPES:
-                self._by_shape.clear()
-            build = self._by_shape[keys] = self._builder_for(keys)
-        return build(row)
+        if build := self._by_shape.get(keys := tuple(row)):
+            return build(row)
+        if len(self._by_shape) == _MAX_SHAPES:
+            self._by_shape.clear()
+        build = self._by_shape[keys] = self._builder_for(keys)
+        built = build(row)
+        self._oversights.look_at(row, built[0])
+        return built
 
     def _builder_for(self, keys: tuple[str, ...]) -> Callable[[Row], Built]:
         if _EVALVIEW_KEYS.isdisjoint(keys):
@@ -59,7 +64,6 @@ class Builder:
         built, content = self.build({"input": task.input} | row | named)
         if task.turns and built.input != task.turns[0].input:
             raise UsageError(TURNS_DIFFER)
-        self._roles.has_expected |= bool(task.expectations or task.scoring)
         own = {name: getattr(task, name) for name in ("context", "turns", "route", "scoring")}
         built = replace(built, expectations=built.expectations + task.expectations, **own)
         return built, [turn.input for turn in task.turns] or content

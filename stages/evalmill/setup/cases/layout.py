@@ -3,14 +3,14 @@
 from collections.abc import Callable
 from operator import itemgetter
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeGuard
 
 from msgspec.structs import force_setattr
 
 from evalmill.errors import Fault, UsageError
 from evalmill.jsonio import well_formed
 from evalmill.patterns import extract
-from evalmill.records import Expectation, Task, text_of
+from evalmill.records import Expectation, Message, Task, text_of
 from evalmill.setup.cases.images import looks_like_image
 from evalmill.setup.cases.messages import input_of, is_messages, turns_of, with_images
 from evalmill.setup.cases.roles import ABSENT, FILE_NAME, Roles, follow, key_for, listed, normal, split_path
@@ -62,12 +62,12 @@ class Layout:
         others = [key for key in keys if key not in self._taken]
         self._nested = {key: normal(key) for key in others if normal(key) in _NESTED}
         self._others = [key for key in others if key not in self._nested]
-        roles.has_expected |= self._expected is not None
-        in_use = {split_path(path, keys)[0] for path in roles.input_paths}
-        roles.note_spare(key for key in self._others if key not in in_use)
         self._edits_expected = bool(roles.settings.extract_expected or roles.settings.split_expected)
         self._is_short_form = "short_answer" in keys and "query" not in keys
-        self._has_extras = bool(self._is_short_form or self._tags or self._image or self._turns)
+        self._is_transcript = not (self._expected or roles.recorded) and "messages" in self._taken
+        self._has_extras = bool(
+            self._is_transcript or self._is_short_form or self._tags or self._image or self._turns
+        )
 
     def build(self, row: Row) -> Built:
         given = content = self._input(row) if self._input else None
@@ -207,6 +207,8 @@ class Layout:
         return value if type(value) is int and 0 <= value < 10**9 else repeat_of(value)
 
     def _add_extras(self, task: Task, content: Any, row: Row) -> Built:
+        if self._is_transcript and _ends_in_answer(task.input):  # as in a file for fine-tuning
+            force_setattr(task, "expected", self._read_expected(text_of(task.input.pop()), task))
         if self._is_short_form:  # MASEval's other way to write a task
             task.metadata.setdefault("evaluation_data", {"short_answer": data(row["short_answer"])})
             if "text" in task.metadata:
@@ -241,6 +243,15 @@ class Layout:
             force_setattr(task, "category", _category(category))
         if "tags" in spelt and data(spelt["tags"]):
             force_setattr(task, "tags", tags_of(spelt["tags"]))
+
+
+def _ends_in_answer(given: str | list[Message]) -> TypeGuard[list[Message]]:
+    return (
+        isinstance(given, list)
+        and len(given) > 1
+        and given[-1]["role"] == "assistant"
+        and bool(text_of(given[-1]))
+    )
 
 
 def _extracted(pattern: str, text: str) -> str:

@@ -8,7 +8,7 @@ from typing import Any
 
 from evalmill.errors import UsageError, did_you_mean
 from evalmill.patterns import compiled
-from evalmill.settings.cases import CaseSettings
+from evalmill.settings import Settings
 from evalmill.setup.cases.template import Template
 
 FILE_NAME = "__file__"
@@ -30,11 +30,6 @@ USUAL: dict[str, tuple[tuple[str, ...], ...]] = {
 }
 INPUT_NAMES = frozenset({"turns", *(name for group in USUAL["input"] for name in group)})
 ROLE_NAMES = frozenset(name for groups in USUAL.values() for group in groups for name in group)
-
-_ANSWER_WORDS = frozenset(
-    {"answer", "answers", "expected", "gold", "golden", "solution", "truth", "reference"}
-)
-_GRADE_WORDS = frozenset({"label", "correct"})  # Beside a recorded answer, these are somebody's grade of it.
 
 ABSENT: Any = object()
 
@@ -90,7 +85,7 @@ def listed(names: Iterable[str]) -> str:
 class Roles:
     """What the settings say about reading a row, checked once."""
 
-    def __init__(self, settings: CaseSettings, *, recorded: bool) -> None:
+    def __init__(self, settings: Settings, *, recorded: bool) -> None:
         self.settings = settings
         self.recorded = recorded
         self.paths = {role.strip().lower(): str(path).strip() for role, path in settings.fields.items()}
@@ -105,12 +100,10 @@ class Roles:
         self.template = Template(settings.template) if settings.template is not None else None
         if settings.extract_expected:
             compiled(settings.extract_expected)
-        self.structured = any(map(_may_take_data, getattr(settings, "checks", ())))
+        self.structured = any(map(_may_take_data, settings.checks))
         """Some check may want data, so an object as expected value or output is kept, as JSON text."""
         self.unseen = {role for role in self.paths if recorded or role not in ("output", "repeat")}
         self.has_tries = False
-        self.has_expected = bool(getattr(settings, "checks", ()) or getattr(settings, "rubric", None))
-        self.spare_answer: str | None = None
         self.first_keys: tuple[str, ...] = ()
 
     @property
@@ -147,22 +140,10 @@ class Roles:
             return f"--field {role}={self.paths[role]} finds nothing. The fields are {listed(keys)}."
         return f"there is no {role} among the fields {listed(keys)}. Name it with --field {role}=NAME."
 
-    def note_spare(self, keys: Iterable[str]) -> None:
-        """Look among fields that have no role for one that seems to hold the answers."""
-        words = _ANSWER_WORDS if self.recorded else _ANSWER_WORDS | _GRADE_WORDS
-        for key in keys:
-            if not words.isdisjoint(re.findall("[a-z]+", normal(key))):
-                self.spare_answer = self.spare_answer or key
-
     def check_all_found(self) -> None:
         """A field that only some cases have is fine. One that none has is a slip."""
         if self.unseen:
             raise UsageError(self.missing(min(self.unseen), self.first_keys))
-        if self.spare_answer and not self.has_expected:
-            raise UsageError(
-                f"No case has an expected value, but there is a field {self.spare_answer!r}. Name it with --field "
-                f"expected={shlex.quote(self.spare_answer)}, or give --check quality to judge without it."
-            )
 
 
 def _may_take_data(check: Any) -> bool:

@@ -150,9 +150,9 @@ def _python_literal(text: str) -> Any:
 
 def tags_of(value: Any) -> tuple[str, ...]:
     value = unpacked(value)
-    items = (
-        re.split("[,;]", value) if isinstance(value, str) else value if isinstance(value, list) else [value]
-    )
+    if isinstance(value, str):
+        value = re.split("[,;]", value)
+    items = value if isinstance(value, list | tuple) else [value]
     return tuple(tag for item in items if item is not None and (tag := as_text(item).strip()))
 
 

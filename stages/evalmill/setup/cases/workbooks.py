@@ -22,6 +22,8 @@ from evalmill.setup.cases.rows import MB, Rows
 from evalmill.setup.cases.tables import HEAD, Cells, Line, NoHeader, find_header, records
 from evalmill.setup.cases.values import moment_text
 
+Numbered = tuple[int, dict[str, str]]
+
 MAX_UNPACKED = 1024 * MB
 MAX_COLUMNS = 1024
 _MAX_ROWS = 2**20  # Excel's own
@@ -52,17 +54,29 @@ def read_workbook(path: Path, roles: Roles) -> Iterator[Rows]:
                 continue
             if header.names:
                 found = True
-                yield Rows(
-                    place,
-                    "row",
-                    records(chain(head, lines), header, roles, f"{place}, row"),
-                    path,
-                    cells=True,
-                )
+                rows = records(chain(head, lines), header, roles, f"{place}, row")
+                yield Rows(place, "row", _without_errors(rows, roles, place), path, cells=True)
     for place, reason in skipped.items():
         if not found:
             raise reason
         note_skipped(place)
+
+
+class _Error(str):
+    """A formula's #N/A or the like."""
+
+
+def _without_errors(rows: Iterator[Numbered], roles: Roles, place: str) -> Iterator[Numbered]:
+    for number, row in rows:
+        for key in [key for key, cell in row.items() if type(cell) is _Error]:
+            if roles.has_input([key]) or key in (
+                roles.locate(role, row)[0] for role in ("expected", "output")
+            ):
+                raise UsageError(
+                    f"{place}, row {number}: {key!r} holds the error {row[key]}. Correct that cell."
+                )
+            row[key] = str(row[key])
+        yield number, row
 
 
 @contextmanager
@@ -145,6 +159,8 @@ def _merged_downwards(sheet: Any, place: str) -> dict[int, list[tuple[int, int]]
 def _shown(cell: Any) -> str:
     """A cell as text. A format may add zeros or a percent sign, but never round."""
     value = cell.value
+    if value and cell.data_type == "e":
+        return _Error(value)
     if value is None or isinstance(value, str):
         return unescape(value).encode(errors="replace").decode() if value else ""
     if isinstance(value, bool):
