@@ -11,16 +11,21 @@ import argparse
 import json
 import math
 import re
+import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from threading import Semaphore
 
 import harness
 from entrants import ENTRANTS, prepare, run
+
+from evalmill.models.http import usable_sockets
 
 PROMPT_CHARACTERS, PROMPT_TOKENS = 384, 100
 MEAN_OVER_MEDIAN = math.exp(0.5**2 / 2)
@@ -77,20 +82,23 @@ class Case:
 
 CASES = [
     *(Case(rpm=rpm, burst=burst) for rpm in (60, 600, 30_000) for burst in (1, 60)),
-    *(Case(rpm=rpm, latency=20, stretch=2) for rpm in (60, 600, 6000, 30_000)),
-    Case(rpm=3000, latency=1),
+    Case(rpm=60, latency=20, stretch=2),
+    *(Case(rpm=rpm, latency=20) for rpm in (600, 6000, 30_000)),
+    Case(rpm=3000, burst=60, latency=20),
+    *(Case(rpm=rpm, latency=1) for rpm in (600, 3000)),
     Case(rpm=600, latency=1, shared=True),
     *(Case(tpm=60_000, burst=burst, latency=1) for burst in (1, 60)),
     *(Case("anthropic", rpm=rpm, burst=burst, latency=1) for rpm in (600, 3000) for burst in (1, 60)),
     *(Case("anthropic", tpm=60_000, burst=burst) for burst in (1, 60)),
-    *(Case(rpm=60, burst=burst, latency=1, headers=False, stretch=3) for burst in (1, 60)),
+    *(Case(rpm=60, burst=burst, latency=1, headers=False) for burst in (1, 60)),
     *(Case(rpm=rpm, burst=burst, headers=False) for rpm in (600, 30_000) for burst in (1, 60)),
-    Case(rpm=600, latency=20, headers=False, stretch=2),
+    Case(rpm=600, latency=20, headers=False),
     Case(tpm=60_000, latency=1, headers=False),
     Case("anthropic", rpm=600, latency=1, headers=False),
     Case(slots=8),
     Case(slots=8, latency=1),
     Case(slots=200, latency=1),
+    Case(slots=8, latency=20, stretch=2),
     Case(slots=64, latency=20, stretch=2),
     Case("anthropic", slots=16, latency=1),
 ]
@@ -100,6 +108,24 @@ def write_cases(path: Path, count: int) -> Path:
     prompts = (f"What is {a} + 7?".ljust(PROMPT_CHARACTERS, ".") for a in range(count))
     path.write_text("".join(json.dumps({"input": text, "expected": "7"}) + "\n" for text in prompts))
     return path
+
+
+@contextmanager
+def provider(case: Case, script: Path | None) -> Iterator[harness.Provider]:
+    """The stand-in, or a script that takes the same options as flags and prints its URL first."""
+    options = {"rpm": case.rpm, "tpm": case.tpm, "burst": case.burst, "slots": case.slots or None}
+    if not script:
+        with harness.provider(latency=case.latency, no_headers=not case.headers, **options) as server:
+            yield server
+        return
+    flags = [f"--{name}={value}" for name, value in options.items() if value]
+    flags += [f"--latency={case.latency}", *["--no-headers"] * (not case.headers)]
+    with subprocess.Popen([sys.executable, script, *flags], stdout=subprocess.PIPE, text=True) as process:
+        try:
+            url = process.stdout.readline().strip() if process.stdout else ""
+            yield harness.Provider(url or sys.exit(f"{script} printed no URL."))
+        finally:
+            process.kill()
 
 
 def time_sending(
@@ -118,15 +144,14 @@ def time_sending(
     return now - began
 
 
-def measure(case: Case, seconds: float, turn: Semaphore) -> dict[str, object]:
+def measure(case: Case, seconds: float, turn: Semaphore, script: Path | None) -> dict[str, object]:
     tasks = int(case.per_second * seconds * case.stretch + case.at_once) // (1 + case.shared)
     calls = tasks * (1 + case.shared)
-    limits = {"rpm": case.rpm, "tpm": case.tpm, "burst": case.burst, "slots": case.slots or None}
     # The stand-in gives verdicts under this name only.
     model, check = (f"{case.wire}/judge", "judge") if case.shared else (f"{case.wire}/agent", "number")
     with (
         tempfile.TemporaryDirectory() as scratch,
-        harness.provider(latency=case.latency, no_headers=not case.headers, **limits) as server,
+        provider(case, script) as server,
         ThreadPoolExecutor(1) as pool,
     ):
         cases = write_cases(Path(scratch, "cases.jsonl"), tasks)
@@ -148,12 +173,14 @@ def measure(case: Case, seconds: float, turn: Semaphore) -> dict[str, object]:
     return row
 
 
-def measure_all(cases: list[Case], seconds: float, at_once: int) -> list[dict[str, object]]:
+def measure_all(
+    cases: list[Case], seconds: float, at_once: int, script: Path | None
+) -> list[dict[str, object]]:
     """Cases take turns to send, the longest first, so that they do not starve each other of CPU."""
     heavy, light, running = Semaphore(at_once), Semaphore(4 * at_once), {}
     with ThreadPoolExecutor(len(CASES)) as pool:
         for case in sorted(cases, key=lambda case: -case.stretch):
-            running[case] = pool.submit(measure, case, seconds, heavy if case.is_heavy else light)
+            running[case] = pool.submit(measure, case, seconds, heavy if case.is_heavy else light, script)
             time.sleep(START_GAP if case.wire == "openai" else 2 * START_GAP)
     return [running[case].result() for case in cases]
 
@@ -198,12 +225,16 @@ def main() -> int:
     add(
         "--race", nargs="*", choices=field, metavar="NAME", help="race these entrants instead; by default all"
     )
+    add(
+        "--provider", type=Path, metavar="SCRIPT", help="a Python script that serves in place of the stand-in"
+    )
     options = parser.parse_args()
     if options.race is not None:
         race([entrant.name for entrant in prepare(options.race or field)], options.seconds)
         return 0
+    usable_sockets()  # Providers inherit the open-file limit that this raises.
     cases = [case for case in CASES if re.search(options.match, case.label)]
-    rows = measure_all(cases, options.seconds, options.at_once)
+    rows = measure_all(cases, options.seconds, options.at_once, options.provider)
     harness.print_table(rows)
     return 0 if rows and all(row["Met"] == "yes" for row in rows) else 1
 

@@ -134,7 +134,9 @@ class Prober:
         elif self._means_slots(hit, progress, latency):
             self.slots, self.pace = self._level, None
             soonest = max(_QUIET, 10 * hit.wait * bool(self._agreeing))
-            latest = max(soonest, (_QUIET, 15, 2 * MINUTE)[min(self._agreeing, 2)])
+            # A rate too low to show in a quiet second could still pass for a few slots, but not for many.
+            may_be_rate = self._agreeing == 1 and self._level < 4
+            latest = max(soonest, 15 if may_be_rate else 2 * MINUTE * bool(self._agreeing))
             self._next_try = (hit.at + soonest, hit.at + latest, hit.admitted + _CYCLE * hit.size)
         else:
             self.slots, self.pace = math.inf, self._pace_after(hit)
@@ -178,7 +180,10 @@ class Prober:
             high = 100 * low
         elif self._fruitless:
             high = max(high, 1.25 * low)
-        pause = min(_LONGEST_PAUSE, ((1 << min(self._fruitless, 20)) - 1) / low) if self.pace else 0
+        if self.pace:
+            pause = min(_LONGEST_PAUSE, ((1 << min(self._fruitless, 20)) - 1) / low)
+        else:  # A deep bucket looks like a high rate. A quiet second tells them apart with one refusal.
+            pause = _QUIET if low > 3 and self._history.age(hit.at) < 1 else 0
         return Pace(low, high, hit, pause)
 
     def _stays_deaf(self, admitted: int) -> bool:

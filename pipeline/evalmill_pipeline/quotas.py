@@ -52,7 +52,9 @@ class Mirror:
         amount = ticket.amount(self.name)
         charge = amount * self._scale
         # Requests sent close together arrive in any order, which blurs what each is told.
-        blur = self._lately * math.exp((self._taken_at - self._at) / (4 * JITTER))
+        # A deep bucket allows bursts so large that they take a second to leave.
+        together = max(4 * JITTER, self._size / self.per_minute)
+        blur = self._lately * math.exp((self._taken_at - self._at) / together)
         self._lately, self._taken_at = blur + charge, self._at
         self._counted += amount
         self._charged += charge
@@ -67,7 +69,7 @@ class Mirror:
         if ticket.number > self._newest:
             self._newest = ticket.number
             self._jitter = max(JITTER, 0.99 * self._jitter)
-            self._correct(reading.remaining, mark)
+            self._correct(reading.remaining, mark, ticket)
         if (used := ticket.used(self.name)) is not None:
             self._level += mark.charge - used * self._scale
 
@@ -83,7 +85,7 @@ class Mirror:
             return False
         if mark and ticket.number > self._newest:
             self._jitter = min(10 * JITTER, 2 * self._jitter)
-            self._correct(reading.remaining - charge, mark._replace(blur=0))
+            self._correct(reading.remaining - charge, mark._replace(blur=0), ticket)
             if mark.blur > self.rate / 4:  # a burst was too much, so the bucket is smaller than we thought
                 self._size = max(self._size / 2, min(self._size, charge))
         self._level = min(self._level, reading.remaining)
@@ -105,7 +107,7 @@ class Mirror:
         size = reading.remaining + amount * min(1, self._scale)
         self._size = max(self._size, min(size, max(self.per_minute, reading.remaining)))
 
-    def _correct(self, remaining: float, mark: Mark) -> None:
+    def _correct(self, remaining: float, mark: Mark, ticket: Ticket) -> None:
         predicted = mark.level + self._corrected
         if predicted > remaining:
             error = min(0.0, remaining + 1 + min(mark.blur, max(0, remaining)) - predicted)
@@ -115,9 +117,11 @@ class Mirror:
             error = 0
         self._level += error
         self._corrected += error
-        self._learn_scale(error, mark, is_full=remaining + mark.charge > 0.8 * self._size)
+        # Guessing too high wastes nothing until the bucket overflows, and one request is never less than one.
+        may_fall = remaining + mark.charge > 0.8 * self._size and ticket.amount(self.name) > 1
+        self._learn_scale(error, mark, may_fall=may_fall)
 
-    def _learn_scale(self, error: float, mark: Mark, *, is_full: bool) -> None:
+    def _learn_scale(self, error: float, mark: Mark, *, may_fall: bool) -> None:
         """Errors that keep one sign mean that we miscount, or that someone else shares the quota."""
         if self._lesson:
             counted, charged, errors = self._lesson
@@ -126,8 +130,7 @@ class Mirror:
                 self._lesson = (counted, charged, errors)
                 return
             implied = (spent - errors) / (mark.counted - counted)
-            # Guessing too high wastes nothing until the bucket overflows.
-            least = max(0.01, self._scale / 2 if is_full else min(1, self._scale))
+            least = max(0.01, self._scale / 2 if may_fall else min(1, self._scale))
             self._scale = max(least, min(8, 2 * self._scale, (self._scale + implied) / 2))
         self._lesson = (mark.counted, mark.charged, 0.0)
 

@@ -9,7 +9,10 @@ _GENTLE, _STEEP = (25.0, 5.0), (500.0, 300.0)
 """Calls added a second, and more for each one in flight."""
 _HEADROOM = 3
 _LEAST = 4
+_MOST_STRETCH = 10
 _HARMLESS_QUEUE = 0.005
+QUICK = 0.05
+"""Where replies take fewer seconds than this, any queue is our own CPU's."""
 
 
 def scout_gaps(calls: int | None) -> tuple[float, ...]:
@@ -81,9 +84,11 @@ class QueueWatch:
         # Before any reply, all of these may be queueing, and time out. Only a long run can afford many.
         self.limit = max(8.0, min(timeout / 2, 300), min((calls or 0) / 25, 4 * timeout, 4096))
         self.quickest = math.inf
+        self.stretch = 1.0
+        """How many times longer calls have been seen to take, for waiting behind our other calls."""
         self._least: float = _LEAST
         self._round_ends = 0
-        self._proved = self._crowd = 0.0
+        self._proved = self._most_proved = self._crowd = 0.0
         self._round_quickest = math.inf
 
     def answered(self, ticket: Ticket, landed: int, sent: int, rate: float) -> None:
@@ -100,10 +105,12 @@ class QueueWatch:
         if by_speed > proved:
             proved = by_speed
         if proved > self._proved:
-            self._proved = proved
+            self._proved, self._most_proved = proved, max(proved, self._most_proved)
             self.limit = max(self.limit, _HEADROOM * proved)
         if crowd > self._crowd:
             self._crowd = crowd
+            if crowd > 2 * self._most_proved and self.quickest > QUICK:
+                self.stretch = max(self.stretch, min(crowd / self._most_proved, _MOST_STRETCH))
         if ticket.number > self._round_ends:
             self._end_round(sent)
 

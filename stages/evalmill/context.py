@@ -332,7 +332,7 @@ class Context:
 
     def _is_overdue(self) -> bool:
         """The sweep spares a task that is in a call, and so would miss one that goes from call to call."""
-        return self.role == "agent" and self.activity.clock.elapsed_s > self.session.settings.timeout
+        return self.role == "agent" and self.session.models.is_overdue(self.activity.clock.elapsed_s)
 
     async def _time_out(self) -> None:
         await anyio.sleep(2 * LOOK_EVERY_S)  # Lets the sweep end an agent that catches every exception.

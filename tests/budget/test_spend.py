@@ -142,6 +142,33 @@ def test_a_long_first_prompt_does_not_hide_what_a_gateway_adds(provider):
     assert 1.5 < sum(billed) / 10_000 <= 2
 
 
+def test_a_first_reply_leaves_room_for_what_a_gateway_adds(provider):
+    billed = []
+
+    def script(request):
+        billed.append(3000 + request.body["max_tokens"])
+        return reply(3000, request.body["max_tokens"], "length")
+
+    provider(script=script)
+    run(3, "100,100", max_cost=0.7)
+    assert 0 < sum(billed) <= 7000
+
+
+def test_other_models_leave_room_for_what_a_gateway_adds_to_a_first_call(provider):
+    billed = []
+
+    def script(request):
+        billed.append(5000 if request.model == "late" else 100)
+        return reply(billed[-1], 1, delay=0.5 if request.model == "late" else 0)
+
+    provider(script=script)
+    prices = {MODEL: "100,0", "openai/late": "100,0"}
+    cases = [{"input": f"Task {n}", "expected": "7"} for n in range(200)]
+    options = {"prices": prices, "max_tokens": 10, "max_cost": 1, "concurrency": 200}
+    Eval(cases, model=list(prices), checks=["number"], **options).run("run")
+    assert 5000 < sum(billed) <= 10_000
+
+
 def test_calls_in_flight_at_a_kill_count_against_the_cap(provider, evalmill, sums):
     hangs = threading.Event()
     hangs.set()

@@ -9,7 +9,16 @@ import pytest
 
 from evalmill.errors import Halted
 from evalmill.models.faults import sort_status
-from support.simulation import Server, Sized, keep_busy, now, run_tasks, run_virtually, virtual_models
+from support.simulation import (
+    Server,
+    Sized,
+    finish_tasks,
+    keep_busy,
+    now,
+    run_tasks,
+    run_virtually,
+    virtual_models,
+)
 
 
 def simulate(server, seconds, size=lambda: 100, **settings):
@@ -70,14 +79,37 @@ def test_requests_still_to_be_refused_are_not_taken_for_admitted():
     assert server.refused < 50
 
 
-@pytest.mark.parametrize(("tasks", "seconds"), [(20, 2.6), (500, 5)])
-def test_the_cautious_start_costs_a_short_run_only_a_few_replies(tasks, seconds):
-    async def main():
-        start = now()
-        await run_tasks(virtual_models().channel("server"), Server(latency=1, spread=0).attempt, tasks)
-        return now() - start
+@pytest.mark.parametrize(("tasks", "seconds"), [(20, 0.4), (100, 2.6), (500, 3)])
+def test_the_cautious_start_costs_a_short_run_little(tasks, seconds):
+    server = Server(latency=1, spread=0)
+    finish_tasks(server, tasks)
+    assert server.admitted[-1][0] - server.admitted[0][0] < seconds
 
-    assert run_virtually(main) < seconds
+
+def test_a_given_concurrency_is_in_flight_from_the_start():
+    server = Server(latency=1)
+    simulate(server, 0.1, concurrency=1024)
+    assert server.peak == 1024
+
+
+@pytest.mark.parametrize(
+    ("limits", "tasks", "least", "most"),
+    [
+        ({"rpm": 60, "latency": 1}, 61, 0.95, 0.01),
+        ({"rpm": 600, "latency": 1}, 610, 0.985, 0.01),
+        ({"rpm": 600, "burst": 60, "latency": 1, "lag": 0.3, "headers": "anthropic"}, 1200, 0.95, 0.01),
+        ({"rpm": 60, "burst": 60, "headers": None, "seed": 4}, 120, 0.85, 0.05),
+        ({"slots": 4, "latency": 5}, 46, 0.85, 0.05),
+        *(
+            pytest.param(limits | {"rpm": 30_000, "latency": 20}, 30_500, 0.95, 0.01, marks=pytest.mark.heavy)
+            for limits in ({}, {"headers": None, "spread": 0})
+        ),
+    ],
+)
+def test_a_whole_run_of_one_minute_meets_the_targets(limits, tasks, least, most):
+    server = Server(**limits)
+    assert finish_tasks(server, tasks) >= least
+    assert server.share_refused < most
 
 
 @pytest.mark.heavy

@@ -2,12 +2,15 @@
 
 import json
 import subprocess
+import time
 
 import pyarrow.parquet as pq
 
+from evalmill import Eval
 from evalmill.standin import Response
 
 JUDGED = ["--model", "openai/agent", "--judge-model", "openai/judge", "--check", "judge", "--json"]
+SEVEN = {"choices": [{"message": {"content": "7"}, "finish_reason": "stop"}]}
 
 
 def table(run):
@@ -59,6 +62,34 @@ def test_silent_and_trickling_replies_are_timeouts_and_the_rest_is_saved(provide
     done = evalmill("run", sums(20), *JUDGED, "--timeout", 2, "--retries", 0, "--out", "run")
     errors = {row["task_id"]: row["error_kind"] for row in table("run") if row["status"] == "error"}
     assert (done.returncode, errors, len(table("run"))) == (3, {"sum-1": "timeout", "sum-2": "timeout"}, 20)
+
+
+def test_a_stop_says_that_it_waits_for_slow_replies_and_keeps_them(provider, evalmill, sums):
+    no_credit = Response(429, {"error": {"type": "insufficient_quota"}})
+    slow = Response(body=SEVEN, delay=2)
+    provider(script=lambda request: no_credit if "is 4 " in request.prompt else slow)
+    done = evalmill("run", sums(5), "--model", "openai/agent", "--check", "number", "--out", "run")
+    assert (done.returncode, len(table("run"))) == (3, 4)
+    assert "Stopping (no credit). Waiting for the calls in flight" in done.stderr
+
+
+def test_waiting_behind_our_own_calls_at_a_server_does_not_time_a_task_out(provider):
+    free_at = 0.0
+
+    def one_at_a_time(_):
+        nonlocal free_at
+        free_at = max(free_at, time.monotonic()) + 0.06
+        return Response(body=SEVEN, delay=free_at - time.monotonic())
+
+    async def agent(task, ctx):
+        for step in range(6):
+            reply = await ctx.chat("openai/agent", f"{task.input} {step}")
+        return reply.text
+
+    provider(script=one_at_a_time)
+    cases = [{"input": f"Task {n}", "expected": "7"} for n in range(8)]
+    Eval(cases, agent=agent, checks=["number"], timeout=1.5).run("run")
+    assert {row["status"] for row in table("run")} == {"passed"}
 
 
 def test_a_low_open_file_limit_is_respected(provider, sums):

@@ -155,6 +155,18 @@ async def keep_busy(models, server, seconds, size=lambda: 100):
     return server.used(start, now())
 
 
+def finish_tasks(server, count):
+    """A whole run of `count` calls. Returns the share of the quota used, until its last call was admitted."""
+
+    async def main():
+        models = virtual_models()
+        models.expected_calls = count
+        assert set((await run_tasks(models.channel("server"), server.attempt, count)).values()) == {None}
+
+    run_virtually(main)
+    return server.used(server.admitted[0][0], server.admitted[-1][0])
+
+
 async def run_tasks(channel, attempt, count):
     """Make `count` calls, no more under way than the channel asks for. Returns each one's result or trouble."""
     outcomes, todo, workers = {}, iter(range(count)), set()
@@ -170,6 +182,7 @@ async def run_tasks(channel, attempt, count):
         workers.discard(asyncio.current_task())
 
     while len(outcomes) < count:
-        workers.update(asyncio.create_task(work()) for _ in range(channel.width() - len(workers)))
+        wanted = min(channel.width(), count - len(outcomes))
+        workers.update(asyncio.create_task(work()) for _ in range(wanted - len(workers)))
         await asyncio.sleep(0.1)
     return outcomes

@@ -50,7 +50,7 @@ class Executor:
             await anyio.sleep(LOOK_EVERY_S * max(1, len(self._session.timed) / _SWEPT_PER_LOOK))
             for scope, clock in self._session.timed.items():
                 # A call in flight is paid for, and has a timeout of its own.
-                if clock.elapsed_s > self._timeout_s and not clock.is_waiting:
+                if not clock.is_waiting and self._session.models.is_overdue(clock.elapsed_s):
                     scope.cancel()
 
     async def execute(self, job: Job) -> tuple[Job, Trace] | None:

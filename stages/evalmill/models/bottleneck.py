@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 
 from evalmill.models.channel import Channel
+from evalmill_pipeline.window import QUICK
 
 _REAL_SHARE = 0.3
 _ASK = "A higher quota from the provider would lift it."
@@ -15,7 +16,7 @@ def name_bottleneck(channels: Iterable[Channel], seconds: float) -> tuple[str, s
     )
     if channel is None or held < max(1, _REAL_SHARE * seconds):
         return None
-    if holder == "queue" and channel.pacer.latency < 0.05:  # that queue is our own: the CPU's
+    if holder == "queue" and channel.pacer.latency < QUICK:
         return None
     limit, advice = _describe(holder, channel)
     return (

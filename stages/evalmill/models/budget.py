@@ -6,7 +6,7 @@ from heapq import heappop, heappush
 from itertools import count
 from time import monotonic
 
-from evalmill.models.channel import Halt
+from evalmill.models.halt import Halt
 
 _ROUNDING = 1e-9
 _REAL_SHARE = 0.3
@@ -67,7 +67,8 @@ class Budget:
         return (
             f"--max-cost {self.cap:g}",
             f"Calls waited {min(1, self.waited_s / seconds):.0%} of the time for room in the budget, since each "
-            "reserves the most that it could cost. Raise --max-cost, or lower --max-tokens.",
+            "reserves the most that it could cost. Raise --max-cost, or lower --max-tokens; "
+            "for an HTTP agent, give --adapter-option max_turn_cost=USD.",
         )
 
     def _serve(self) -> None:

@@ -6,12 +6,13 @@ from typing import TypeVar
 
 from evalmill.errors import Halted, Rejected, Trouble
 from evalmill.models.faults import Passing, Throttled, Unreachable
+from evalmill.models.halt import Halt
 from evalmill.models.headers import NO_HEADERS, read_quotas
 from evalmill.records import Role
 from evalmill.settings.limits import LimitSettings
 from evalmill_pipeline.log import logger
 from evalmill_pipeline.pacing import Pacer
-from evalmill_pipeline.retry import Alarm, Outage, retry
+from evalmill_pipeline.retry import Outage, retry
 from evalmill_pipeline.tickets import Ticket
 
 T = TypeVar("T")
@@ -22,33 +23,6 @@ MOST_TIMEOUTS = 3
 """A request that timed out may have been billed, and took long; so it is sent only this often."""
 _BAD_REQUESTS = 50
 _VERDICT_STEPS, _VERDICT_STEP = 10, 0.05
-
-
-class Halt:
-    """The switch that stops every channel of a run."""
-
-    def __init__(self) -> None:
-        self.cause: Halted | None = None
-        self.alarm = Alarm()
-        self._listeners: list[Callable[[Callable[[], Exception]], None]] = []
-
-    def __call__(self, kind: str, message: str) -> Halted:
-        if not self.cause:
-            self.cause = Halted(kind, message)
-            self.alarm.ring()
-            for close in self._listeners:
-                close(self.error)
-        return self.error()
-
-    def error(self) -> Halted:
-        """A copy for each caller, since a shared exception would gather all their tracebacks."""
-        assert self.cause
-        return Halted(self.cause.kind, self.cause.message)
-
-    def tell(self, close: Callable[[Callable[[], Exception]], None]) -> None:
-        self._listeners.append(close)
-        if self.cause:
-            close(self.error)
 
 
 class Request(Ticket):

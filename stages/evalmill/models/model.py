@@ -9,8 +9,9 @@ from msgspec.structs import replace
 
 from evalmill.errors import Rejected, Trouble, UsageError
 from evalmill.models.budget import Budget
-from evalmill.models.channel import Channel, Halt
+from evalmill.models.channel import Channel
 from evalmill.models.faults import Passing
+from evalmill.models.halt import Halt
 from evalmill.models.prices import FREE, Price
 from evalmill.models.replies import read_choice, read_usage, true_finish
 from evalmill.models.spending import Purchase, Spending

@@ -11,8 +11,9 @@ from evalmill.errors import Halted
 from evalmill.models import catalog
 from evalmill.models.bottleneck import name_bottleneck
 from evalmill.models.budget import Budget
-from evalmill.models.channel import Channel, Halt
+from evalmill.models.channel import Channel
 from evalmill.models.direct import Direct
+from evalmill.models.halt import Halt
 from evalmill.models.http import Http, usable_sockets
 from evalmill.models.model import Model
 from evalmill.models.prices import FREE, Price
@@ -119,6 +120,13 @@ class Models:
     def width(self, role: Role) -> int:
         """How many tasks should be under way in this role to keep its models' quotas full."""
         return sum(channel.width() for channel in self._channels.values() if role in channel.roles)
+
+    def is_overdue(self, work_s: float) -> bool:
+        """Whether a task has had its time. What it spent in a queue that we built at a server is not its own."""
+        timeout_s = self._settings.timeout
+        return work_s > timeout_s and all(
+            work_s > timeout_s * channel.pacer.stretch for channel in self._channels.values()
+        )
 
     def bottleneck(self) -> tuple[str, str] | None:
         """The limit that held calls back for much of the run, and what would lift it."""

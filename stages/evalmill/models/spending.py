@@ -14,6 +14,7 @@ from evalmill.records import Reply, Role, Usage
 _HIDDEN_TOKENS = 64
 _HIDDEN_TOOL_TOKENS = 1024
 _ATTACHMENT_TOKENS = 40_000
+_GATEWAY_TOKENS = 50_000
 _FIRST_CAP, _LEAST_CAP = 4096, 256
 _SHARE = 16
 
@@ -81,6 +82,8 @@ class Purchase:
         self._asked = chat.cap
         self._tokens_in = most_input(chat)
         self.held: float | None = None
+        self._margin = 0.0
+        """Reserved beyond `held`, for what a gateway may add to a first call."""
         self._our_cap: int | None = None
         self._cut_at = 0
         self._turn: asyncio.Lock | None = None
@@ -128,7 +131,8 @@ class Purchase:
             self._spending.learn(usage, self._tokens_in, self._chat.guess)
             self._settle(usage.cost_usd, recorded=True)
         elif isinstance(trouble, Passing) and trouble.maybe_billed:
-            self._settle(None if trouble.kind == "timeout" else self._spending.dearest, recorded=False)
+            likely = None if trouble.kind == "timeout" else self._spending.dearest
+            self._settle(likely or None, recorded=False)
         elif self._turn:  # Another call may go first while this one backs off.
             self._settle(0, recorded=False)
 
@@ -142,10 +146,24 @@ class Purchase:
             else:
                 turn.release()
         chat = self._chat
-        self.held = await self._spending.budget.reserve(chat.rank, self._ask)
+        ask = self._ask_with_margin if self._turn else self._ask
+        self.held = await self._spending.budget.reserve(chat.rank, ask) - self._margin
         if not self._asked and chat.cap != self._our_cap:
             chat.cap = self._our_cap
             chat.body = self._pack({**chat.payload, "max_tokens": chat.cap} if chat.cap else chat.payload)
+
+    def _ask_with_margin(self, free: float, is_last: bool) -> float | None:
+        """Where the budget is too small for the whole margin, the call goes alone, with all that is left."""
+        wanted = _GATEWAY_TOKENS * self._spending.price.dearest(_GATEWAY_TOKENS)[0]
+        if free < 2 * wanted and not is_last:
+            return None
+        most = self._ask(free - min(wanted, free / 2), is_last)
+        if most is None and is_last:
+            most = self._ask(free, is_last)
+        if most is None:
+            return None
+        self._margin = min(wanted, free - most)
+        return most + self._margin
 
     def _ask(self, free: float, is_last: bool) -> float | None:
         spending = self._spending
@@ -178,14 +196,15 @@ class Purchase:
 
     def _settle(self, cost: float | None, *, recorded: bool) -> None:
         """A cost of None is unknown, so the whole reservation is taken as spent."""
-        held, self.held = self.held, None
+        held, margin = self.held, self._margin
+        self.held, self._margin = None, 0.0
         if self._turn:
             self._turn.release()
             self._turn = None
         if held is not None:
             cost = held if cost is None else cost if recorded else min(cost, held)
             self._spending.budget.unrecorded += 0 if recorded else cost
-            self._spending.budget.settle(held, cost)
+            self._spending.budget.settle(held + margin, cost)
 
 
 def is_cut_by(cap: int | None, reply: Reply) -> bool:

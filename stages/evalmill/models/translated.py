@@ -61,7 +61,7 @@ def _unlogged() -> Iterator[None]:
 
 
 def _unpriced(call: dict[str, Any]) -> dict[str, Any]:
-    """Spare a call litellm's pricing, which is most of its CPU and which we do ourselves."""
+    """Spare a call litellm's search for a price, which doubles its CPU when the model has none."""
     utils = load_litellm().utils
     log, call = utils.function_setup(
         "acompletion", utils.Rules(), datetime.now(), litellm_call_id=str(uuid4()), **call
@@ -145,12 +145,13 @@ class Translated(Transport):
         data = as_completion(response, exchange.stop_reason() if exchange else None)
         if exchange and exchange.headers is not None:
             return data, exchange.headers
-        raw = response._hidden_params.get("additional_headers") or {}
+        raw = response.hidden_params.get("additional_headers") or {}
         return data, {name.removeprefix(_RAW): str(raw[name]) for name in raw if name.startswith(_RAW)}
 
     async def _complete(self, request: dict[str, Any]) -> Any:
+        call = request | self._options
         with _unlogged():
-            return await load_litellm().acompletion(**_unpriced(request | self._options))
+            return await load_litellm().acompletion(**(call if self.row else _unpriced(call)))
 
     def _sort(self, error: BaseException) -> Trouble:
         """Find what was on the wire, since litellm's own statuses and classes lose it."""

@@ -34,6 +34,7 @@ if TYPE_CHECKING:
     from evalmill.scale.crew import Crew
 
 _LOOK_EVERY_S = 0.02
+_QUICK_STOP_S = 0.5
 _STOPS_BY_CHOICE = ("budget", "decided", "interrupted")
 
 
@@ -125,14 +126,21 @@ class Supervisor:
             self._accounts.update()
             await anyio.sleep(_LOOK_EVERY_S)
         self._flow.pipeline.drain()
-        while not signals:  # Whatever else stops a run, the calls in flight are paid for and may all land.
-            await anyio.sleep(_LOOK_EVERY_S)
+        # Whatever else stops a run, the calls in flight are paid for and may all land.
+        await self._wait_for_signals(1, _QUICK_STOP_S)
+        if not (signals or self._work.settings.quiet) and (halted := self._halted()):
+            cause = halted.kind.replace("_", " ")
+            say(f"Stopping ({cause}). Waiting for the calls in flight, to keep their replies.")
+        await self._wait_for_signals(1)
         self._models.halt("interrupted", f"Interrupted by {signal.Signals(signals[0]).name}.")
         say(f"Stopping. Calls in flight have {GRACE_S:g} s to land; press Ctrl-C again to leave now.")
-        with anyio.move_on_after(GRACE_S):
-            while len(signals) < 2:
-                await anyio.sleep(_LOOK_EVERY_S)
+        await self._wait_for_signals(2, GRACE_S)
         self._abandon.cancel()
+
+    async def _wait_for_signals(self, count: int, at_most_s: float | None = None) -> None:
+        with anyio.move_on_after(at_most_s):
+            while len(self._interrupts.signals) < count:
+                await anyio.sleep(_LOOK_EVERY_S)
 
     def _halted(self) -> Halted | None:
         if error := self._writer.disk_error:

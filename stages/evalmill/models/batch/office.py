@@ -10,8 +10,8 @@ from evalmill.jsonio import fingerprint
 from evalmill.models.batch.api import Leaving, Line
 from evalmill.models.batch.ledger import Keeper, Ledger, Slip, Submission
 from evalmill.models.budget import Budget
-from evalmill.models.channel import Halt
 from evalmill.models.faults import Passing
+from evalmill.models.halt import Halt
 from evalmill.records import Reply, Usage
 
 _FIRST_POLL_S, _LONGEST_POLL_S = 0.2, 60.0
