@@ -12,6 +12,7 @@ from evalmill.execute.remote.failures import is_error_kind
 from evalmill.execute.remote.messages import role_of
 
 OTHERS = ("user", "tool", "system", "developer")
+FINALS = ("final_message", "message_complete", "final", "final_answer")
 
 _ASIDES = re.compile(
     r"(\w+_)?(start(ed)?|status|thinking|thought|reasoning|ping|heartbeat|keep_?alive|progress)(_\w+)?"
@@ -20,9 +21,13 @@ _ASIDES = re.compile(
 )
 _STEPS = re.compile(r"tool|function|_call|mcp|step|node|retry|attempt|subagent")
 _ENDS = ("end", "done", "complete", "completed", "finish", "message_end", "message_stop")
-# Anthropic's, OpenAI Responses' and AG-UI's streams mark their end. Each is known by a key of its first event.
-_OPENINGS = {"message_start": "message", "response_created": "response", "run_started": "runId"}
-_CLOSINGS = (*_ENDS, "message_complete", "response_completed", "response_incomplete", "run_finished")
+_CLOSINGS = (*_ENDS, *FINALS, "response_completed", "response_incomplete", "run_finished")
+# Anthropic's, OpenAI Responses' and AG-UI's streams mark their end. Each is known by its first event.
+_OPENINGS: dict[str, Callable[[Data], bool]] = {
+    "message_start": lambda data: isinstance(data.get("message"), dict),
+    "response_created": lambda data: "response" in data,
+    "run_started": lambda data: "runId" in data,
+}
 _ENDINGS: dict[str, Callable[[Data], object]] = {
     "message_delta": lambda data: data.get("delta"),
     "response_incomplete": lambda data: first(data.get("response"), "incomplete_details"),
@@ -40,7 +45,7 @@ class Kind(Struct, frozen=True, kw_only=True):
     is_unnamed: bool
     is_end: bool
     may_be_text: bool
-    opens_with: str | None
+    opens_answer: Callable[[Data], bool] | None
     ends_answer: bool
     ends_stream: bool
     ending_at: Callable[[Data], object] | None
@@ -67,7 +72,7 @@ def _kind(stated: str, event_name: str | None) -> Kind:
         is_unnamed=name in ("", "message", "data"),
         is_end=name in _ENDS,
         may_be_text=not (is_aside or name in (*_ENDS, *OTHERS, "metadata")),
-        opens_with=_OPENINGS.get(name),
+        opens_answer=_OPENINGS.get(name),
         ends_answer=name in _CLOSINGS,
         ends_stream=name in ("end", "done"),
         ending_at=_ENDINGS.get(name),

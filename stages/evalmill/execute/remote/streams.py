@@ -8,7 +8,7 @@ from evalmill.execute.remote.data import Data, as_text, first, first_object, obj
 from evalmill.execute.remote.events import Event
 from evalmill.execute.remote.failures import BadReply, broken_stream, crash, raise_if_error
 from evalmill.execute.remote.graphs import GraphState, is_update
-from evalmill.execute.remote.kinds import OTHERS, Kind, Speakers, inner_of, kind_of
+from evalmill.execute.remote.kinds import FINALS, OTHERS, Kind, Speakers, inner_of, kind_of
 from evalmill.execute.remote.messages import finish_reason_of
 from evalmill.execute.remote.replies import DETAIL_KEYS, STATE_KEYS, find_answer, session_of, with_details
 from evalmill.execute.remote.templates import Paths
@@ -65,7 +65,7 @@ class _Reader:
             self._take_object(kind, data)
         elif kind.may_be_text:
             self._take_text(event)
-        if kind.ends_answer or (kind.opens_with and is_object and kind.opens_with in data):
+        if kind.ends_answer or (kind.opens_answer and is_object and kind.opens_answer(data)):
             self._awaits_end = not kind.ends_answer
         return kind.ends_stream
 
@@ -220,7 +220,7 @@ class _Reader:
 
 _HANDLERS: dict[str, Callable[[_Reader, Data], None]] = {
     "token": _Reader._token,
-    **dict.fromkeys(("final_message", "message_complete", "final", "final_answer"), _Reader._final),
+    **dict.fromkeys(FINALS, _Reader._final),
     **dict.fromkeys(("tool_call", "tool_use", "tool_start"), _Reader._tool_call),
     **dict.fromkeys(("tool_result", "tool_end"), _Reader._tool_result),
     **dict.fromkeys(("step", "step_narration"), _Reader._step),
