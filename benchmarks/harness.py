@@ -21,9 +21,11 @@ from pathlib import Path
 
 from evalmill.standin.server import environment
 
-ROOT = Path(__file__).resolve().parent.parent
+BENCHMARKS = Path(__file__).resolve().parent
+ROOT = BENCHMARKS.parent
 ENVS = ROOT / ".envs"
 EVALMILL = Path(sys.executable).with_name("evalmill")
+JUDGED = ["--model", "openai/agent", "--judge-model", "openai/judge", "--check", "judge"]
 
 
 @dataclass(frozen=True)
@@ -36,16 +38,22 @@ class Provider:
         return environment(self.url) | {"LITELLM_LOCAL_MODEL_COST_MAP": "True", "NO_PROXY": "127.0.0.1"}
 
     def stats(self) -> dict[str, float]:
-        with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(f"{self.url}/stats") as reply:
+        return self.get("/stats")
+
+    def get(self, path: str) -> dict[str, float]:
+        with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(self.url + path) as reply:
             counts: dict[str, float] = json.load(reply)
         return counts
 
 
 @contextlib.contextmanager
 def provider(**options: object) -> Iterator[Provider]:
-    """The stand-in in a process of its own, with `StandIn`'s options, such as `rpm=600, no_headers=True`."""
+    """The stand-in in a process of its own, with `StandIn`'s options, such as `rpm=600, no_headers=True`.
+
+    A `script` is named as `module:attribute`, from this folder.
+    """
     _allow_many_connections()
-    command = [sys.executable, "-c", SERVE, json.dumps(options, default=str)]
+    command = [sys.executable, "-c", SERVE, json.dumps(options, default=str), str(BENCHMARKS)]
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as server:
         url = server.stdout.readline().strip() if server.stdout else ""
         if not url:
@@ -63,9 +71,13 @@ def _allow_many_connections() -> None:
 
 # It serves until its input closes, so it cannot outlive a benchmark that is killed.
 SERVE = """
-import json, sys
+import json, pkgutil, sys
 from evalmill.standin import StandIn
-with StandIn(**json.loads(sys.argv[1])) as server:
+options = json.loads(sys.argv[1])
+sys.path.append(sys.argv[2])
+if "script" in options:
+    options["script"] = pkgutil.resolve_name(options["script"])
+with StandIn(**options) as server:
     print(server.url, flush=True)
     sys.stdin.read()
 """
@@ -217,8 +229,10 @@ def leave_the_network() -> None:
     lift = 'PATH="$PATH:/usr/sbin:/sbin" ip link set lo up && exec "$@"'
     inside = ["unshare", "--net", *as_root, "sh", "-c", lift, "sh"]
     probe = [sys.executable, "-c", "import harness, sys; sys.exit(not harness.only_loopback())"]
-    here = Path(__file__).parent
-    if not shutil.which("unshare") or subprocess.run([*inside, *probe], cwd=here, check=False).returncode:
+    if (
+        not shutil.which("unshare")
+        or subprocess.run([*inside, *probe], cwd=BENCHMARKS, check=False).returncode
+    ):
         sys.exit(
             "Peers may report their use over the network, so they run only in a loopback-only namespace, "
             "and none can be made here. That needs Linux, `unshare`, `ip`, and root or user namespaces."
@@ -231,11 +245,16 @@ def print_table(rows: Iterable[Mapping[str, object]]) -> None:
     """A Markdown table, with the rows' keys as its columns."""
     rows = list(rows)
     columns = list(dict.fromkeys(key for row in rows for key in row))
-    lines = [columns, ["---"] * len(columns), *([_cell(row.get(key)) for key in columns] for row in rows)]
-    print("".join(f"| {' | '.join(line)} |\n" for line in lines), flush=True)
+    for cells in [columns, ["---"] * len(columns), *([row.get(key) for key in columns] for row in rows)]:
+        print_row(cells)
+    print(flush=True)
 
 
-def _cell(value: object) -> str:
+def print_row(values: Iterable[object]) -> None:
+    print(f"| {' | '.join(map(cell, values))} |", flush=True)
+
+
+def cell(value: object) -> str:
     if isinstance(value, float):
         return f"{value:,.{0 if abs(value) >= 100 else 1 if abs(value) >= 10 else 2}f}"
     if isinstance(value, int) and not isinstance(value, bool):

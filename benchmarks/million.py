@@ -9,18 +9,7 @@ import tempfile
 from itertools import accumulate
 from pathlib import Path
 
-from harness import EVALMILL, measure, print_table, provider
-
-OPTIONS = [
-    "--model",
-    "openai/agent",
-    "--judge-model",
-    "openai/judge",
-    "--check",
-    "judge",
-    "--concurrency",
-    64,
-]
+from harness import EVALMILL, JUDGED, measure, print_table, provider
 
 SLOW_CHECK = """
 import asyncio
@@ -66,7 +55,19 @@ def main() -> None:
         for tasks in options.tasks:
             out = Path(name, "run")
             with provider(replay=answers, no_repeats=True) as server:
-                command = [EVALMILL, "run", cases, "--limit", tasks, *OPTIONS, *slow, "--out", out]
+                command = [
+                    EVALMILL,
+                    "run",
+                    cases,
+                    "--limit",
+                    tasks,
+                    *JUDGED,
+                    "--concurrency",
+                    64,
+                    *slow,
+                    "--out",
+                    out,
+                ]
                 done = measure(command, server.env, cwd=Path(name), limit=3600)
                 if done.exit or server.stats()["ok"] != 2 * tasks:
                     sys.exit(done.stderr)

@@ -6,18 +6,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from harness import EVALMILL, measure, print_table, provider, write_sums
-
-OPTIONS = [
-    "--model",
-    "openai/agent",
-    "--judge-model",
-    "openai/judge",
-    "--check",
-    "judge",
-    "--concurrency",
-    64,
-]
+from harness import EVALMILL, JUDGED, measure, print_table, provider, write_sums
 
 
 def main() -> None:
@@ -26,7 +15,15 @@ def main() -> None:
     tasks = parser.parse_args().tasks
     with tempfile.TemporaryDirectory() as name:
         scratch = Path(name)
-        run = [EVALMILL, "run", write_sums(scratch / "sums.jsonl", tasks), *OPTIONS, "--out"]
+        run = [
+            EVALMILL,
+            "run",
+            write_sums(scratch / "sums.jsonl", tasks),
+            *JUDGED,
+            "--concurrency",
+            64,
+            "--out",
+        ]
         # The credit runs out 20 calls short. The same port then serves again, since it is part of the work's identity.
         with provider(credit=2 * tasks - 20) as server:
             first = measure([*run, scratch / "first"], server.env)
