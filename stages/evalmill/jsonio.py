@@ -11,7 +11,12 @@ _SURROGATES = re.compile("[\ud800-\udfff]")
 
 def well_formed(text: str) -> str:
     """The text with lone surrogates, which UTF-8 and so Parquet cannot hold, replaced by U+FFFD."""
-    return text if text.isascii() else _SURROGATES.sub("\ufffd", text)
+    try:
+        if not text.isascii():
+            text.encode()  # Far quicker than searching for them.
+    except UnicodeEncodeError:
+        return _SURROGATES.sub("\ufffd", text)
+    return text
 
 
 def plain(value: Any) -> Any:

@@ -4,6 +4,7 @@ from typing import Self
 
 from msgspec.structs import replace
 
+from evalmill.errors import UsageError
 from evalmill.judge import prompts
 from evalmill.judge.base import Check, Texts, expected_of, listed, require_text
 from evalmill.judge.prompts import Sections
@@ -35,6 +36,16 @@ class Quality(_ByRubric, frozen=True):
     """By the rubric, or else on its merits. An expected value is not shown."""
 
     kind = "quality"
+
+    def admit(self, task: Task) -> None:
+        if isinstance(task.input, str) or self.rubric or (task.expected and self.kind == "judge"):
+            return
+        parts = (part for m in task.input if isinstance(m.get("content"), list) for part in m["content"])
+        if any(isinstance(part, dict) and "text" not in part for part in parts):
+            raise UsageError(
+                "The judge is not shown images, so it cannot tell whether the answer is right. "
+                "Give an expected value or a --rubric."
+            )
 
     def pose(self, answer: str, task: Task, trace: Trace) -> tuple[str, Sections]:
         if not (self.rubric and trace.tool_calls):

@@ -1,18 +1,16 @@
 """Reads a chat completion in OpenAI's form, whichever transport brought it."""
 
-import json
 from collections.abc import Iterable
 from typing import Any
 
-import orjson
-
 from evalmill.errors import Trouble
-from evalmill.jsonio import encode, plain
+from evalmill.jsonio import encode
+from evalmill.models.decoding import NOT_JSON, OR_TOO_DEEP, decoded
 from evalmill.models.faults import Passing, excerpt, sort_status
 from evalmill.models.prices import Price
 from evalmill.records import Message, Usage, text_of
 
-_FINISH = {
+FINISH = {
     **dict.fromkeys(("stop", "end_turn", "stop_sequence", "eos", "eos_token"), "stop"),
     **dict.fromkeys(("tool_calls", "tool_use", "function_call"), "tool_calls"),
     **dict.fromkeys(("length", "max_tokens", "model_length", "model_context_window_exceeded"), "length"),
@@ -25,14 +23,10 @@ _UNKNOWN = Usage()
 
 
 def decode(body: bytes, secrets: Iterable[str]) -> Any:
-    try:
-        return orjson.loads(body)
-    except orjson.JSONDecodeError:
-        text = body.decode(errors="replace")
-    try:
-        return plain(json.loads(text))  # orjson refuses a lone surrogate, which a cut-off emoji leaves
-    except (ValueError, RecursionError):
-        raise Passing("bad_reply", f"The reply is not JSON: {excerpt(text, secrets)}") from None
+    data = decoded(body)
+    if data is NOT_JSON and (data := decoded(text := body.decode(errors="replace"))) is NOT_JSON:
+        raise Passing("bad_reply", f"The reply is not JSON, {OR_TOO_DEEP}: {excerpt(text, secrets)}")
+    return data
 
 
 def read_choice(data: Any, secrets: Iterable[str]) -> tuple[Message, str | None]:
@@ -48,7 +42,7 @@ def read_choice(data: Any, secrets: Iterable[str]) -> tuple[Message, str | None]
             message |= {key: given[key] for key in _KEPT if given.get(key)}
         elif reason == "stop":
             return message, reason
-        reason = reason and reason.lower()
+        reason = reason.lower() if reason else None
     except (LookupError, TypeError, AttributeError):
         raise _no_answer(data, secrets) from None
     if reason in BROKEN or choice.get("error"):
@@ -56,7 +50,7 @@ def read_choice(data: Any, secrets: Iterable[str]) -> tuple[Message, str | None]
         raise Passing("provider_error", f"The provider broke off its reply: {shown}")
     if "refusal" in message:
         return message, "content_filter"
-    reason = _FINISH.get(reason, reason)
+    reason = FINISH.get(reason, reason)
     return message, "tool_calls" if "tool_calls" in message and reason in ("stop", None) else reason
 
 
@@ -91,10 +85,11 @@ def read_usage(data: Any, price: Price | None) -> Usage:
             reasoning = int((usage.get("completion_tokens_details") or {}).get("reasoning_tokens") or 0)
             if reasoning and usage.get("total_tokens") == tokens_in + tokens_out + reasoning:
                 tokens_out += reasoning  # some servers count it beside the output, not within
-    except (LookupError, TypeError, ValueError, AttributeError):
+    except (LookupError, TypeError, ValueError, AttributeError, OverflowError):
         return _UNKNOWN
     # No prompt is free of tokens: zeros stand for a server that did not count.
-    if not 0 < tokens_in + tokens_out < 1 << 31 or min(tokens_in, tokens_out, cached, written, reasoning) < 0:
+    # A figure below 0 or from 2**31 up leaves bits after the shift.
+    if not (tokens_in or tokens_out) or (tokens_in | tokens_out | cached | written | reasoning) >> 31:
         return _UNKNOWN
     cost = price.cost(tokens_in, tokens_out, cached, written, reasoning) if price else None
     return Usage(tokens_in, tokens_out, cached, reasoning, written, cost)

@@ -37,24 +37,28 @@ def read_config(path: Path) -> tuple[list[Any], dict[str, Any]] | None:
         return None
     import yaml
 
+    from evalmill.setup.cases.markup import load_yaml
+
     text = path.read_bytes()
-    try:
-        loader = yaml.SafeLoader(text)
-        root = loader.get_single_node()
-        if not isinstance(root, yaml.MappingNode):
-            return None
-        entries = [(key, node, loader.construct_document(node)) for key, node in root.value]
-    except (yaml.scanner.ScannerError, yaml.parser.ParserError) as error:
-        if not (error.problem_mark and _looks_like_config(text)):
-            return None
-        place = f"{path}, line {error.problem_mark.line + 1}"
-        raise UsageError(
-            f"{place}: {error.problem}. Mend the YAML; text with : ? or # needs quotes."
-        ) from None
-    except (yaml.YAMLError, RecursionError):
-        return None  # The case reader takes several documents in a file, and names the place of a fault.
-    if not _is_config({str(key.value).lower().replace("-", "_"): value for key, _, value in entries}):
+    if re.match(rb"(?:\s|#.*+|---)*+(?:- |\[)", text):  # a list
         return None
+    try:
+        document = load_yaml(path)  # First, since it is quick and bounds what nesting and aliases cost.
+    except UsageError:
+        if _looks_like_config(text):
+            raise
+        return None  # The case reader takes several documents in a file, and other encodings.
+    if not isinstance(document, dict):
+        return None
+    if not _is_config({key.lower().replace("-", "_"): value for key, value in document.items()}):
+        return None
+    loader = yaml.SafeLoader(text)
+    try:
+        entries = [
+            (key, node, loader.construct_document(node)) for key, node in loader.get_single_node().value
+        ]  # type: ignore[union-attr]
+    except Exception as error:  # PyYAML lets through whatever a value's type raises.
+        raise UsageError(f"{path}: {error}. Put quotes around a value that is text.") from None
     search_first(path.resolve().parent)
     cases: list[Any] = []
     options: dict[str, Any] = {}

@@ -11,7 +11,7 @@ from evalmill.execute.agent import Agent
 from evalmill.execute.agents import RECORDED, StoredAgent, build_agents
 from evalmill.judge.grader import Grader
 from evalmill.models import Models, qualify
-from evalmill.records import Task
+from evalmill.records import Task, text_of
 from evalmill.running.callbacks import Callbacks
 from evalmill.settings import Settings
 from evalmill.setup.jobs import Ticket, tickets
@@ -95,7 +95,9 @@ class Work:
                 for admit in admissions:
                     admit(task)
             except UsageError as error:
-                raise UsageError(f"Case {task.id!r}: {error}") from error
+                raise UsageError(
+                    f"Case {task.id!r} ({text_of(task.messages[-1])[:40]!r}): {error}"
+                ) from error
             self.spool.add(task)
         if self.settings.rubric and not self.grader.models:
             say("No check calls a judge, so --rubric has no effect. Add --check judge to use it.")
