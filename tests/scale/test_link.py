@@ -3,7 +3,7 @@ import asyncio
 import pytest
 
 from evalmill.models.faults import Throttled, sort_status
-from evalmill.scale.link import Link, Lost
+from evalmill.running.ray.link import Link, Lost
 
 pytestmark = pytest.mark.anyio
 

@@ -6,8 +6,8 @@ from pathlib import Path
 import pytest
 
 from evalmill import UsageError, hooks, redaction
-from evalmill.scale import luggage
-from evalmill.scale.luggage import Luggage
+from evalmill.running.ray import luggage
+from evalmill.running.ray.luggage import Luggage
 
 
 @pytest.fixture

@@ -4,7 +4,7 @@ import glob
 import re
 import tempfile
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import duckdb
@@ -49,7 +49,8 @@ def connect(folder: Path | None = None, *, memory_mb: int | None = None) -> Iter
         if memory_mb:
             config |= {"memory_limit": f"{memory_mb}MB", "threads": "1"}
         with duckdb.connect(config={**config}) as connection:
-            connection.execute("SET enable_progress_bar = false")
+            with suppress(duckdb.InvalidInputException):  # In a notebook without ipywidgets, which shows none.
+                connection.execute("SET enable_progress_bar = false")
             try:
                 if folder:
                     for table in ("results", "traces"):

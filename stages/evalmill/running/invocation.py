@@ -16,9 +16,9 @@ from evalmill.running.accounts import Accounts
 from evalmill.running.interrupts import Interrupts
 from evalmill.running.provenance import next_manifest
 from evalmill.running.reuse import Reuse, describe_reuse, find_reuse
+from evalmill.running.shards import ShardSpool, refuse_other_shard
 from evalmill.running.supervisor import Supervisor
 from evalmill.running.work import Order, Work
-from evalmill.scale.shards import ShardSpool, refuse_other_shard
 from evalmill.store.folder import LOG, RunFolder
 from evalmill.store.manifest import SUMMARY, Manifest, write_json, write_manifest
 from evalmill.store.spool import Spool, forget_other_tasks
@@ -26,7 +26,7 @@ from evalmill.terminal import say
 from evalmill_pipeline.log import logger, logging_to
 
 if TYPE_CHECKING:
-    from evalmill.scale.crew import Crew
+    from evalmill.running.ray.crew import Crew
 
 
 @asynccontextmanager
@@ -84,7 +84,7 @@ async def invoke(order: Order, interrupts: Interrupts) -> Run:
 async def _workers(work: Work, stack: AsyncExitStack) -> "Crew | None":
     if work.settings.ray is False or not work.spool.count:
         return None
-    from evalmill.scale.crew import hired
+    from evalmill.running.ray.crew import hired
 
     return await stack.enter_async_context(hired(work))
 

@@ -31,7 +31,7 @@ from evalmill.terminal import say
 from evalmill_pipeline.log import logger
 
 if TYPE_CHECKING:
-    from evalmill.scale.crew import Crew
+    from evalmill.running.ray.crew import Crew
 
 _LOOK_EVERY_S = 0.02
 _QUICK_STOP_S = 0.5
@@ -69,7 +69,7 @@ class Supervisor:
             session.batches = open_batches(work, folder, checkpoint, self._writer, reuse.total - reuse.kept)
         self._batches = session.batches
         if crew:
-            from evalmill.scale.driver import RayFlow
+            from evalmill.running.ray.driver import RayFlow
 
             self._flow: Flow = RayFlow(work, session, reuse, self._aggregate, crew)
         else:

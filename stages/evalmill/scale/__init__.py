@@ -1,1 +1,1 @@
-"""Past one process: shards and their merging, and Ray workers."""
+"""Joins the folders of a run's shards."""

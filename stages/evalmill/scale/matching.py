@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from evalmill.errors import UsageError
 from evalmill.jsonio import encode, fingerprint
 from evalmill.records import Task
-from evalmill.scale.shards import Shard
+from evalmill.running.shards import Shard
 from evalmill.settings.build import fields_of
 from evalmill.settings.cases import CaseSettings
 from evalmill.store.folder import RunFolder

@@ -11,7 +11,6 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import anyio
 import msgspec
 
 from evalmill._version import __version__
@@ -23,11 +22,11 @@ from evalmill.models.translated import Translated
 from evalmill.records import Job, Reply, Result, Role, Task, Trace
 from evalmill.redaction import conceal, redact, redact_json, register_environment
 from evalmill.running.flow import Flow
+from evalmill.running.ray.briefing import Briefing
+from evalmill.running.ray.link import Link
+from evalmill.running.ray.luggage import unpack
 from evalmill.running.scenes import Scene
 from evalmill.running.work import Order, Work
-from evalmill.scale.briefing import Briefing
-from evalmill.scale.link import Link
-from evalmill.scale.luggage import unpack
 from evalmill.store.checkpoint import Checkpoint, Entry, PaidReply
 from evalmill.store.manifest import FORMAT_VERSION, Manifest
 from evalmill.store.spool import Spool
@@ -35,7 +34,6 @@ from evalmill_pipeline.log import logging_to
 
 _decode_job = msgspec.json.Decoder(Job).decode
 _decode_trace = msgspec.json.Decoder(Trace).decode
-_LOOK_EVERY_S = 0.002
 
 
 class Worker:
@@ -147,7 +145,8 @@ class Desk:
                 for work in (execute, judge) if self._work.grader.needs_environment else (execute,):
                     item = item and await work(item)
             if isinstance(scene, Scene):
-                await self._closed(scene)
+                if scene.lease:  # The driver counts an environment as open while it waits for the answer.
+                    await scene.lease.closed.wait()
                 return self._outcome(scene.trace if item else None, scene.result)
             return self._outcome(item and item[1], None)
         finally:
@@ -169,12 +168,6 @@ class Desk:
         if not (trace or result):
             return None
         return conceal(encode((trace, result and result.verdict, result.judge_calls if result else [])))
-
-    async def _closed(self, scene: Scene) -> None:
-        """The driver counts an environment as open for as long as it waits for the answer."""
-        environments = self._work.equipment and self._work.equipment.environments
-        while environments and scene.lease in environments._leases:
-            await anyio.sleep(_LOOK_EVERY_S)
 
     async def send(self, model: str, body: bytes) -> tuple[Any, dict[str, str]]:
         """One attempt at a call that the driver has found room and money for."""

@@ -11,11 +11,11 @@ import anyio
 
 from evalmill.errors import Halted, UsageError
 from evalmill.models import Models
+from evalmill.running.ray.briefing import Briefing, brief
+from evalmill.running.ray.cluster import address_in, is_joined, joined
+from evalmill.running.ray.link import Link
+from evalmill.running.ray.worker import Worker
 from evalmill.running.work import Work
-from evalmill.scale.briefing import Briefing, brief
-from evalmill.scale.cluster import address_in, is_joined, joined
-from evalmill.scale.link import Link
-from evalmill.scale.worker import Worker
 from evalmill.terminal import say
 
 _LOOK_EVERY_S = 0.02

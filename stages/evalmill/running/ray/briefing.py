@@ -14,8 +14,8 @@ from evalmill.errors import UsageError
 from evalmill.execute.model_agent import ModelAgent
 from evalmill.execute.python_agent import PythonAgent
 from evalmill.hooks import definition_of, module_name_of
+from evalmill.running.ray.luggage import Luggage
 from evalmill.running.work import Work
-from evalmill.scale.luggage import Luggage
 from evalmill.settings import Settings
 from evalmill.settings.build import fields_of, flag_of, option_of
 from evalmill.settings.remote import RemoteSettings

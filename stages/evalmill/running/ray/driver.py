@@ -28,11 +28,11 @@ from evalmill.models.translated import Translated
 from evalmill.records import Call, Failure, Job, Reply, Result, Role, Trace, Verdict
 from evalmill.redaction import reveal
 from evalmill.running.flow import Flow, alongside
+from evalmill.running.ray.briefing import agents_travel
+from evalmill.running.ray.crew import Crew
+from evalmill.running.ray.link import Lost
 from evalmill.running.reuse import Reuse
 from evalmill.running.work import Work
-from evalmill.scale.briefing import agents_travel
-from evalmill.scale.crew import Crew
-from evalmill.scale.link import Lost
 from evalmill.store.checkpoint import Checkpoint, Entry, PaidReply
 from evalmill_pipeline.log import logger
 
