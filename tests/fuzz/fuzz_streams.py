@@ -3,8 +3,10 @@
 import json
 import math
 import random
+from contextlib import suppress
 from functools import partial
 from itertools import pairwise
+from types import SimpleNamespace
 from zlib import crc32
 
 import msgspec
@@ -25,6 +27,8 @@ from evalmill.execute.remote.templates import Paths
 from evalmill.execute.remote.turn import Answer, Ask
 from evalmill.execute.remote.usage import usage_in
 from evalmill.jsonio import encode, plain
+from evalmill.models.batch.api import UNREADABLE
+from evalmill.models.batch.openai import OpenAI
 from evalmill.models.batch.results import read_results
 from evalmill.models.decoding import NOT_JSON, decoded
 from evalmill.models.faults import sort_status
@@ -341,3 +345,60 @@ def batch_results(data):
     assert all(other == first for other in others)
     found = finished(_results([RESULT, b"\n", data, b"\n", RESULT]))
     assert found[0] == found[-1] == ("sound", encode(json.loads(RESULT))) and len(found) > 1
+
+
+MESSAGE = {
+    "id": "m",
+    "model": "m",
+    "content": [
+        {"type": "text", "text": "a"},
+        {"type": "tool_use", "id": "c", "name": "f", "input": {"a": "b"}},
+    ],
+    "stop_reason": "max_tokens",
+    "usage": {"input_tokens": 9, "output_tokens": 2, "cache_read_input_tokens": 1},
+}
+STATUS = {
+    "id": "b",
+    "created_at": 1,
+    "status": "failed",
+    "request_counts": {"total": 2, "completed": 1, "failed": 1},
+    "errors": {"data": [{"code": "invalid", "message": "No.", "line": 1}]},
+}
+
+
+@target(
+    [
+        RESULT,
+        json.dumps(STATUS),
+        json.dumps({"response": {"status_code": 429, "body": {}}, "error": {"code": "batch_expired"}}),
+        json.dumps({"result": {"type": "succeeded", "message": MESSAGE}}),
+        json.dumps({"result": {"type": "errored", "error": {"error": {"type": "billing_error"}}}}),
+    ],
+    WORDS,
+)
+def batch_replies(data):
+    """A status or a result is read, or else fails in one of the ways that its caller takes for a bad reply."""
+    from evalmill.models.batch.anthropic import Anthropic
+
+    if (given := decoded(data)) is NOT_JSON:
+        return
+    reply = decoded(json.dumps(bent(data, given)).encode())
+    for kind in (OpenAI, Anthropic):
+        api = kind(SimpleNamespace(secrets=()), None, 0, None)
+        with suppress(*UNREADABLE):
+            status = api.read_status(reply)
+            assert [*map(type, status[:5])] == [str, float, int, int, bool]
+        with suppress(Trouble, *UNREADABLE):
+            api.read_result(reply, "{}")
+
+
+@target([json.dumps(MESSAGE)], f'{WORDS} "stop_reason" "refusal"')
+def stop_reasons(data):
+    """It is the message's own, whatever its content holds."""
+    from evalmill.models.wire import Exchange
+
+    exchange = Exchange(())
+    exchange.content = data
+    found, message = exchange.stop_reason(), decoded(data)
+    if isinstance(message, dict) and found is not None:
+        assert found == message.get("stop_reason")

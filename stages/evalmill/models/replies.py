@@ -13,7 +13,8 @@ from evalmill.records import Message, Usage, text_of
 FINISH = {
     **dict.fromkeys(("stop", "end_turn", "stop_sequence", "eos", "eos_token"), "stop"),
     **dict.fromkeys(("tool_calls", "tool_use", "function_call"), "tool_calls"),
-    **dict.fromkeys(("length", "max_tokens", "model_length", "model_context_window_exceeded"), "length"),
+    **dict.fromkeys(("length", "max_tokens", "max_output_tokens"), "length"),
+    **dict.fromkeys(("model_length", "model_context_window_exceeded"), "length"),
     **dict.fromkeys(("content_filter", "refusal", "safety", "recitation"), "content_filter"),
 }
 BROKEN = ("error", "abort", "network_error", "insufficient_system_resource", "schema_enforcement_failed")

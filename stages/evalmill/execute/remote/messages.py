@@ -8,17 +8,12 @@ from evalmill.execute.remote.failures import crash, ended_in_error
 from evalmill.execute.remote.toolcalls import fill_result, in_chat_form, tool_call_of
 from evalmill.execute.remote.turn import Answer
 from evalmill.execute.remote.usage import reported
+from evalmill.models.replies import FINISH
 from evalmill.records import Call, Message
 
 _ROLES = {"human": "user", "ai": "assistant", "function": "tool"}
 _ROLES_READ = ("assistant", "tool", "user", "system")
-_FINISH = {
-    **dict.fromkeys(
-        ("length", "max_tokens", "max_output_tokens", "model_length", "model_context_window_exceeded"),
-        "length",
-    ),
-    **dict.fromkeys(("content_filter", "refusal", "safety", "recitation"), "content_filter"),
-}
+_UNFIT = {name: reason for name, reason in FINISH.items() if reason in ("length", "content_filter")}
 _TEXT_PARTS = (None, "text", "output_text", "input_text")
 
 
@@ -87,7 +82,7 @@ def content_of(message: Message) -> str:
 
 def finish_reason_of(ending: Any) -> str | None:
     """Only an ending that makes an answer unfit is told apart."""
-    return _FINISH.get(str(first(ending, "finish_reason", "stop_reason", "reason")).lower())
+    return _UNFIT.get(str(first(ending, "finish_reason", "stop_reason", "reason")).lower())
 
 
 def usage_of(message: Message) -> Call:

@@ -12,7 +12,7 @@ from evalmill.execute.remote.usage import STEP_KEYS, USAGE_KEYS, take_total
 OUTPUT_KEYS = ("response", "output", "result", "answer", "final_output", "reply")
 STATE_KEYS = (*OUTPUT_KEYS, "running_summary", "text", "content")
 
-DETAIL_KEYS = (*USAGE_KEYS, "finish_reason")
+DETAIL_KEYS = frozenset((*USAGE_KEYS, "finish_reason"))
 """All that `with_details` reads, but for the session."""
 
 _UNDER_WAY = ("pending", "queued", "running", "processing", "in_progress", "accepted", "started")

@@ -41,7 +41,7 @@ class _Reader:
         self._graph = GraphState()
         self._speakers = Speakers()
         self._last = Event(None, "", NOT_JSON, 0.0)
-        self._details: list[object] = []
+        self._details: Data = {}
         self._is_final = self._is_structured = False
         self._awaits_end = False
         """The protocol marks the end of an answer, and has not done so yet."""
@@ -156,7 +156,8 @@ class _Reader:
             self._add(_piece(data))
         if kind.ending_at:
             answer.finish_reason = finish_reason_of(kind.ending_at(data)) or answer.finish_reason
-        if (details := [*map(data.get, DETAIL_KEYS)]) != self._details:  # Most tokens only repeat them.
+        details = {key: data[key] for key in data if key in DETAIL_KEYS}
+        if details != self._details:  # Most tokens only repeat them.
             self._details = details
             with_details(answer, data)
         if paths:
@@ -196,7 +197,7 @@ class _Reader:
     def _final(self, data: Data) -> None:
         raise_if_error(data)
         self._replace(first(data, *_WHOLES) or _piece(data) or None)
-        self._is_final, self._details = bool(self._pieces), []
+        self._is_final, self._details = bool(self._pieces), {}
         with_details(self._answer, data)
 
     def _tool_call(self, data: Data) -> None:
@@ -215,7 +216,7 @@ class _Reader:
 
     def _usage(self, data: Data) -> None:
         self._answer.calls.append(usage_event(data))
-        self._details = []
+        self._details = {}
 
 
 _HANDLERS: dict[str, Callable[[_Reader, Data], None]] = {

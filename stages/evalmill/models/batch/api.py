@@ -27,6 +27,8 @@ T = TypeVar("T")
 
 QUESTION_SECONDS = 60
 TRANSFER_SECONDS = 3600
+UNREADABLE = (LookupError, TypeError, ValueError, AttributeError, ArithmeticError)
+"""What reading data of another shape raises."""
 _CLOCKS_DIFFER_BY = 86400
 
 
@@ -193,7 +195,7 @@ class Api(ABC):
             data = decode(await _content(response), self.transport.secrets)
         try:
             return read(data)
-        except (LookupError, TypeError, ValueError, AttributeError, ArithmeticError):
+        except UNREADABLE:
             raise Passing("bad_reply", f"This is not a batch API's reply: {self.shown(data)}") from None
 
     async def patiently(

@@ -8,6 +8,7 @@ from typing import Any
 
 from evalmill.errors import Halted, Trouble
 from evalmill.models.batch.api import (
+    UNREADABLE,
     Api,
     BadLines,
     Crowded,
@@ -172,7 +173,7 @@ class Batch:
         except Trouble as trouble:
             self._failures.append((call, trouble))
             return
-        except (LookupError, TypeError, AttributeError):
+        except UNREADABLE:
             unread = Passing("bad_reply", f"The result holds no answer: {self._api.shown(result)}")
             self._failures.append((call, unread))
             return
