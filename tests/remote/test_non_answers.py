@@ -226,3 +226,10 @@ def test_connect_learns_the_field_that_fastapi_misses(serve, evalmill, sums):
     assert evalmill("connect", f"{server.url}/ask").returncode == 0
     evalmill("run", sums(1), "--check", "exact", "--out", "run")
     assert rows("run")[0]["output"] == "Paris"
+
+
+@pytest.mark.parametrize("options", [{}, {"adapter": "streaming"}, {"adapter_options": {"response": "@"}}])
+def test_a_request_that_was_only_accepted_has_no_answer(serve, options):
+    Eval(cases(1), agent=serve(lambda request: Raw("Paris", 202)).url, checks="exact", **options).run("run")
+
+    assert "202 Accepted" in rows("run")[0]["error_message"]

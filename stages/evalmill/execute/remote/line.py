@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Container
-from contextlib import aclosing
+from contextlib import aclosing, asynccontextmanager
 from time import monotonic
 from typing import Any, TypeVar
 
@@ -39,27 +39,28 @@ class Line(Meter):
         expected: Container[int] = (),
         harmless: bool = False,
         later: bool = False,
+        or_text: bool = False,
     ) -> Any:
-        """The reply as JSON. `later` allows 202 Accepted."""
-        status, content = await self.fetch("POST", url, body, expected, harmless)
+        """The reply as JSON. `later` allows 202 Accepted, and `or_text` a reply that is not JSON."""
+        status, content = await self._fetch("POST", url, body, expected, harmless)
         if status == 202 and not later:
-            raise BadReply("The agent replied 202 Accepted, and so has not answered yet.", _text(content))
-        return _json(content)
+            raise _only_accepted(content)
+        return _json(content, or_text)
 
     async def get(self, url: str, *, expected: Container[int] = ()) -> Any:
-        return _json((await self.fetch("GET", url, None, expected, True))[1])
+        return _json((await self._fetch("GET", url, None, expected, True))[1])
 
     async def look(self, url: str) -> Any:
         """What a GET tells of the server, if anything. It is no part of the agent's work."""
         work_s, retries, heard = self._work_s, self.retries, self.heard
         try:
-            return _json((await self.fetch("GET", url, None, _ANY_REFUSAL, False, _LOOK_S))[1])
+            return _json((await self._fetch("GET", url, None, _ANY_REFUSAL, False, _LOOK_S))[1])
         except (Declined, Fault):
             return None
         finally:
             self._work_s, self.retries, self.heard = work_s, retries, heard
 
-    async def fetch(
+    async def _fetch(
         self,
         method: str,
         url: str,
@@ -87,31 +88,40 @@ class Line(Meter):
         data, pool = encode(body), self.ctx.session.models.http
 
         async def send(url: str, request: Request) -> Answer:
-            received, sent_at, status = bytearray(), monotonic(), None
-            self.heard = received
+            self.heard = received = bytearray()
+            sent_at = monotonic()
             try:
                 post = pool.client.post(url).headers(self.server.headers).body_bytes(data)
                 async with post.streamed_read_buffer_limit(0).build_streamed() as response:
-                    status, request.headers = response.status, response.headers
-                    async with aclosing(_chunks(response, received)) as chunks:
-                        if not 200 <= status < 300:
-                            raise self.server.refusal(
-                                url, response, b"".join([it async for it in chunks]), expected
-                            )
-                        async with aclosing(events(chunks, sent_at)) as framed:
-                            return await read(framed)
+                    request.headers = response.headers
+                    async with (
+                        self._body(url, response, received, expected) as chunks,
+                        aclosing(events(chunks, sent_at)) as framed,
+                    ):
+                        return await read(framed)
             except PyreqwestError as error:
-                trouble = pool.trouble(error)
-                if received:
-                    trouble.message += (
-                        f". It had sent: ...{excerpt(_text(received[-300:]), self.server.secrets)}"
-                    )
+                trouble, last = pool.trouble(error), _text(received[-300:])
+                trouble.message += f". It had sent: ...{excerpt(last, self.server.secrets)}" if last else ""
                 raise trouble from None
-            finally:
-                if self.ctx.session.settings.verbose and status:
-                    show_reply(self.ctx, status, bytes(received), self.server.secrets)
 
         return await self._follow("POST", url, data, send, False, None)
+
+    @asynccontextmanager
+    async def _body(
+        self, url: str, response: Response, received: bytearray, expected: Container[int]
+    ) -> AsyncIterator[AsyncIterator[bytes]]:
+        """Raises unless it may hold an answer."""
+        status, is_stream = response.status, "stream" in (response.get_header("content-type") or "")
+        try:
+            async with aclosing(_chunks(response, received)) as chunks:
+                if not 200 <= status < 300:
+                    raise self.server.refusal(url, response, b"".join([it async for it in chunks]), expected)
+                if status == 202 and not is_stream:
+                    raise _only_accepted(b"".join([it async for it in chunks]))
+                yield chunks
+        finally:
+            if self.ctx.session.settings.verbose:
+                show_reply(self.ctx, status, bytes(received), self.server.secrets)
 
     async def _follow(
         self,
@@ -159,8 +169,14 @@ async def _chunks(response: Response, received: bytearray) -> AsyncGenerator[byt
         yield data
 
 
-def _json(content: bytes) -> Any:
+def _only_accepted(content: bytes) -> BadReply:
+    return BadReply("The agent replied 202 Accepted, and so has not answered yet.", _text(content))
+
+
+def _json(content: bytes, or_text: bool = False) -> Any:
     data = decoded(content)
+    if data is NOT_JSON and or_text:
+        return _text(content)
     if data is NOT_JSON:
         is_stream = content.lstrip().startswith((b"data:", b"event:")) or b"}\n{" in content
         raise BadReply(

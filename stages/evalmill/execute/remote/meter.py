@@ -114,7 +114,6 @@ class Meter:
         is_work = limit_s is None and not harmless
         is_agents_time = limit_s is None and not server.is_provider
         limit_s = limit_s or (server.limit_s if server.is_provider else self._left_s())
-
         latency_s = 0.0
 
         async def attempt(request: Request) -> T | Exception:

@@ -9,7 +9,6 @@ from evalmill.execute.remote.options import Options
 from evalmill.execute.remote.server import Declined
 from evalmill.execute.remote.streams import read_stream
 from evalmill.execute.remote.turn import Answer, Ask
-from evalmill.models.decoding import NOT_JSON, decoded
 
 
 class Rest(Adapter):
@@ -34,11 +33,8 @@ class Rest(Adapter):
         return await self._langserve.ask(ask, line)
 
     async def _ask(self, ask: Ask, line: Line, expected: tuple[int, ...]) -> Answer:
-        if self.paths and self.paths.takes_text:
-            _, content = await line.fetch("POST", self.url, self.body(ask), expected)
-            reply = decoded(content)
-            return self.read(content.decode(errors="replace") if reply is NOT_JSON else reply, ask)
-        return self.read(await line.post(self.url, self.body(ask), expected=expected), ask)
+        or_text = bool(self.paths and self.paths.takes_text)
+        return self.read(await line.post(self.url, self.body(ask), expected=expected, or_text=or_text), ask)
 
 
 class Streaming(Rest):
