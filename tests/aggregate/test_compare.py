@@ -1,6 +1,8 @@
 import json
+import shlex
 import shutil
 from itertools import product
+from pathlib import Path
 
 import pytest
 from pytest import approx
@@ -176,12 +178,27 @@ def test_unclear_sides_are_refused(variants, names, message):
         (BEFORE, AFTER, 0.9, 1),
         (BEFORE, AFTER + "E", None, 3),
         (AFTER + "E" * 9, BEFORE + "P" * 9, None, 3),
+        ("PPPPP", "FFFFF", None, 1),
+        ("PPPPP", "PPPPF", None, 1),
+        ("PPPPF", "FPPPP", None, 0),
+        ("PPPPPP", "PPPPPF", None, 0),
+        (["PP"] * 3, ["FF"] * 3, None, 1),
+        (["PP"] * 3, ["PP", "PP", "PF"], None, 0),
     ],
 )
 def test_a_baseline_fails_a_real_regression_and_not_noise(baseline, now, gate, code):
     write_run("base", rows(baseline, variant="old"))
     summary = summarize(write_run("now", rows(now)), GateSettings(baseline="base", min_pass_rate=gate))
     assert summary["exit_code"] == code
+
+
+def test_a_missed_baseline_says_what_was_not_paired_and_how_to_see_the_tasks(evalmill):
+    write_run("base", rows("P" * 9))
+    write_run("now", [*rows("PF"), *(row(task, input="reworded") for task in range(2, 9))])
+    [gate] = summarize(Path("now"), GateSettings(baseline="base"))["gates"]
+    assert (gate["met"], "7 tasks not paired" in gate["message"]) == (False, True)
+    shown = evalmill(*shlex.split(gate["message"].partition("evalmill ")[2])).stdout
+    assert "A          t1    question 1" in shown
 
 
 def test_a_baseline_that_compares_nothing_is_never_met():

@@ -85,6 +85,18 @@ def test_csv_holds_every_row_and_no_formula():
     assert cells == ["'=1+1", "' @SUM(A1)", "'-2+3", "'\tx", "-5", 'a,"b"\nc', ""]
 
 
+def test_markdown_sets_new_failures_apart_from_old_ones():
+    write_run("base", rows(["FF", "PP", "PP"]), settings={"repeats": 2})
+    write_run("run", rows(["FF", "PP", "FF"]), settings={"baseline": "base", "repeats": 2})
+    new = written("report.md").partition("### Worse than in the baseline")[2].partition("###")[0]
+    assert [new.count(f"question {task}") for task in range(3)] == [0, 0, 1]
+
+
+def test_a_long_error_is_shown_to_its_end(evalmill):
+    write_run("run", rows("E", error_message="It broke. " * 20 + "Do this."))
+    assert "Do this." in evalmill("report", "run").stdout
+
+
 def test_junit_tells_failures_from_errors_and_shows_what_is_pending():
     write_run("run", rows("PPFE"), total=9)
     suite = ElementTree.fromstring(written("out/report.xml")).find("testsuite")

@@ -151,3 +151,19 @@ def test_the_page_ships_in_the_wheel(tmp_path):
         names = set(wheel.namelist())
     assert {f"evalmill/aggregate/viewer/static/{file.name}" for file in STATIC.iterdir()} <= names
     assert "evalmill/aggregate/reports/assets/style.css" in names
+
+
+ASK_AS_NOBODY = """
+import http.client, encodings.idna, os, sys
+os.setuid(65534)
+connection = http.client.HTTPConnection(sys.argv[1])
+connection.request("GET", "/api/runs")
+print(connection.getresponse().status)
+"""
+
+
+@pytest.mark.skipif(sys.platform != "linux" or os.geteuid() != 0, reason="only root can be another user")
+def test_another_user_of_the_machine_is_refused(client):
+    address = client.url.split("/")[2]
+    assert subprocess.check_output([sys.executable, "-c", ASK_AS_NOBODY, address], text=True) == "403\n"
+    assert client.request("/api/runs").status == 200

@@ -1,6 +1,7 @@
 """What a comparison says, and in which order."""
 
 from collections.abc import Iterator
+from pathlib import Path
 
 from evalmill.aggregate.layout import (
     STAND_IN_NOTE,
@@ -17,12 +18,14 @@ from evalmill.aggregate.layout import (
     points_span,
     seconds,
 )
+from evalmill.aggregate.pairing import inputs_of
+from evalmill.aggregate.side import Side
 
 _MOST_LISTED = 10
 
 
-def comparison_page(found: Data) -> Page:
-    tables = [_sides(found), _difference(found), _flipped(found), _tools(found)]
+def comparison_page(found: Data, *, lists_tasks: bool = True) -> Page:
+    tables = [_sides(found), _difference(found), *([_flipped(found), _tools(found)] if lists_tasks else [])]
     return Page(_verdict(found), list(_notes(found)), [table for table in tables if table.rows])
 
 
@@ -84,12 +87,14 @@ def _relative(usage: Data) -> str:
 
 
 def _flipped(found: Data) -> Table:
-    rows = [
-        [key[-1].upper(), task] for key, tasks in found["flipped"].items() for task in tasks[:_MOST_LISTED]
-    ]
+    listed = {
+        task: key[-1].upper() for key, tasks in found["flipped"].items() for task in tasks[:_MOST_LISTED]
+    }
+    inputs = inputs_of(Side(Path(found["b"]["run"]), found["b"]["variant"]), list(listed))
+    rows = [[better, task, inputs.get(task) or ""] for task, better in listed.items()]
     count = found["only_a"] + found["only_b"]
     footnote = f"{len(rows)} of {count:,}; --json has all." * (count > len(rows))
-    return Table("Flipped", ["better in", "task"], rows, footnote)
+    return Table("Flipped", ["better in", "task", "input"], rows, footnote)
 
 
 def _tools(found: Data) -> Table:

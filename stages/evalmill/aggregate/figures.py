@@ -9,7 +9,7 @@ from evalmill.aggregate.tally import USAGE, Counts, Row, Tally
 
 NO_GROUP = "(none)"
 
-_EXAMPLE_LENGTH = 300
+_EXAMPLE_LENGTH = 500
 
 
 def variant_figures(name: str, total: int, repeats: int, tally: Tally) -> dict[str, Any]:

@@ -1,5 +1,6 @@
 """Whether a run meets its gates, and so how it exits."""
 
+import shlex
 from collections.abc import Sequence
 from dataclasses import fields
 from pathlib import Path
@@ -7,13 +8,17 @@ from typing import Any
 
 import msgspec
 
-from evalmill.aggregate.layout import counted, p_value, points
+from evalmill.aggregate.layout import counted, p_value, percent, points
 from evalmill.errors import UsageError
 from evalmill.settings.gates import GateSettings
 from evalmill.store.manifest import Manifest
 
 Gate = dict[str, Any]
 """Its `gate`, the `variant`, a `message`, and `met`: None while it cannot be told."""
+
+
+_FEWEST_FOR_A_TEST = 6
+"""Even if every one of fewer tasks gets worse, a sign test's p is over 0.05."""
 
 
 def stored_gates(manifest: Manifest) -> GateSettings:
@@ -32,8 +37,7 @@ def check_gates(
     complete: bool,
     decision: dict[str, Any] | None,
 ) -> list[Gate]:
-    minimum = gates.required_pass_rate
-    checked = [_rate_gate(each, minimum, complete) for each in variants] if minimum else []
+    checked = [_rate_gate(each, gates, complete) for each in variants] if gates.required_pass_rate else []
     if gates.baseline:
         checked += _baseline_gates(folder, variants, gates.baseline, complete)
     if decision:
@@ -42,15 +46,18 @@ def check_gates(
     return checked
 
 
-def _rate_gate(variant: dict[str, Any], minimum: float, complete: bool) -> Gate:
+def _rate_gate(variant: dict[str, Any], gates: GateSettings, complete: bool) -> Gate:
+    minimum = gates.required_pass_rate
     # Division rounds as the literal does, so 80 / 100 is exactly 0.8. Multiplying would not be.
     met = variant["pass_rate"] >= minimum if complete else None
     name, wanted = variant["variant"], f"--min-pass-rate {minimum:.10g}"
+    wanted += " (the default)" * (gates.min_pass_rate is None)
     if met is None:
         message = f"{name}: {wanted} is not settled while rows are missing."
     else:
         finding = "meets" if met else "is below"
-        message = f"{name}: a pass rate of {variant['pass_rate']:.6g} {finding} {wanted}."
+        rate = f"{percent(variant['pass_rate'])} ({variant['passed']:,} of {variant['total']:,})"
+        message = f"{name}: a pass rate of {rate} {finding} {wanted}."
     return {
         "gate": "min_pass_rate",
         "variant": name,
@@ -85,11 +92,25 @@ def _regression(comparison: dict[str, Any], complete: bool) -> tuple[bool | None
         return None, "no scored task has the same id and input in the baseline, so nothing was compared."
     tasks = counted(comparison["paired"], "task")
     change = f"{points(comparison['difference'])} points on {tasks}, p {p_value(comparison['p_value'])}"
+    if unpaired := sum(
+        comparison[key] for key in ("input_differs", "unscored", "absent_from_a", "absent_from_b")
+    ):
+        change += f"; {counted(unpaired, 'task')} not paired"
+    sides = (shlex.quote(f"{comparison[key]['run']}:{comparison[key]['variant']}") for key in "ab")
+    advice = f"See which tasks: evalmill compare {' '.join(sides)}"
     if comparison["verdict"] == "worse":
-        return False, f"a regression from the baseline ({change})."
+        return False, f"a regression from the baseline ({change}). {advice}"
     if comparison["undecided_by_missing"] and comparison["difference"] < 0:
         return None, f"behind the baseline ({change}), whose missing rows could reverse that. Resume it."
+    if comparison["difference"] < 0 and _is_untestable(comparison):
+        return False, f"behind the baseline ({change}), on too few tasks to call that noise. {advice}"
     return True, f"no significant regression from the baseline ({change})."
+
+
+def _is_untestable(comparison: dict[str, Any]) -> bool:
+    """With repeats a few tasks can show a regression, but not if all fall alike, which leaves a sign test."""
+    by_signs = comparison["test"] == "exact McNemar" or comparison["only_a"] == comparison["paired"]
+    return by_signs and comparison["paired"] < _FEWEST_FOR_A_TEST
 
 
 def _apply(decision: dict[str, Any], gate: Gate) -> None:

@@ -55,7 +55,7 @@ def printable(text: str, length: int | None = None) -> str:
     """The text cut to a length, with the characters that act rather than show written as escapes."""
     if length is not None and len(text) > length:
         text = text[: length - 3] + "..."
-    return _UNPRINTABLE.sub(lambda found: ascii(found[0])[1:-1], text)
+    return text if text.isprintable() else _UNPRINTABLE.sub(lambda found: ascii(found[0])[1:-1], text)
 
 
 def one_line(text: str, length: int | None = None) -> str:

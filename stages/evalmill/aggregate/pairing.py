@@ -166,6 +166,15 @@ class Pairs:
         return int(count)
 
 
+def inputs_of(side: Side, tasks: Sequence[str]) -> dict[str, str | None]:
+    def read() -> dict[str, str | None]:
+        with connect() as db:
+            wanted = f"task_id IN ({', '.join(map(literal, tasks))})"
+            return dict(db.execute(f"SELECT task_id, input FROM {rows_of(side)} WHERE {wanted}").fetchall())
+
+    return steadily([side.folder], read) if tasks else {}
+
+
 def baseline_rates(baseline: str, variants: Sequence[str]) -> dict[str, dict[str, float]]:
     """For each variant, its baseline's pass rate on each task that has no error."""
     sides = {variant: baseline_for(baseline, variant) for variant in variants}

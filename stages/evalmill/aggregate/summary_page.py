@@ -21,6 +21,9 @@ from evalmill.aggregate.layout import (
     span,
 )
 
+_EXAMPLES_IN_FULL = 3
+_LONG_EXAMPLE = 100
+
 
 def summary_page(summary: Data, most_groups: int) -> Page:
     """A breakdown with more than `most_groups` groups shows its weakest."""
@@ -40,7 +43,7 @@ def summary_page(summary: Data, most_groups: int) -> Page:
         _usage(summary),
         _latency(summary),
     ]
-    notes = [*_gate_lines(summary), *_cautions(summary), *_work(summary)]
+    notes = [*_long_examples(summary), *_gate_lines(summary), *_cautions(summary), *_work(summary)]
     return Page(_verdict(summary), notes, [table for table in tables if table.rows])
 
 
@@ -160,6 +163,14 @@ def _causes(summary: Data) -> Table:
         for cause in each["causes"]
     )
     return by_variant(summary, "What went wrong", ["rows:", "status", "stage", "cause", "example"], rows)
+
+
+def _long_examples(summary: Data) -> Iterator[Line]:
+    """A table's cell is cut short, and a message's fix comes at its end."""
+    examples = {cause["kind"]: cause["example"] for each in summary["variants"] for cause in each["causes"]}
+    for kind, example in list(examples.items())[:_EXAMPLES_IN_FULL]:
+        if example and len(example) > _LONG_EXAMPLE:
+            yield Line(f"{kind}: {example}")
 
 
 def _usage(summary: Data) -> Table:

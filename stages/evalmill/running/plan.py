@@ -1,12 +1,15 @@
 """What a run would reuse, redo and spend: the real pipeline, with each paid call counted instead of made."""
 
 from collections import defaultdict
-from contextlib import closing
+from contextlib import closing, suppress
+from statistics import fmean
 from typing import Any
 
 from msgspec.structs import replace
 
+from evalmill.aggregate.parts import list_parts, read_batches
 from evalmill.context import Session
+from evalmill.errors import UsageError
 from evalmill.models.prices import BATCH_SHARE
 from evalmill.records import Result, Role, Usage
 from evalmill.running.flow import Flow
@@ -43,7 +46,7 @@ async def plan(order: Order) -> dict[str, Any]:
             await Flow(work, session, reuse.is_kept, discard).run(agents_have_work=False)
     history = previous if previous and not {"model", "judge_endpoints", "agent"} & {*reuse.changed} else None
     costs = [_cost(spend, history.spend.get(role) if history else None) for role, spend in calls.items()]
-    seconds, basis = _duration(list(calls.values()), order.settings, history)
+    seconds, basis = _duration(list(calls.values()), order.settings, history, folder)
     return {
         "total": reuse.total,
         **reuse.as_data(),
@@ -61,7 +64,9 @@ def _cost(planned: Spend, earlier: Spend | None) -> float | None:
     return None if planned.unpriced_calls else planned.priced_usd
 
 
-def _duration(planned: list[Spend], settings: Settings, history: Manifest | None) -> tuple[float, str]:
+def _duration(
+    planned: list[Spend], settings: Settings, history: Manifest | None, folder: RunFolder
+) -> tuple[float, str]:
     calls = sum(spend.calls for spend in planned)
     if settings.batch and calls:
         return _BATCH_WINDOW_S * len(planned), "a batch's limit of a day for each stage"
@@ -72,9 +77,9 @@ def _duration(planned: list[Spend], settings: Settings, history: Manifest | None
     else:
         width = settings.concurrency or _ASSUMED_CONCURRENCY
         rounds = -(-busiest.calls // width)
-        estimates = [
-            (rounds * _ASSUMED_LATENCY_S, f"a guess of {_ASSUMED_LATENCY_S:g} s a call, {width} at once")
-        ]
+        seen = _mean_latency(folder) if history else None
+        each = f"a guess of {_ASSUMED_LATENCY_S:g}" if seen is None else f"this run's {seen:.2g}"
+        estimates = [(rounds * (seen or _ASSUMED_LATENCY_S), f"{each} s a call, {width} at once")]
     variants = max(1, len(settings.models))
     if settings.rpm:
         estimates.append((60 * busiest.calls / variants / settings.rpm, "--rpm"))
@@ -83,6 +88,15 @@ def _duration(planned: list[Spend], settings: Settings, history: Manifest | None
             (60 * (busiest.input_tokens + busiest.output_tokens) / variants / settings.tpm, "--tpm")
         )
     return max(estimates)
+
+
+def _mean_latency(folder: RunFolder) -> float | None:
+    """Of the first calls in the traces, since a run that was killed has left no record of its pace."""
+    with suppress(UsageError):  # Damage is reported with the reuse.
+        for table in read_batches(list_parts(folder.path, "traces"), ["kind", "latency_s"]):
+            calls = [row for row in table.to_pylist() if row["kind"] == "model_call" and row["latency_s"]]
+            return fmean(call["latency_s"] for call in calls) if calls else None
+    return None
 
 
 def describe_plan(found: dict[str, Any]) -> str:

@@ -30,7 +30,19 @@ def write_rows(names: Sequence[str], batches: Iterable[pa.RecordBatch], file: Bi
 
     put([map(_cell, names)])
     for batch in batches:
-        put(zip(*(map(_cell, column.to_pylist()) for column in batch.columns), strict=True))
+        put(zip(*map(_cells, batch.columns), strict=True))
+
+
+def _cells(column: pa.Array) -> Iterable[Any]:
+    kind = column.type
+    if pa.types.is_timestamp(kind) and kind.tz == "UTC":  # Arrow's own way imports pandas, and is slow.
+        return [time and f"{time.isoformat()}+00:00" for time in column.cast(pa.timestamp("us")).to_pylist()]
+    values = column.to_pylist()
+    if pa.types.is_integer(kind) or pa.types.is_floating(kind):
+        return values
+    if pa.types.is_string(kind):
+        return [_cell(text) if text and _FORMULA.match(text) else text for text in values]
+    return map(_cell, values)
 
 
 def _cell(value: Any) -> Any:

@@ -6,7 +6,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from datetime import UTC, datetime
-from itertools import groupby
+from itertools import groupby, islice
 from operator import itemgetter
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -22,6 +22,8 @@ from evalmill.settings import Settings
 from evalmill.store.folder import RunFolder
 from evalmill.store.manifest import Manifest, read_manifest
 from evalmill.store.spool import saved_tasks
+
+_CASES_AT_ONCE = 64
 
 
 class _Totals:
@@ -68,10 +70,13 @@ def write(run: Run, file: BinaryIO) -> None:
     manifest, totals = read_manifest(run.path), _Totals()
     # The totals come first in the file but last in the making, and the cases may not fit in memory.
     with tempfile.TemporaryFile() as cases:
-        for case in _cases(run, _behaviors(run.path, manifest)):
-            cases.write(b",\n    " if totals.verdicts else b"\n    ")
-            cases.write(msgspec.json.format(encode(case)).replace(b"\n", b"\n    "))
-            totals.add(case)
+        found = _cases(run, _behaviors(run.path, manifest))
+        while batch := list(islice(found, _CASES_AT_ONCE)):
+            # Nested as deep as they will be in the file, so that they are indented rightly.
+            text = msgspec.json.format(encode([batch])).removeprefix(b"[\n  [").removesuffix(b"\n  ]\n]")
+            cases.write(b"," * bool(totals.verdicts) + text)
+            for case in batch:
+                totals.add(case)
         head = msgspec.json.format(encode(_head(run.summary, manifest, totals) | run.summary))
         file.write(head.removesuffix(b"\n}") + b',\n  "results": [')
         cases.seek(0)
@@ -133,7 +138,7 @@ def _cases(run: Run, behaviors: Mapping[str, str]) -> Iterator[Row]:
 def _case(tries: Sequence[Row], behavior: str | None, repeated: bool) -> Row:
     first = tries[0]
     iterations = [_iteration(row) for row in tries]
-    verdicts = Counter(each["passed"] for each in iterations)
+    verdicts = [each["passed"] for each in iterations]
     scores = [row["score"] for row in tries if row["score"] is not None]
     kind, description = ("behavior", behavior) if behavior else ("comparison", first["expected"])
     category = {} if first["category"] is None else {"category": first["category"]}
@@ -143,16 +148,18 @@ def _case(tries: Sequence[Row], behavior: str | None, repeated: bool) -> Row:
             "expected_output": None if description is None else {"type": kind, "description": description},
             "metadata": category | msgspec.json.decode(first["metadata"] or "{}"),
         },
-        **{key: first[key] for key in ("variant", "task_id", "category")},
+        "variant": first["variant"],
+        "task_id": first["task_id"],
+        "category": first["category"],
         "judge_score": sum(scores) / len(scores) if scores else None,
-        "passed": True if verdicts[True] else None if verdicts[None] else False,
+        "passed": True if True in verdicts else None if None in verdicts else False,
         "iterations": iterations,
     }
     if repeated:
         case["pass_at_k"] = {
             "total_iterations": len(tries),
-            "passed_iterations": verdicts[True],
-            "pass_rate": _share(verdicts),
+            "passed_iterations": verdicts.count(True),
+            "pass_rate": _share(Counter(verdicts)),
         }
     return case
 

@@ -1,9 +1,8 @@
 """JUnit XML: a suite for each variant, and a test case for each result."""
 
-from collections.abc import Mapping
-from typing import Any, BinaryIO
-from xml.etree.ElementTree import Element, SubElement, tostring
-from xml.sax.saxutils import quoteattr
+from collections.abc import Iterator
+from html import escape
+from typing import BinaryIO
 
 from evalmill.aggregate.layout import counted, one_line, printable
 from evalmill.aggregate.reports.rows import Row, row_name, stream_rows, why
@@ -11,24 +10,30 @@ from evalmill.aggregate.run import Run
 from evalmill.aggregate.side import Side
 
 _TEXT_LENGTH = 4000
+_OF_ALL = "variant, task_id, repeat, status, category, latency_s"
+_OF_THE_REST = ("input", "expected", "output", "scores", "error_kind", "error_message")
+_COLUMNS = ", ".join([_OF_ALL, *(f"if(status = 'passed', NULL, {name}) AS {name}" for name in _OF_THE_REST)])
 
 
 def write(run: Run, file: BinaryIO) -> None:
+    file.writelines(f"{line}\n".encode() for line in _lines(run))
+
+
+def _lines(run: Run) -> Iterator[str]:
     summary = run.summary
     suites = [_counts(variant, summary) for variant in summary["variants"]]
     totals = {key: sum(suite[key] for suite in suites) for key in ("tests", "failures", "errors", "skipped")}
-    file.write(
-        b'<?xml version="1.0" encoding="utf-8"?>\n' + _opening("testsuites", {"name": "evalmill", **totals})
-    )
+    yield '<?xml version="1.0" encoding="utf-8"?>'
+    yield f"<testsuites {_attributes(name='evalmill', **totals)}>"
     for variant, counts in zip(summary["variants"], suites, strict=True):
-        file.write(_opening("testsuite", {"name": variant["variant"], **counts}))
-        file.write(_line(_properties(variant, summary)))
-        for row in stream_rows(Side(run.path, variant["variant"])):
-            file.write(_line(_case(row, summary)))
+        yield f"<testsuite {_attributes(name=variant['variant'], **counts)}>"
+        yield _properties(variant, summary)
+        for row in stream_rows(Side(run.path, variant["variant"]), columns=_COLUMNS):
+            yield _case(row, summary)
         if variant["pending"]:
-            file.write(_line(_pending(variant, summary)))
-        file.write(b"</testsuite>\n")
-    file.write(b"</testsuites>\n")
+            yield _pending(variant, summary)
+        yield "</testsuite>"
+    yield "</testsuites>"
 
 
 def _counts(variant: Row, summary: Row) -> dict[str, int]:
@@ -42,48 +47,35 @@ def _counts(variant: Row, summary: Row) -> dict[str, int]:
     }
 
 
-def _properties(variant: Row, summary: Row) -> Element:
+def _properties(variant: Row, summary: Row) -> str:
     values = {key: variant[key] for key in ("pass_rate", "interval", "pending", "cost_usd", "stand_in")}
     values |= {
         gate["gate"]: gate["message"] for gate in summary["gates"] if gate["variant"] == variant["variant"]
     }
-    properties = Element("properties")
-    for name, value in values.items():
-        SubElement(
-            properties, "property", name=name, value="unknown" if value is None else one_line(str(value))
-        )
-    return properties
+    listed = (_attributes(name=name, value="unknown" if it is None else it) for name, it in values.items())
+    return f"<properties>{''.join(f'<property {each} />' for each in listed)}</properties>"
 
 
-def _case(row: Row, summary: Row) -> Element:
-    group = ".".join(filter(None, (row["variant"], row["category"])))
-    case = Element("testcase", name=one_line(row_name(row, summary)), classname=one_line(group))
-    if row["latency_s"] is not None:
-        case.set("time", f"{row['latency_s']:.3f}")
-    if row["status"] != "passed":
-        tag = "error" if row["status"] == "error" else "failure"
-        finding = SubElement(
-            case, tag, type=one_line(row["error_kind"] or "failed"), message=one_line(why(row), 300)
-        )
-        texts = {"Why": why(row), "Input": row["input"], "Expected": row["expected"], "Output": row["output"]}
-        finding.text = "\n".join(
-            f"{name}: {printable(text, _TEXT_LENGTH)}" for name, text in texts.items() if text
-        )
-    return case
+def _case(row: Row, summary: Row) -> str:
+    group = f"{row['variant']}.{row['category']}" if row["category"] else row["variant"]
+    named = _attributes(name=row_name(row, summary), classname=group)
+    time = "" if row["latency_s"] is None else f' time="{row["latency_s"]:.3f}"'
+    if row["status"] == "passed":
+        return f"<testcase {named}{time} />"
+    tag = "error" if row["status"] == "error" else "failure"
+    texts = {"Why": why(row), "Input": row["input"], "Expected": row["expected"], "Output": row["output"]}
+    body = "\n".join(f"{name}: {printable(text, _TEXT_LENGTH)}" for name, text in texts.items() if text)
+    finding = _attributes(type=row["error_kind"] or "failed", message=one_line(texts["Why"], 300))
+    return f"<testcase {named}{time}><{tag} {finding}>{escape(body, quote=False)}</{tag}></testcase>"
 
 
-def _pending(variant: Row, summary: Row) -> Element:
+def _pending(variant: Row, summary: Row) -> str:
     """Pending tasks have no rows, and without this case an unfinished run could look all green."""
-    case = Element("testcase", name="(pending)", classname=one_line(variant["variant"]))
     tag = "skipped" if summary["stopped_early"] else "error"
-    SubElement(case, tag, message=f"{counted(variant['pending'], 'result')} pending")
-    return case
+    named = _attributes(name="(pending)", classname=variant["variant"])
+    return f'<testcase {named}><{tag} message="{counted(variant["pending"], "result")} pending" /></testcase>'
 
 
-def _opening(tag: str, attributes: Mapping[str, Any]) -> bytes:
-    written = "".join(f" {name}={quoteattr(one_line(str(value)))}" for name, value in attributes.items())
-    return f"<{tag}{written}>\n".encode()
-
-
-def _line(element: Element) -> bytes:
-    return tostring(element, encoding="unicode").encode() + b"\n"
+def _attributes(**values: object) -> str:
+    """Written as text, since an ElementTree for each case costs more than all the rest."""
+    return " ".join([f'{name}="{escape(one_line(str(value)))}"' for name, value in values.items()])

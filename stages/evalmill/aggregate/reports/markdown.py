@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from typing import BinaryIO
 
 from evalmill.aggregate.layout import Table, by_variant, one_line
-from evalmill.aggregate.reports.rows import row_name, sample_rows, why
+from evalmill.aggregate.reports.rows import Row, regressed_rows, row_name, sample_rows, why
 from evalmill.aggregate.run import Run
 from evalmill.aggregate.summary_page import summary_page
 
@@ -24,27 +24,34 @@ def write(run: Run, file: BinaryIO) -> None:
         f"## evalmill: {_text(run.path.absolute().name)}",
         f"**{_text(page.verdict.text)}**",
         "\n".join(f"- {_text(note.text)}" for note in page.notes),
-        *(_table(table) for table in (*page.tables, _failures(run)) if table.rows),
+        *(_table(table) for table in (_regressions(run), *page.tables, _failures(run)) if table.rows),
     ]
     file.write("\n\n".join(filter(None, blocks)).encode() + b"\n")
 
 
+def _regressions(run: Run) -> Table:
+    summary = run.summary
+    count = sum(gate["comparison"]["only_a"] for gate in summary["gates"] if gate.get("comparison"))
+    return _listing(
+        summary, "Worse than in the baseline", regressed_rows(run.path, summary, _MOST_ROWS), count
+    )
+
+
 def _failures(run: Run) -> Table:
     summary = run.summary
-    rows = (
-        [
-            row["variant"],
-            row_name(row, summary),
-            row["status"],
-            row["expected"] or "",
-            row["output"] or "",
-            why(row),
-        ]
-        for row in sample_rows(run.path, summary, _MOST_ROWS, ("error", "failed"))
-    )
-    table = by_variant(summary, "Not passed", ["task", "status", "expected", "output", "why"], rows)
     count = sum(each["failed"] + each["errors"] for each in summary["variants"])
-    return table._replace(footnote=f"{len(table.rows)} of {count:,}." * (count > len(table.rows)))
+    return _listing(
+        summary, "Not passed", sample_rows(run.path, summary, _MOST_ROWS, ("error", "failed")), count
+    )
+
+
+def _listing(summary: Row, title: str, rows: list[Row], count: int) -> Table:
+    shown = ("status", "input", "expected", "output")
+    cells = (
+        [row["variant"], row_name(row, summary), *(row[key] or "" for key in shown), why(row)] for row in rows
+    )
+    table = by_variant(summary, title, ["task", *shown, "why"], cells)
+    return table._replace(footnote=f"{len(rows)} of {count:,}." * (count > len(rows)))
 
 
 def _table(table: Table) -> str:

@@ -1,13 +1,14 @@
 """The rows that reports list."""
 
 from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
 from typing import Any
 
-from evalmill.aggregate.pairing import rows_of
+from evalmill.aggregate.pairing import Pairs, rows_of
 from evalmill.aggregate.parts import steadily
-from evalmill.aggregate.side import Side
-from evalmill.aggregate.sql import connect
+from evalmill.aggregate.side import Side, baseline_for
+from evalmill.aggregate.sql import connect, literal
 
 Row = dict[str, Any]
 
@@ -15,10 +16,10 @@ _LISTED = "variant, task_id, repeat, status, score, input, expected, output, cat
 _COLUMNS = f"{_LISTED}, error_stage, error_kind, error_message, latency_s"
 
 
-def stream_rows(side: Side, ending: str = "") -> Iterator[Row]:
+def stream_rows(side: Side, ending: str = "", columns: str = _COLUMNS) -> Iterator[Row]:
     """A variant's results, a few at a time. `ending` is SQL such as ORDER BY."""
     with connect() as db:
-        for batch in db.sql(f"SELECT {_COLUMNS} FROM {rows_of(side)} {ending}").to_arrow_reader(2048):
+        for batch in db.sql(f"SELECT {columns} FROM {rows_of(side)} {ending}").to_arrow_reader(2048):
             yield from batch.to_pylist()
 
 
@@ -40,6 +41,23 @@ def _first(side: Side, status: str, count: int) -> list[Row]:
     return steadily(
         [side.folder], lambda: list(stream_rows(side, f"WHERE status = '{status}' LIMIT {count}"))
     )
+
+
+def regressed_rows(folder: Path, summary: Row, most: int) -> list[Row]:
+    """For each variant, a failed try of the tasks on which it fell furthest below its baseline."""
+
+    def read(base: Side, side: Side) -> list[Row]:
+        with connect() as db:
+            tasks = ", ".join(map(literal, Pairs(db, base, side).flipped()["only_a"][:most]))
+        first = "QUALIFY row_number() OVER (PARTITION BY task_id ORDER BY repeat) = 1 ORDER BY task_id"
+        return list(stream_rows(side, f"WHERE status = 'failed' AND task_id IN ({tasks}) {first}"))
+
+    rows = []
+    for gate in summary["gates"]:
+        if gate.get("comparison") and gate["comparison"]["only_a"]:
+            sides = baseline_for(gate["baseline"], gate["variant"]), Side(folder, gate["variant"])
+            rows += steadily([side.folder for side in sides], partial(read, *sides))
+    return rows
 
 
 def why(row: Row) -> str:

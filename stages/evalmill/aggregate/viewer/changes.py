@@ -11,7 +11,7 @@ from evalmill.aggregate.viewer.questions import PAGE_ROWS, OfChanges, paging
 
 
 def verdict(found: Row) -> Row:
-    page = comparison_page(found)
+    page = comparison_page(found, lists_tasks=False)
     return {
         **page_data(page._replace(tables=[]), without=()),
         **{key: found[key] for key in ("paired", "difference", "interval", "only_a", "only_b")},

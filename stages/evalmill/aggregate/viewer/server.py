@@ -1,4 +1,4 @@
-"""The viewer's HTTP server: read-only, on loopback, and deaf to other sites' pages."""
+"""The viewer's HTTP server: read-only, on loopback, and deaf to other users and to other sites' pages."""
 
 import os
 import re
@@ -19,6 +19,7 @@ import duckdb
 from evalmill.aggregate.sql import connect
 from evalmill.aggregate.viewer.api import Api
 from evalmill.aggregate.viewer.runs import NotFound, Runs
+from evalmill.aggregate.viewer.visitors import is_another_users
 from evalmill.errors import UsageError
 from evalmill.jsonio import encode
 from evalmill.terminal import say
@@ -99,10 +100,16 @@ class _Handler(BaseHTTPRequestHandler):
     disable_nagle_algorithm = True
     timeout = 120
 
+    def setup(self) -> None:
+        super().setup()
+        self._is_stranger = is_another_users(self.client_address[1], self.server.server_address[1])
+
     def do_GET(self) -> None:
         path, _, query = self.path.partition("?")
         if self.server.is_stopping:  # A browser keeps its connections open.
             self._refuse(HTTPStatus.SERVICE_UNAVAILABLE, "The viewer has stopped.")
+        elif self._is_stranger:
+            self._refuse(HTTPStatus.FORBIDDEN, "The viewer answers only the user who started it.")
         elif not _OWN_HOST.fullmatch(",".join(self.headers.get_all("Host", ()))):
             self._refuse(HTTPStatus.FORBIDDEN, "The viewer answers only as 127.0.0.1 or localhost.")
         elif file := _FILES.get(path):
