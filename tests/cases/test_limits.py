@@ -12,22 +12,15 @@ MB = 2**20
 
 
 def nested(suffix, depth):
-    value = json.loads("[" * depth + "]" * depth)
-    return write(f"a.{suffix}", [{"input": "a", "x": value}])
+    rows = [{"input": "a", "x": json.loads("[" * depth + "]" * depth)}]
+    return rows if suffix == "list" else write(f"a.{suffix}", rows)
 
 
 @pytest.mark.parametrize("suffix", ["json", "jsonl", "yaml", "toml", "list"])
 def test_a_field_may_nest_a_hundred_levels_in_every_format(suffix):
-    def source(depth):
-        return (
-            [{"input": "a", "x": json.loads("[" * depth + "]" * depth)}]
-            if suffix == "list"
-            else nested(suffix, depth)
-        )
-
-    assert len(read(source(100))) == 1
+    assert len(read(nested(suffix, 100))) == 1
     with pytest.raises(UsageError, match="more than 100 levels"):
-        read(source(101))
+        read(nested(suffix, 101))
 
 
 def padded(name, start, end, size):
@@ -77,3 +70,26 @@ def test_a_limit_lies_where_the_manual_says(evalmill, name):
         done = evalmill("plan", make(size), "--model", "standin/demo", "--check", "no_pii")
         assert done.returncode == code, done.stderr[-500:]
     assert "Error: a." in done.stderr
+
+
+CHECK_LIMITS = {
+    "nesting": ("json", lambda n: "[" * n + "]" * n, 100),
+    "digits": ("json", lambda n: "9" * n, 4300),
+    "broken objects": ("json:embedded=true", lambda n: '{"a" x ' * n + '{"a": 1}', 99),
+}
+
+
+@pytest.mark.heavy
+@pytest.mark.parametrize("name", CHECK_LIMITS)
+def test_a_limit_on_answers_lies_where_the_manual_says(evalmill, name):
+    check, answer, most = CHECK_LIMITS[name]
+    for size, code in ((most, 0), (most + 1, 1)):
+        path = write("a.jsonl", [{"input": "a", "output": answer(size)}])
+        assert evalmill("run", path, "--agent", "recorded", "--check", check).returncode == code
+
+
+@pytest.mark.heavy
+@pytest.mark.parametrize(("pattern", "code"), [("a{100000}", 0), ("a{100001}", 2), ("(a|aa)+$", 3)])
+def test_a_pattern_is_limited_in_size_and_time(evalmill, pattern, code):
+    path = write("a.jsonl", [{"input": "a", "output": "a" * 100_000 + "b"}])
+    assert evalmill("run", path, "--agent", "recorded", "--check", f"regex={pattern}").returncode == code

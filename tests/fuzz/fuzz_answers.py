@@ -122,8 +122,6 @@ def json_in_text(data):
     else:
         assert text.strip().startswith("```") or value == json.loads(text)
     written = json.dumps({"value": value})
-    if "Infinity" in written:  # from 1e999
-        return
     assert same_json(whole_json(f"```json\n{written}\n```"), {"value": value})
     ((found, _),) = embedded_json(f"Here: {written} Done.")
     assert same_json(found, {"value": value})

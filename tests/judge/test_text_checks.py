@@ -240,3 +240,11 @@ def test_an_answer_may_nest_a_hundred_levels(check, depth, status):
 )
 def test_a_backtick_beside_a_tag_does_not_always_quote_it(output, answer):
     assert outcome("exact", output, answer) == "passed"
+
+
+def test_numbers_too_large_to_tell_apart_are_not_json():
+    assert [outcome("json", text) for text in ("[1e308]", "[1e309]", "[-1e309]")] == [
+        "passed",
+        "failed",
+        "failed",
+    ]

@@ -12,8 +12,8 @@ _TAG = (
 )
 
 
-def without_reasoning(output: str) -> str:
-    """The output less its reasoning blocks. One that is never closed runs to the end."""
+def without_reasoning(output: str, gap: str = "") -> str:
+    """The output with a `gap` for each reasoning block. One that is never closed runs to the end."""
     if "<" not in output and "THINK]" not in output:
         return output
     kept: list[str] = []
@@ -28,7 +28,7 @@ def without_reasoning(output: str) -> str:
             start = None
     if start == 0:
         return output
-    return "".join(kept if start is None else [*kept, output[start:]]).strip()
+    return gap.join(kept if start is None else [*kept, output[start:]]).strip()
 
 
 def _unquoted_tags(output: str) -> Iterator[re.Match[str]]:

@@ -4,6 +4,7 @@ import json
 import re
 from collections.abc import Iterator
 from itertools import chain
+from math import inf
 from typing import Any
 
 _OPENING = r'\{\s*+["}]|\[\s*+\{'
@@ -25,7 +26,7 @@ def whole_json(text: str) -> Any:
     """The value that is all of the text, or all of its one code block. Raises ValueError."""
     fenced = re.fullmatch(_FENCED, text.strip()) if "`" in text else None
     try:
-        return _shallow(_strict.decode(fenced[1] if fenced else text))
+        return _bounded(_strict.decode(fenced[1] if fenced else text))
     except RecursionError:
         raise ValueError(_TOO_DEEP) from None
 
@@ -36,7 +37,7 @@ def embedded_json(text: str) -> Iterator[tuple[Any, int]]:
     while false_starts < _MOST_FALSE_STARTS and (opening := re.compile(_OPENING).search(text, position)):
         try:
             value, position = _lenient.raw_decode(text, opening.start())
-            _shallow(value)
+            _bounded(value)
         except json.JSONDecodeError as error:
             position, false_starts = max(error.pos, opening.start() + 1), false_starts + 1
         except (ValueError, RecursionError):
@@ -45,10 +46,12 @@ def embedded_json(text: str) -> Iterator[tuple[Any, int]]:
             yield value, position
 
 
-def _shallow(value: Any) -> Any:
+def _bounded(value: Any) -> Any:
     """The decoder's own limit on nesting varies with the Python, and is more than a schema can follow."""
     level = [value]
     for _ in range(MAX_DEPTH + 1):
+        if inf in level or -inf in level:
+            raise ValueError("A number in it is too large")
         nested = [
             item.values() if type(item) is dict else item for item in level if type(item) in (dict, list)
         ]

@@ -71,6 +71,7 @@ _SCALE = re.compile(
     r"[}*_`]{0,3}\s?\\?(%|％|(?:per ?cent|thousand|million|billion|trillion)\b)", re.IGNORECASE
 )
 _COMPOSITE = re.compile(r"\d++(?:(?:[:-]\d++)++|(?:[./]\d++){2,}+|π)|\d*+(?:\\sqrt\{?|√)\d++")
+_SIGNS = {".": r"\.", "-": "[-–]", "√": r"(?:√|\\sqrt)", "π": r"(?:π|\\pi)"}
 _POWERS = {"thousand": 3, "million": 6, "billion": 9, "trillion": 12}
 
 
@@ -123,16 +124,13 @@ def _composite(expected: str) -> str | None:
     word = "".join(head.rsplit(None, 1)[-1:]).rpartition("=")[2].lstrip("$*_`#([\"'")
     if expected.startswith(("π", "\\pi"), len(head)):
         word += "π"
-    return _bare(word) if _COMPOSITE.fullmatch(word) else None
-
-
-def _bare(text: str) -> str:
-    text = text.replace("\\sqrt", "√").replace("\\pi", "π").replace("–", "-")
-    return re.sub(r"[{}]|(?<![\d ]) ++|(?<! ) ++(?!\d)|(?<![\d.])0(?=\d)", "", text)
+    return word if _COMPOSITE.fullmatch(word) else None
 
 
 def _holds(answer: str, composite: str) -> bool:
-    return re.search(rf"(?<!\d){re.escape(composite)}(?!\d)", _bare(answer)) is not None
+    parts = re.findall(r"\d+|[^{]", composite.replace("\\sqrt", "√"))
+    spelt = [f"0*{part.lstrip('0') or 0}" if part.isdecimal() else _SIGNS.get(part, part) for part in parts]
+    return re.search(r"(?<!\d)" + r"[ {]*+".join(spelt) + r"(?!\d)", answer) is not None
 
 
 def last_number(text: str) -> Numeral | None:

@@ -18,6 +18,7 @@ _ESCAPED = r"\\++(?:u([0-9a-fA-F]{4})|[bfnrt])?"
 _NOT_WORDS = r"[\W_\U00010000-\U0010ffff]+"
 
 _END = "\n\ud800"  # in no well-formed text
+_GAP = " \\ "  # in no JSON, so that a verdict is never pieced together
 
 _PASS_KEYS = r"(?:is_?)?pass(?:ed|es|ing)?_?"
 _OUTCOME_KEYS = (
@@ -59,7 +60,7 @@ def _last_object(reply: str) -> dict[str, Any]:
     try:
         value = orjson.loads(reply)
     except orjson.JSONDecodeError:
-        reply = without_reasoning(reply + _END)
+        reply = without_reasoning(reply + _END, _GAP)
         if not reply.endswith(_END):  # What came before the open block may be a verdict that it took back.
             raise Unreadable("it ends within its reasoning") from None
         last = deque(embedded_json(reply), maxlen=1)

@@ -66,6 +66,8 @@ def _layout(sample: list[str], separators: str, roles: Roles, name: str) -> tupl
     """The separator is the one under which a header appears, or without one, the rows line up."""
     found, fitting, errors = [], [], []
     for separator in separators:
+        if separator != separators[0] and not any(separator in line for line in sample):
+            continue
         dialect = _dialect(sample, separator)
         head = _head(sample, dialect)
         widths = [len(cells) for _, cells in head if any(map(str.strip, cells))] or [0]
