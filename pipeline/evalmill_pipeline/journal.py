@@ -16,6 +16,8 @@ Entry = tuple[int, int, bytes]
 
 _SEGMENT_BYTES = 512 << 10
 _LINE = re.compile(rb"[^\n\0]+")
+_KEY = rb"([0-7]?[0-9a-f]{1,15})"  # 63 bits
+_ENTRY = re.compile(rb"([0-9a-f]{8}) %b %b (.*)" % (_KEY, _KEY))
 
 
 class Journal:
@@ -66,8 +68,7 @@ class Journal:
     def read(self) -> Iterator[Entry]:
         for path in self.segments():
             for line in _LINE.findall(path.read_bytes()):
-                if line[:9] == b"%08x " % crc32(body := line[9:]) and body:
-                    owner, key, value = body.split(b" ", 2)
-                    yield int(owner, 16), int(key, 16), value
+                if (entry := _ENTRY.fullmatch(line)) and int(entry[1], 16) == crc32(line[9:]):
+                    yield int(entry[2], 16), int(entry[3], 16), entry[4]
                 else:
                     self.torn += 1

@@ -1,6 +1,5 @@
 """Carries litellm's requests on our HTTP pool, so that limits, redirects and errors work as on the direct path."""
 
-import re
 from collections.abc import Awaitable, Callable, Iterable, Mapping
 from contextlib import suppress
 from contextvars import ContextVar
@@ -9,10 +8,10 @@ import httpx
 from litellm.llms.custom_httpx.http_handler import AsyncHTTPHandler
 
 from evalmill.errors import Trouble
+from evalmill.models.decoding import decoded
 from evalmill.models.faults import Escape, excerpt
 from evalmill.models.http import Http, check_status
 
-_STOP_REASON = re.compile(rb'"stop_reason"\s*:\s*"(\w+)"')
 _NOT_FORWARDED = ("host", "content-length", "accept-encoding", "connection")
 
 
@@ -27,8 +26,9 @@ class Exchange:
 
     def stop_reason(self) -> str | None:
         """Anthropic's own, as it was sent."""
-        found = _STOP_REASON.search(self.content)
-        return found[1].decode() if found else None
+        data = decoded(self.content)
+        reason = data.get("stop_reason") if isinstance(data, dict) else None
+        return reason if isinstance(reason, str) else None
 
     def shown(self) -> str:
         return excerpt(self.content.decode(errors="replace"), self.secrets)

@@ -26,6 +26,18 @@ def has_new_prices(settings: Settings, previous: Manifest) -> bool:
     )
 
 
+def unrecorded_usd(folder: RunFolder, manifest: Manifest) -> float:
+    """With the calls that were in flight, if the last invocation was killed under --max-cost."""
+    if _was_killed(manifest):
+        with suppress(OSError, ValueError):
+            return max(manifest.unrecorded_usd, float((folder.checkpoint / _AT_RISK).read_bytes()))
+    return manifest.unrecorded_usd
+
+
+def _was_killed(manifest: Manifest) -> bool:
+    return any(last.finished_at is None for last in manifest.invocations[-1:])
+
+
 class Accounts:
     def __init__(self, work: Work, folder: RunFolder) -> None:
         self._models, self._budget = work.models, work.models.budget
@@ -41,11 +53,8 @@ class Accounts:
 
     def review(self, previous: Manifest, *, has_work: bool) -> None:
         """Bring the earlier invocations' count up to date, in memory. Raises UsageError if a cap cannot hold."""
-        was_killed = any(last.finished_at is None for last in previous.invocations[-1:])
-        if was_killed:
-            with suppress(OSError, ValueError):
-                previous.unrecorded_usd = max(previous.unrecorded_usd, float(self._path.read_bytes()))
-        is_outdated = was_killed or has_new_prices(self._settings, previous)
+        previous.unrecorded_usd = unrecorded_usd(self._folder, previous)
+        is_outdated = _was_killed(previous) or has_new_prices(self._settings, previous)
         may_price = self._pricer and any(spend.unpriced_calls for spend in previous.spend.values())
         if is_outdated or may_price or (self._budget and has_work):
             self._recount(previous.spend, is_outdated)

@@ -78,6 +78,10 @@ async def invoke(order: Order, interrupts: Interrupts) -> Run:
     write_outputs(run, settings)
     if settings.shard:
         say(f"This is shard {run.summary['shard']}. Join the shards with: evalmill merge RUN... --out RUN")
+        if settings.max_cost:
+            say(
+                f"--max-cost {settings.max_cost:g} is for this shard alone, and each of the others has its own."
+            )
     return run
 
 

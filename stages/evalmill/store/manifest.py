@@ -107,8 +107,10 @@ class _Stamp(msgspec.Struct):
 def read_manifest(folder: Path) -> Manifest:
     path = folder / MANIFEST
     if not path.is_file():
+        near = [*folder.parent.glob(MANIFEST), *sorted(folder.glob(f"*/{MANIFEST}"))[-1:]]
+        such_as = f", such as {near[0].parent}" if near else ""
         raise UsageError(
-            f"{folder} is not a run folder: it has no {MANIFEST}. Name the folder that --out made."
+            f"{folder} is not a run folder: it has no {MANIFEST}. Name the folder that --out made{such_as}."
         )
     data = path.read_bytes()
     try:
