@@ -6,10 +6,12 @@ import re
 import runpy
 import shutil
 import sys
-from collections.abc import Callable
+from collections import Counter
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import cache, partial
 from pathlib import Path
+from typing import Any
 
 import harness
 import pyarrow.parquet as pq
@@ -47,11 +49,17 @@ def api(expression: str) -> list[object]:
     return ["-c", f"import evalmill, json; print(json.dumps({expression}))"]
 
 
+def column(folder: Path, name: str) -> Iterator[Any]:
+    """A few values at a time, so that this process stays small. There are none if the table lacks it."""
+    for part in (folder / "run" / "results").glob("*.parquet"):
+        for batch in pq.ParquetFile(part).iter_batches(1024, columns=[name], use_threads=False):
+            for values in batch.columns:
+                yield from values.to_pylist()
+
+
 def verdicts(folder: Path, _: str) -> tuple[int, int]:
-    """The passed and failed rows in the Parquet files."""
-    parts = (folder / "run" / "results").glob("*.parquet")
-    found = [each for part in parts for each in pq.ParquetFile(part).read(["status"])[0].to_pylist()]
-    return found.count("passed"), found.count("failed")
+    found = Counter(column(folder, "status"))
+    return found["passed"], found["failed"]
 
 
 def split(count: int, wrong_one_in: int = WRONG_ONE_IN) -> tuple[int, int]:
@@ -196,9 +204,8 @@ def rejudge(bench: Bench, count: int) -> Trial:
 
     def outcome(folder: Path, said: str) -> object:
         """The verdicts are the judge's too, so see that none of its scores is left."""
-        tables = (pq.ParquetFile(part).read() for part in (folder / "run" / "results").glob("*.parquet"))
-        scores = (table["scores"].to_pylist() for table in tables if "scores" in table.column_names)
-        return verdicts(folder, said), any(row[0]["name"] == "judge" for rows in scores for row in rows)
+        scores = column(folder, "scores.list.element.name")
+        return verdicts(folder, said), any(each[0]["name"] == "judge" for each in scores)
 
     return Trial(programs, outcome, (split(count), False), starts_from=folders)
 

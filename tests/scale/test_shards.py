@@ -7,6 +7,7 @@ import pytest
 
 from evalmill import Eval, UsageError, resume
 from evalmill.scale.merge import merge
+from evalmill.standin import Response
 from support.driving import JUDGED, calls_made, rows, stable_rows, started, sum_cases, wait_until, write_cases
 
 OPTIONS = {"model": "openai/agent", "judge_model": "openai/judge", "checks": ["number", "judge"]}
@@ -101,6 +102,15 @@ def test_a_killed_shard_keeps_its_journal_and_a_running_one_is_refused(provider,
     assert merged.summary["spend"]["calls"] >= before + 8
     assert resume("merged").summary["spend"]["calls"] == 400
     assert server.stats()["ok"] <= 402
+
+
+def test_a_killed_shards_calls_in_flight_count_against_the_merged_budget(provider, sums):
+    server = provider(script=lambda request: Response(hang=True))
+    capped = ["--max-cost", 5, "--price", "openai/agent=1,1", "--price", "openai/judge=1,1"]
+    with started("run", sums(20), *JUDGED, *capped, "--shard", "1/2", "--out", "killed"):
+        wait_until(lambda: server.requests)
+
+    assert merge(["killed"], "merged").summary["spend"]["assumed_usd"] > 0
 
 
 def test_a_merged_run_is_rejudged_and_rerun_for_nothing(provider, sums, evalmill):

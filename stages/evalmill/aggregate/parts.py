@@ -1,21 +1,16 @@
-"""Reading and grouping a run's Parquet parts in flat memory."""
+"""Reading a run's Parquet parts in flat memory, also while they are being replaced."""
 
 import re
 import shlex
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-# Their public fronts cost more than a small run's whole summary: pyarrow.compute writes some 300
-# docstrings as it is imported, and pyarrow.acero, like pa.scalar and pa.array, imports pandas.
-from pyarrow import _acero, _compute
-
 from evalmill.errors import UsageError
-from evalmill_pipeline.columns import integers
 
 T = TypeVar("T")
 
@@ -110,90 +105,3 @@ def opened(part: Path) -> Iterator[pq.ParquetFile]:
         raise UsageError(
             f"{part} cannot be read ({str(error).strip()}). To repair it: {resume_command(part.parent.parent)}"
         ) from error
-
-
-def compute(function: str, *arguments: Any, **options: Any) -> Any:
-    """Call one of Arrow's compute functions. Options are given as `OptionsClass=argument`."""
-    built = [getattr(_compute, name)(value) for name, value in options.items()]
-    operands = [integers([each])[0] if isinstance(each, int) else each for each in arguments]
-    return _compute.call_function(function, operands, *built)
-
-
-def where(table: pa.Table, mask: pa.ChunkedArray) -> pa.Table:
-    return compute("filter", table, mask)
-
-
-Measures = Mapping[str, tuple[str, str | None]]
-"""By the name of its result: `count`, `sum`, `min` or `max`, and of which column. None counts rows."""
-
-
-def group(table: pa.Table, keys: Sequence[str], measures: Measures) -> pa.Table:
-    aggregates = [
-        ([column], f"hash_{function}", None, name) if column else ([], "hash_count_all", None, name)
-        for name, (function, column) in measures.items()
-    ]
-    plan = [
-        _acero.Declaration("table_source", _acero.TableSourceNodeOptions(table)),
-        _acero.Declaration("aggregate", _acero.AggregateNodeOptions(aggregates, keys=list(keys))),
-    ]
-    return _acero.Declaration.from_sequence(plan).to_table(use_threads=False)
-
-
-class Fold:
-    """A GROUP BY over a stream of tables, which holds the groups and never the rows."""
-
-    def __init__(self, keys: Sequence[str], **measures: tuple[str, str | None]) -> None:
-        self._keys = keys
-        self._measures = measures
-        self._merges = {name: ("sum" if how == "count" else how, name) for name, (how, _) in measures.items()}
-        self._held: list[pa.Table] = []
-        self._limit = _BATCH_ROWS
-
-    def add(self, table: pa.Table) -> None:
-        self._held.append(group(table, self._keys, self._measures))
-        if sum(map(len, self._held)) > self._limit:
-            kept = self._keep(self._merged())
-            self._held, self._limit = [kept], max(_BATCH_ROWS, 2 * len(kept))
-
-    def rows(self) -> list[dict[str, Any]]:
-        return self._merged().to_pylist() if self._held else []
-
-    def _merged(self) -> pa.Table:
-        if len(self._held) == 1:
-            return self._held[0]
-        return group(pa.concat_tables(self._held), self._keys, self._merges)
-
-    def _keep(self, groups: pa.Table) -> pa.Table:
-        return groups
-
-
-class TaskFold(Fold):
-    """Counts the tasks that have each number of rows, verdicts and passes.
-
-    A task is let go once all its `tries` are in, so only those still open are held.
-    """
-
-    def __init__(self, keys: Sequence[str], tries: int) -> None:
-        super().__init__(
-            [*keys, "task_id"], rows=("count", None), errors=("sum", "is_error"), passes=("sum", "is_pass")
-        )
-        self._tries = tries
-        self._tasks = Fold([*keys, "rows", "errors", "passes"], tasks=("count", None))
-
-    def add(self, table: pa.Table) -> None:
-        for name, status in (("is_error", "error"), ("is_pass", "passed")):
-            table = table.append_column(
-                name, compute("starts_with", table["status"], MatchSubstringOptions=status)
-            )
-        super().add(table)
-
-    def rows(self) -> list[dict[str, Any]]:
-        if self._held:
-            self._tasks.add(self._merged())
-            self._held = []
-        return self._tasks.rows()
-
-    def _keep(self, groups: pa.Table) -> pa.Table:
-        whole = compute("greater_equal", groups["rows"], self._tries)
-        self._tasks.add(where(groups, whole))
-        return where(groups, compute("invert", whole))

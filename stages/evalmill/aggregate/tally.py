@@ -8,7 +8,8 @@ from typing import Any
 
 import pyarrow as pa
 
-from evalmill.aggregate.parts import Fold, TaskFold, compute, list_parts, read_batches, where
+from evalmill.aggregate.folds import Fold, TaskFold, compute, where
+from evalmill.aggregate.parts import list_parts, read_batches
 
 Row = dict[str, Any]
 

@@ -7,7 +7,8 @@ from typing import Any
 import msgspec
 from msgspec.structs import replace
 
-from evalmill.aggregate.parts import compute, list_parts, read_batches, where
+from evalmill.aggregate.folds import compute, where
+from evalmill.aggregate.parts import list_parts, read_batches
 from evalmill.benchmark.adapters import FrameworkAdapter
 from evalmill.benchmark.callbacks import Report
 from evalmill.benchmark.repetition import Repetition

@@ -19,6 +19,7 @@ from evalmill.aggregate.summary import summarize
 from evalmill.errors import UsageError
 from evalmill.jsonio import fingerprint, plain
 from evalmill.redaction import register_environment
+from evalmill.running.accounts import unrecorded_usd
 from evalmill.running.provenance import now
 from evalmill.scale.matching import Piece, matching_pieces
 from evalmill.settings.build import build, canonical, fields_of, non_defaults
@@ -135,7 +136,7 @@ def _joined_manifest(pieces: list[Piece], tasks: int, gates: GateSettings) -> Ma
         import_paths=list(dict.fromkeys(path for each in manifests for path in each.import_paths)),
         spend={},
         set_aside_usd=sum(each.set_aside_usd for each in manifests),
-        unrecorded_usd=sum(each.unrecorded_usd for each in manifests),
+        unrecorded_usd=sum(unrecorded_usd(piece.folder, piece.manifest) for piece in pieces),
         invocations=[*invocations, Invocation("merge", now(), {"evalmill": __version__})],
     )
 
