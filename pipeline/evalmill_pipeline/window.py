@@ -82,7 +82,7 @@ class QueueWatch:
     def __init__(self, timeout: float, calls: int | None) -> None:
         self._timeout = timeout
         # Before any reply, all of these may be queueing, and time out. Only a long run can afford many.
-        self.limit = max(8.0, min(timeout / 2, 300), min((calls or 0) / 25, 4 * timeout, 4096))
+        self.limit = max(8.0, min(timeout / 2, 300), min((calls or 0) / 12, 4 * timeout, 4096))
         self.quickest = math.inf
         self.stretch = 1.0
         """How many times longer calls have been seen to take, for waiting behind our other calls."""

@@ -104,6 +104,10 @@ def test_an_endpoint_that_never_answered_halts_sooner(count):
     assert sent.total() < 20
 
 
+def test_an_absurd_figure_in_a_refusal_is_still_a_refusal():
+    assert sort_status(429, f"Limit {'9' * 5000} Requested 1").kind == "rate_limit"
+
+
 def test_a_request_that_times_out_is_sent_only_three_times():
     outcomes, sent, _ = simulate(lambda task, _: task == 3 and timed_out(2), 10, timeout=2)
     assert (outcomes[3].kind, sent[3]) == ("timeout", 3)

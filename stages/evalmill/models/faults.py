@@ -69,7 +69,7 @@ _TOO_LONG = _any_of(
     r"(prompt|input) is too long|string_above_max_length|maximum number of tokens",
 )
 _FILTERED = _any_of(r"content[_ ]?(filter|policy|management)|moderation|invalid_prompt|flagged")
-_OVER_LIMIT = re.compile(r"Limit:? (\d[\d,]*)\b.{0,40}?Requested:? ~?(\d[\d,]*)", re.I)
+_OVER_LIMIT = re.compile(r"Limit:? (\d[\d,]{0,20})\b.{0,40}?Requested:? ~?(\d[\d,]{0,20})", re.I)
 
 
 def sort_status(
