@@ -2,6 +2,7 @@
 
 from itertools import count
 from pathlib import Path
+from string import ascii_letters
 from time import monotonic
 
 from evalmill.aggregate.parts import list_parts
@@ -64,8 +65,17 @@ class Search:
 
 
 def _holds(text: str) -> str:
+    pattern = literal("".join(map(_in_any_case, text)))
+
     def test(column: str) -> str:
-        return f"regexp_matches({column}, {literal(text)}, 'il')"  # In any case, and as no pattern.
+        return f"regexp_matches({column}, {pattern})"
 
     reasons = f"list_bool_or([{test('s.reason')} FOR s IN scores])"
     return " OR ".join([*map(test, (_SHORT_TEXTS, "input", "output")), reasons])
+
+
+def _in_any_case(character: str) -> str:
+    # Left to itself, RE2 also folds s and k with two rare Unicode letters, and can then no longer skip ahead.
+    if character in ascii_letters:
+        return f"[{character.lower()}{character.upper()}]"
+    return f"(?i:\\x{{{ord(character):x}}})"
