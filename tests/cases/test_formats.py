@@ -153,6 +153,7 @@ def test_two_lists_that_could_be_the_cases(monkeypatch, chunk):
         ("a.json", "", "no cases in a.json"),
         ("a.yaml", "- input: a\n\texpected: b", r"a.yaml, line 2: invalid YAML.*'\\texpected: b'"),
         ("a.yaml", "input:\xa0a", "plain space"),
+        ("a.yaml", "- input:\xa0a\n  expected:\xa0b", "line 1: .*plain space"),
         ("a.yaml", "input: a\ninput: b", "line 2: the key 'input' appears twice"),
         ("a.yaml", "- input: !!python/name:os.getcwd", "not a tag that cases can use"),
         ("a.yaml", "cases:\n- input: a\n- expected: b", "line 3: there is no input"),
@@ -226,6 +227,11 @@ def test_yaml_anchors_merges_and_documents():
 )
 def test_csv_as_people_save_it(text):
     assert pairs(read(save("a.csv", text))) == [("a, b", "1,5")]
+
+
+def test_spaces_after_separators_are_dropped_although_quoted_cells_have_none():
+    path = save("a.csv", 'id, question, answer\n1,"a, b", c\n2,"d, e", f')
+    assert pairs(read(path)) == [("a, b", "c"), ("d, e", "f")]
 
 
 def test_a_recorded_row_that_was_cut_off_is_not_an_empty_answer():

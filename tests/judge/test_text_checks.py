@@ -248,3 +248,10 @@ def test_numbers_too_large_to_tell_apart_are_not_json():
         "failed",
         "failed",
     ]
+
+
+@pytest.mark.parametrize(
+    ("check", "status"), [("exact", "passed"), ("contains", "passed"), ("not_contains", "failed")]
+)
+def test_a_no_break_space_is_a_space(check, status):
+    assert outcome(check, "New\u202fYork City", "New York\xa0City") == status

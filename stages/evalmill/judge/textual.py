@@ -27,7 +27,8 @@ _NUMBER_ENDS = r"(?!\d|\.0*+[1-9]|,\d{3})"
 
 
 def _comparable(text: str, ignore_case: bool) -> str:
-    text = composed(text)
+    if not text.isascii():
+        text = composed(text).replace("\xa0", " ").replace("\u202f", " ")
     if "\r" in text:
         text = text.replace("\r\n", "\n")
     return text.casefold() if ignore_case else text

@@ -94,7 +94,7 @@ def _dialect(sample: list[str], separator: str) -> Dialect:
     dialect: Dialect = {"delimiter": separator}
     if separator == "\t" and _has_bare_quotes(sample):
         dialect["quoting"] = csv.QUOTE_NONE
-    starts = [cells[1][:1] for _, cells in _head(sample, dialect) if len(cells) > 1 and cells[1]]
+    starts = [cell[0] for _, cells in _head(sample, dialect) for cell in cells[1:] if cell]
     return dialect | {"skipinitialspace": starts.count(" ") > len(starts) / 2 and starts[0] == " "}
 
 

@@ -104,7 +104,12 @@ class _Composer:
             line = event.start_mark.line + 1
             if isinstance(event, yaml.SequenceStartEvent) and not roles.rows:
                 for item in self._until(yaml.SequenceEndEvent):
-                    if (case := self._whole(item)) is not None:
+                    case = self._whole(item)
+                    if type(case) is str and not getattr(item, "style", "") and re.match(r"\w+:\xa0", case):
+                        raise self._error(
+                            item, "a key's colon needs a plain space after it, not a no-break one."
+                        )
+                    if case is not None:
                         yield item.start_mark.line + 1, case
             elif isinstance(event, yaml.NodeEvent) and (document := self._whole(event)) is not None:
                 cases = cases_in(document, self._path, roles)
