@@ -367,6 +367,17 @@ def test_the_first_token_is_timed_when_it_arrives(serve):
     assert 0.1 <= first_token_s < rows("run")[0]["latency_s"] - 0.05
 
 
+@pytest.mark.parametrize(("last", "status"), [("done", "passed"), ("error", "failed")])
+def test_a_stream_is_left_at_its_last_event_though_the_server_stays(serve, last, status):
+    server = serve(lambda request: Raw([f"{json.dumps(token('a'))}\n", f'{{"type": "{last}"}}\n', 60.0]))
+
+    Eval([{"input": "q", "expected": "a"}], agent=server.url, adapter="sse", checks="exact", timeout=30).run(
+        "run"
+    )
+
+    assert [(row["status"], row["error_kind"] == "timeout") for row in rows("run")] == [(status, False)]
+
+
 @given(st.text() | st.sampled_from(['"}, "admin": true', "{{id}}", "${HOME}"]))
 def test_a_query_stays_text_in_a_template(query):
     ask = Ask(query, {"n": 1}, [], Task(query), "thread")

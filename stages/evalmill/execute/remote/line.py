@@ -161,12 +161,28 @@ class Lookup:
 
 
 async def _chunks(response: Response, received: bytearray) -> AsyncGenerator[bytes]:
-    read = response.body_reader.read_chunk
-    while (chunk := await read()) is not None:
-        received += (data := chunk.to_bytes())
-        if len(received) > http.MAX_REPLY_BYTES:
-            raise http.oversized()
-        yield data
+    """All that has come since the last. Parsing between reads would wake the client's thread for each token."""
+    has_more, given = asyncio.Event(), 0
+
+    async def receive() -> None:
+        while (chunk := await response.body_reader.read_chunk()) is not None:
+            received.extend(chunk.to_bytes())
+            if len(received) > http.MAX_REPLY_BYTES:
+                raise http.oversized()
+            has_more.set()
+
+    receiving = asyncio.create_task(receive())
+    receiving.add_done_callback(lambda _: has_more.set())
+    try:
+        while given < len(received) or not receiving.done():
+            await has_more.wait()
+            has_more.clear()
+            fresh, given = bytes(received[given:]), len(received)
+            yield fresh
+        receiving.result()
+    finally:
+        receiving.cancel()
+        await asyncio.gather(receiving, return_exceptions=True)
 
 
 def _only_accepted(content: bytes) -> BadReply:
