@@ -4,7 +4,7 @@ import itertools
 import os
 import shutil
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from statistics import fmean
 from typing import Any
@@ -36,7 +36,6 @@ from evalmill.store.manifest import (
     write_json,
     write_manifest,
 )
-from evalmill.store.spool import Spool
 from evalmill_pipeline.files import replace_file
 from evalmill_pipeline.memory import Memory
 
@@ -55,15 +54,14 @@ def merge(runs: Sequence[str | os.PathLike[str]], out: str | os.PathLike[str], *
     for piece in pieces:
         with _at_rest(piece):
             _refuse_unsettled(piece)
-    with closing(Spool()) as tasks:
-        for task in pieces[0].tasks():
-            tasks.add(task)
-        with target.locked(), _drafted(target, pieces) as draft:
-            manifest = _joined_manifest(pieces, tasks.count, settings)
-            manifest.tasks_digest = tasks.save(draft.checkpoint)
-            _copy_work(pieces, draft, manifest)
-            run = Run(target.path, _conclude(draft, manifest, pieces, settings) | {"run": str(target.path)})
-            write_json(draft.path / SUMMARY, run.summary)
+    tasks = sum(1 for _ in pieces[0].tasks())  # Reading them also shows that their file is sound.
+    with target.locked(), _drafted(target, pieces) as draft:
+        manifest = _joined_manifest(pieces, tasks, settings)
+        [saved] = pieces[0].folder.checkpoint.glob(f"tasks-{first.tasks_digest}.jsonl.zst")
+        _copy([saved], iter([draft.checkpoint / saved.name]))
+        _copy_work(pieces, draft, manifest)
+        run = Run(target.path, _conclude(draft, manifest, pieces, settings) | {"run": str(target.path)})
+        write_json(draft.path / SUMMARY, run.summary)
     write_outputs(run, settings)
     return run
 
