@@ -6,6 +6,7 @@ import json
 import pytest
 
 from evalmill.errors import UsageError
+from evalmill.running.config import read_config
 from support.cases import read, save, workbook, write
 
 MB = 2**20
@@ -93,3 +94,12 @@ def test_a_limit_on_answers_lies_where_the_manual_says(evalmill, name):
 def test_a_pattern_is_limited_in_size_and_time(evalmill, pattern, code):
     path = write("a.jsonl", [{"input": "a", "output": "a" * 100_000 + "b"}])
     assert evalmill("run", path, "--agent", "recorded", "--check", f"regex={pattern}").returncode == code
+
+
+def test_a_config_is_bounded_as_cases_are_and_leaves_their_files_alone():
+    levels = [f"  l{n}: &l{n} [{', '.join([f'*l{n - 1}'] * 9)}]" for n in range(1, 12)]
+    with pytest.raises(UsageError, match="aliases expand the file"):
+        read_config(save("eval.yaml", "\n".join(["model: m", "params:", "  l0: &l0 x", *levels])))
+    with pytest.raises(UsageError, match=r"eval\.yaml: month"):
+        read_config(save("eval.yaml", "model: m\nversion: 2024-13-45"))
+    assert read_config(save("a.yaml", "input: a\nexpected: 2024-13-45")) is None

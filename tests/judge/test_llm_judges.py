@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from evalmill import Eval, Task, ToolCall, Trace, judge, load
+from evalmill import Eval, Task, ToolCall, Trace, UsageError, judge, load
 from evalmill.judge.prompts import conversation
 from evalmill.records import Expectation, Turn
 from evalmill.running.eval import rejudge, resume
@@ -260,3 +260,12 @@ def test_an_irrelevant_answer_fails_every_kind_of_fdionisi_case(
     done = evalmill("run", *flags.split())
     assert done.returncode == code, done.stderr
     assert [(row["status"], row["error_kind"]) for row in rows_of(load("run"))] == [(status, None)] * 4
+
+
+def test_no_judge_is_asked_about_an_image_that_it_cannot_see(judged_by):
+    asked = judged_by(says(1))
+    case = {"input": "What is shown?", "image": "data:image/png,x", "output": "A red kite"}
+    with pytest.raises(UsageError, match="not shown images"):
+        Eval([case], agent="recorded", judge_model=JUDGE).run("a")
+    assert Eval([case | {"expected": "A bird"}], agent="recorded", judge_model=JUDGE).run("b").exit_code == 0
+    assert len(asked) == 1

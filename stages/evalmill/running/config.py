@@ -1,6 +1,7 @@
 """Options from a YAML file."""
 
 import re
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -29,34 +30,15 @@ _TELLING_KEYS = {
 
 def read_config(path: Path) -> tuple[list[Any], dict[str, Any]] | None:
     """A config file's cases and options. None if the file is not one, and so may hold cases."""
-    if (
-        path.suffix.lower() not in (".yaml", ".yml")
-        or not path.is_file()
-        or path.stat().st_size > _MOST_BYTES
-    ):
+    if not _holds_config(path):
         return None
     import yaml
 
-    from evalmill.setup.cases.markup import load_yaml
-
-    text = path.read_bytes()
-    if re.match(rb"(?:\s|#.*+|---)*+(?:- |\[)", text):  # a list
-        return None
     try:
-        document = load_yaml(path)  # First, since it is quick and bounds what nesting and aliases cost.
-    except UsageError:
-        if _looks_like_config(text):
-            raise
-        return None  # The case reader takes several documents in a file, and other encodings.
-    if not isinstance(document, dict):
-        return None
-    if not _is_config({key.lower().replace("-", "_"): value for key, value in document.items()}):
-        return None
-    loader = yaml.SafeLoader(text)
-    try:
+        loader: Any = yaml.SafeLoader(path.read_bytes())
         entries = [
             (key, node, loader.construct_document(node)) for key, node in loader.get_single_node().value
-        ]  # type: ignore[union-attr]
+        ]
     except Exception as error:  # PyYAML lets through whatever a value's type raises.
         raise UsageError(f"{path}: {error}. Put quotes around a value that is text.") from None
     search_first(path.resolve().parent)
@@ -78,16 +60,33 @@ def read_config(path: Path) -> tuple[list[Any], dict[str, Any]] | None:
     return [path.parent / Path(str(case)).expanduser() for case in filter(None, cases)], options
 
 
-def _is_config(document: dict[str, Any]) -> bool:
-    if _CASE_KEYS & document.keys():
+def _holds_config(path: Path) -> bool:
+    if (
+        path.suffix.lower() not in (".yaml", ".yml")
+        or not path.is_file()
+        or path.stat().st_size > _MOST_BYTES
+    ):
+        return False
+    from evalmill.setup.cases.markup import load_yaml
+
+    text = path.read_bytes()
+    if re.match(rb"(?:\s|#.*+|---)*+(?:- |\[)", text):  # a list
+        return False
+    try:
+        document = load_yaml(path)  # Before PyYAML's own, since it is quick and bounds nesting and aliases.
+    except UsageError:
+        keys = _usual(map(bytes.decode, re.findall(rb"(?m)^([\w-]+):", text)))
+        if keys & _TELLING_KEYS and not keys & _CASE_KEYS:
+            raise
+        return False  # The case reader takes several documents in a file, and other encodings.
+    if not isinstance(document, dict) or _usual(document) & _CASE_KEYS:
         return False
     holds_rows = any(isinstance(v, list) and v and isinstance(v[0], dict) for v in document.values())
-    return bool(_TELLING_KEYS & document.keys()) or not holds_rows
+    return bool(_usual(document) & _TELLING_KEYS) or not holds_rows
 
 
-def _looks_like_config(broken: bytes) -> bool:
-    keys = {key.decode().lower().replace("-", "_") for key in re.findall(rb"(?m)^([\w-]+):", broken)}
-    return bool(keys & _TELLING_KEYS) and not keys & _CASE_KEYS
+def _usual(keys: Iterable[str]) -> set[str]:
+    return {key.lower().replace("-", "_") for key in keys}
 
 
 def _setting(name: str, value: Any, folder: Path, place: str) -> Any:
