@@ -136,7 +136,7 @@ class Prober:
             soonest = max(_QUIET, 10 * hit.wait * bool(self._agreeing))
             # A rate too low to show in a quiet second could still pass for a few slots, but not for many.
             may_be_rate = self._agreeing == 1 and self._level < 4
-            latest = max(soonest, 15 if may_be_rate else 2 * MINUTE * bool(self._agreeing))
+            latest = max(soonest, 15 if may_be_rate else 5 * MINUTE * bool(self._agreeing))
             self._next_try = (hit.at + soonest, hit.at + latest, hit.admitted + _CYCLE * hit.size)
         else:
             self.slots, self.pace = math.inf, self._pace_after(hit)

@@ -7,7 +7,7 @@ from collections import Counter
 import pytest
 
 from evalmill.errors import Fault, Halted
-from evalmill.models.faults import Passing, Unreachable, sort_status
+from evalmill.models.faults import Passing, Unreachable, excerpt, sort_status
 from evalmill.models.http import timed_out
 from support.simulation import Sized, now, run_tasks, run_virtually, virtual_models
 
@@ -106,6 +106,12 @@ def test_an_endpoint_that_never_answered_halts_sooner(count):
 
 def test_an_absurd_figure_in_a_refusal_is_still_a_refusal():
     assert sort_status(429, f"Limit {'9' * 5000} Requested 1").kind == "rate_limit"
+
+
+def test_a_key_split_by_unprintable_characters_is_masked():
+    assert "12345678" not in excerpt(
+        "no key sk-abc-12345678".encode("utf-16-le").decode(), ["sk-abc-12345678"]
+    )
 
 
 def test_a_request_that_times_out_is_sent_only_three_times():

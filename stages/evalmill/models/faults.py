@@ -127,11 +127,11 @@ def excerpt(body: str, secrets: Iterable[str] = ()) -> str:
     """One short line of what a server said, with no secret in it."""
     with suppress(orjson.JSONDecodeError, KeyError, TypeError):
         body = str(orjson.loads(body)["error"]["message"] or body)
-    body = body[:_READ]
+    # Dropping what is unprintable can put a key back together, so it comes before the masking.
+    body = "".join(filter(str.isprintable, " ".join(well_formed(body[:_READ]).split())))
     for secret in filter(None, secrets):
         # A key of a letter or two is masked only where it stands alone, so that the rest stays legible.
         pattern = re.escape(secret) if len(secret) > 3 else rf"(?<![\w-]){re.escape(secret)}(?![\w-])"
         body = re.sub(pattern, redaction.MASK, body)
-    line = " ".join(redaction.redact(well_formed(body)).split())
-    line = "".join(filter(str.isprintable, line[: _SHOWN + 1]))
+    line = redaction.redact(body)
     return f"{line[:_SHOWN]}..." if len(line) > _SHOWN else line or "(empty body)"
