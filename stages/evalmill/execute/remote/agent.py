@@ -2,6 +2,7 @@
 
 import os
 from contextlib import nullcontext
+from itertools import count
 from typing import Any
 
 from msgspec.structs import replace
@@ -45,6 +46,7 @@ class RemoteAgent(Agent):
         self._provider_models: set[str] = set()
         self._allowance: Allowance | None = None
         self._has_explained = False
+        self._threads, self._numbers = os.urandom(12).hex(), count()
         self.sees = ("context", "turns", "route", *(["metadata"] if b"metadata" in encode(options) else []))
         self.name = adapter or "agent"
         shaping = {"adapter": adapter, "version": settings.version, "endpoint": url and url_digest(url)}
@@ -79,7 +81,7 @@ class RemoteAgent(Agent):
     async def answer(self, task: Task, ctx: Context) -> Trace:
         route, activity, scratch = self._routes.of(task), ctx.activity, ctx.scratch
         line = Line(route.server, ctx, route.prices)
-        ask = _ask(task, scratch.get("thread_id") or os.urandom(16).hex())
+        ask = _ask(task, scratch.get("thread_id") or f"{self._threads}{next(self._numbers):08x}")
         ask.session = scratch.get("session")
         ask.is_last = ctx.turn + 1 >= len(task.turns) and not self._has_user
         activity.messages += task.messages[len(task.history) :]

@@ -3,6 +3,7 @@
 import re
 from collections.abc import AsyncGenerator, AsyncIterator
 from contextlib import aclosing
+from functools import cache
 from time import monotonic
 from typing import TYPE_CHECKING, Any
 
@@ -13,7 +14,7 @@ from evalmill.models.decoding import NOT_JSON, OR_TOO_DEEP, decoded
 from evalmill.models.lines import Lines
 
 if TYPE_CHECKING:
-    from httpx2 import EventSource
+    from httpx2 import EventSource, Request
 
 _PADDING = re.compile(rb"(?:\s+|\xef\xbb\xbf)*+")
 _SSE_START = re.compile(rb"(data|event|id|retry)?:")
@@ -73,9 +74,16 @@ async def _whole_body(head: bytes, rest: AsyncIterator[bytes]) -> AsyncGenerator
 def _server_sent(body: AsyncIterator[bytes]) -> "EventSource":
     import httpx2
 
-    headers, request = {"content-type": "text/event-stream"}, httpx2.Request("GET", "/")
-    response = httpx2.Response(200, headers=headers, content=body, request=request)
+    response = httpx2.Response(200, headers={"content-type": "text/event-stream"}, content=body)
+    response.request, response.encoding = _any_request(), "utf-8"
     return httpx2.EventSource(response, max_event_size=None)  # The whole body has a limit.
+
+
+@cache
+def _any_request() -> "Request":
+    import httpx2
+
+    return httpx2.Request("GET", "/")
 
 
 def _event(name: str | None, text: str, sent_at: float) -> Event:

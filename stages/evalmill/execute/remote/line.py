@@ -89,6 +89,7 @@ class Line(Meter):
 
         async def send(url: str, request: Request) -> Answer:
             self.heard = received = bytearray()
+            await asyncio.sleep(0)  # As in `Http.send`, calls into the client then come in bursts.
             sent_at = monotonic()
             try:
                 post = pool.client.post(url).headers(self.server.headers).body_bytes(data)
@@ -98,7 +99,10 @@ class Line(Meter):
                         self._body(url, response, received, expected) as chunks,
                         aclosing(events(chunks, sent_at)) as framed,
                     ):
-                        return await read(framed)
+                        answer = await read(framed)
+                        await asyncio.sleep(0)
+                await asyncio.sleep(0)
+                return answer
             except PyreqwestError as error:
                 trouble, last = pool.trouble(error), _text(received[-300:])
                 trouble.message += f". It had sent: ...{excerpt(last, self.server.secrets)}" if last else ""
@@ -111,12 +115,12 @@ class Line(Meter):
         self, url: str, response: Response, received: bytearray, expected: Container[int]
     ) -> AsyncIterator[AsyncIterator[bytes]]:
         """Raises unless it may hold an answer."""
-        status, is_stream = response.status, "stream" in (response.get_header("content-type") or "")
+        status = response.status
         try:
             async with aclosing(_chunks(response, received)) as chunks:
                 if not 200 <= status < 300:
                     raise self.server.refusal(url, response, b"".join([it async for it in chunks]), expected)
-                if status == 202 and not is_stream:
+                if status == 202 and "stream" not in (response.get_header("content-type") or ""):
                     raise _only_accepted(b"".join([it async for it in chunks]))
                 yield chunks
         finally:
@@ -181,8 +185,10 @@ async def _chunks(response: Response, received: bytearray) -> AsyncGenerator[byt
             yield fresh
         receiving.result()
     finally:
-        receiving.cancel()
-        await asyncio.gather(receiving, return_exceptions=True)
+        if receiving.cancel():
+            await asyncio.wait([receiving])
+        if not receiving.cancelled():
+            receiving.exception()  # A break after the last event is no matter.
 
 
 def _only_accepted(content: bytes) -> BadReply:
