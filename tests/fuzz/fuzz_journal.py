@@ -76,7 +76,7 @@ def journal_damage(data):
 
 
 @target(
-    [b"".join(LINES.values()), b"a b|", b"\r|\xff"],
+    [b"".join(LINES.values()), b"a b|", b"ffffffff \xff\xff\xff\xff", b"\r|\xff"],
     "| 0 f",
 )
 def journal(data):

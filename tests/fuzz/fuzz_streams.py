@@ -392,9 +392,15 @@ def batch_replies(data):
             api.read_result(reply, "{}")
 
 
-@target([json.dumps(MESSAGE)], f'{WORDS} "stop_reason" "refusal"')
+@target(
+    [json.dumps(MESSAGE), json.dumps(MESSAGE).replace('"a": "b"', '"stop_reason": "error"')],
+    f'{WORDS} "stop_reason" "refusal"',
+)
 def stop_reasons(data):
     """It is the message's own, whatever its content holds."""
+    from evalmill.models.translated import load_litellm
+
+    load_litellm()  # Imported any other way, litellm fetches its price file.
     from evalmill.models.wire import Exchange
 
     exchange = Exchange(())
