@@ -1,6 +1,7 @@
 import csv
 import json
 import shutil
+from datetime import UTC, datetime
 from html.parser import HTMLParser
 from pathlib import Path
 from xml.etree import ElementTree
@@ -95,6 +96,20 @@ def test_markdown_sets_new_failures_apart_from_old_ones():
 def test_a_long_error_is_shown_to_its_end(evalmill):
     write_run("run", rows("E", error_message="It broke. " * 20 + "Do this."))
     assert "Do this." in evalmill("report", "run").stdout
+
+
+def test_csv_spells_times_and_scores_in_full():
+    started = datetime(2024, 1, 31, 10, 30, 0, 250, UTC)
+    write_run("run", [row(0, started_at=started, scores=[{"name": "exact"}]), row(1)])
+    timed, untimed = csv.DictReader(written("report.csv").splitlines())
+    assert (timed["started_at"], untimed["started_at"]) == (started.isoformat(), "")
+    assert json.loads(timed["scores"])[0]["name"] == "exact"
+
+
+def test_a_json_report_of_many_cases_is_whole_and_evenly_indented():
+    write_run("run", rows("PF" * 100))
+    text = written("report.json")
+    assert (len(json.loads(text)["results"]), text.count('\n      "task_id"')) == (200, 200)
 
 
 def test_junit_tells_failures_from_errors_and_shows_what_is_pending():

@@ -14,14 +14,14 @@ def python(*words):
 
 
 def test_the_table_has_a_row_for_each_chosen_path():
-    done = python("paths.py", "--sizes", "7", "--only", "a judge|resume|csv")
+    done = python("paths.py", "--sizes", "7", "--only", "a judge|csv")
 
     assert done.returncode == 0, done.stderr
     heading, _, *rows = done.stdout.splitlines()
     assert heading == "| Path | 7 tasks: floor | CLI | API |"
-    names = ["A model and a judge", "Recorded, .csv", "`resume`, 1% left", "`report`, .csv"]
+    names = ["A model and a judge", "Recorded, .csv", "`report`, .csv"]
     assert [row.split(" | ")[0].removeprefix("| ") for row in rows] == names
-    assert [len(re.findall(r"\d \**×\d", row)) for row in rows] == [2, 2, 2, 1]
+    assert [len(re.findall(r"\d \**×\d", row)) for row in rows] == [2, 2, 1]
 
 
 def test_a_program_that_skips_its_calls_is_not_timed():

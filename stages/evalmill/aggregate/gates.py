@@ -110,7 +110,7 @@ def _regression(comparison: dict[str, Any], complete: bool) -> tuple[bool | None
 def _is_untestable(comparison: dict[str, Any]) -> bool:
     """With repeats a few tasks can show a regression, but not if all fall alike, which leaves a sign test."""
     by_signs = comparison["test"] == "exact McNemar" or comparison["only_a"] == comparison["paired"]
-    return by_signs and comparison["paired"] < _FEWEST_FOR_A_TEST
+    return bool(by_signs and comparison["paired"] < _FEWEST_FOR_A_TEST)
 
 
 def _apply(decision: dict[str, Any], gate: Gate) -> None:

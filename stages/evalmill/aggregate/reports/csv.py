@@ -37,7 +37,7 @@ def _cells(column: pa.Array) -> Iterable[Any]:
     kind = column.type
     if pa.types.is_timestamp(kind) and kind.tz == "UTC":  # Arrow's own way imports pandas, and is slow.
         return [time and f"{time.isoformat()}+00:00" for time in column.cast(pa.timestamp("us")).to_pylist()]
-    values = column.to_pylist()
+    values: list[Any] = column.to_pylist()
     if pa.types.is_integer(kind) or pa.types.is_floating(kind):
         return values
     if pa.types.is_string(kind):
