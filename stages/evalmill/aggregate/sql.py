@@ -49,7 +49,8 @@ def connect(folder: Path | None = None, *, memory_mb: int | None = None) -> Iter
         if memory_mb:
             config |= {"memory_limit": f"{memory_mb}MB", "threads": "1"}
         with duckdb.connect(config={**config}) as connection:
-            with suppress(duckdb.InvalidInputException):  # In a notebook without ipywidgets, which shows none.
+            # A notebook without ipywidgets refuses this, and shows no bar anyway.
+            with suppress(duckdb.InvalidInputException):
                 connection.execute("SET enable_progress_bar = false")
             try:
                 if folder:
