@@ -15,15 +15,12 @@ if TYPE_CHECKING:
 
 SCHEMA = pa.schema([("owner", pa.int64()), ("key", pa.int64()), ("value", pa.large_binary())])
 
-_FULL_PART_BYTES = 4 << 20
-"""About a busy run's batch, whose part then never has to be written again."""
-
 
 class Memory:
     """Each value has an owner, the item it was made for, so that only unfinished items' values are loaded."""
 
     def __init__(self, folder: Path) -> None:
-        self.parts = Parts(folder / "memory", SCHEMA, full_bytes=_FULL_PART_BYTES)
+        self.parts = Parts(folder / "memory", SCHEMA)
         self.journal = Journal(folder)
         self.unsaved_bytes = 0
         self.disk_error: OSError | None = None

@@ -112,7 +112,7 @@ class Executor:
         except BaseException as error:
             if not (isinstance(error, Exception | SystemExit) or is_stray(error)):
                 raise
-            outcome = self._sort(error)
+            outcome = self._sort(error).with_traceback(None)  # Or it and its frames are garbage in a cycle.
         finally:
             ctx.activity.is_over = True
         return ctx.activity.outage or outcome

@@ -78,7 +78,7 @@ class Grader:
             )
         steps, weighting = self._plan_for(task)
         verdicts = []
-        answer = halted = None
+        answer, is_planned = None, False
         for step in steps:
             try:
                 if step.turn is not None:
@@ -92,16 +92,16 @@ class Grader:
                     if step.waits
                     else step.decide(text, task, seen)
                 )
-            except Halted as error:
+            except Halted:
                 if not ctx.planning:
                     raise
-                halted = error  # A plan goes on, to hear of the other checks' calls.
+                is_planned = True  # A plan goes on, to hear of the other checks' calls.
                 continue
             except Exception as error:
                 verdict = stopped_by(error, step.name)
             verdicts.append(verdict)
-        if halted:
-            raise halted
+        if is_planned:
+            raise Halted("planning", "A plan makes no call.")
         if weighting:
             return weighting.combine(steps, verdicts)
         return verdicts[0] if len(verdicts) == 1 else combined(verdicts)
