@@ -117,3 +117,18 @@ def test_no_damaged_byte_of_a_parquet_footer_gets_past_a_usage_error():
         except UsageError:
             refused += 1
     assert refused > 50
+
+
+def test_a_parquet_row_group_with_more_columns_than_its_schema_is_refused():
+    def split(name):
+        whole = Path(name).read_bytes()
+        start = len(whole) - 8 - int.from_bytes(whole[-8:-4], "little")
+        return whole[:start], whole[start:-8]
+
+    pq.write_table(pa.table({"input": ["a"], "x": ["b"]}), "wide.parquet", store_schema=False)
+    pq.write_table(pa.table({"input": ["a"]}), "narrow.parquet", store_schema=False)
+    (pages, wide), (_, narrow) = split("wide.parquet"), split("narrow.parquet")
+    groups = b"\x16\x02\x19\x1c"  # After the schema: one row, and a list of one row group.
+    footer = narrow[: narrow.index(groups)] + wide[wide.index(groups) :]
+    with pytest.raises(UsageError, match="not a readable Parquet"):
+        read(save("a.parquet", pages + footer + len(footer).to_bytes(4, "little") + b"PAR1"))

@@ -120,7 +120,7 @@ def _unique(pairs):
 )
 def cases_yaml(data):
     tasks_of("cases.yaml", data)
-    with suppress(UsageError):
+    with suppress(UsageError, yaml.composer.ComposerError):  # YAML allows an anchor to be set again.
         ours = load_yaml(save("cases.yaml", data))
         if not re.search(rb"<<|\*|---|\xef\xbb\xbf", data):
             assert _spelt_alike(ours, yaml.load(data, yaml.CBaseLoader))

@@ -30,7 +30,9 @@ def _parquet_rows(path: Path) -> Iterator[dict[str, Any]]:
             parquet = ParquetFile(file, buffer_size=MB, pre_buffer=False)
             batches = Inflater(parquet, file, path).batches(_BATCH)
             yield from _rows(parquet.schema_arrow.names, _arrow_columns(batches), str(path))
-        except (pa.ArrowException, OSError, ValueError, OverflowError) as error:
+        except UsageError:
+            raise
+        except Exception as error:  # Damaged metadata reaches Python as errors of every kind.
             raise UsageError(
                 f"{path} is not a readable Parquet file ({error}). Write or download it again."
             ) from None
