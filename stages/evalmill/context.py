@@ -1,12 +1,10 @@
 """What an agent or a check is handed: its task, and model calls that are paced, traced and remembered."""
 
-import asyncio
 import functools
 from collections.abc import Awaitable, Callable, Coroutine, Iterable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field
 from hashlib import sha256
-from typing import TYPE_CHECKING, Any, Protocol, Self, TypeVar
+from typing import TYPE_CHECKING, Any, Self, TypeVar
 
 import anyio
 from msgspec.structs import replace
@@ -16,47 +14,18 @@ from evalmill.clock import LOOK_EVERY_S, Clock
 from evalmill.errors import AgentFault, Fault, Halted, Rejected, Trouble
 from evalmill.hooks import describe, trouble_behind
 from evalmill.jsonio import fingerprint, plain
-from evalmill.models import Model, Models
+from evalmill.models import Model
 from evalmill.records import Call, Job, Message, Reply, Role, Task, ToolCall, Usage
-from evalmill.settings import Settings
-from evalmill.store.checkpoint import Checkpoint, PaidReply, Step
+from evalmill.session import Session
+from evalmill.store.checkpoint import PaidReply, Step
 from evalmill.threads import on_loop
 
 if TYPE_CHECKING:
-    from evalmill.models.batch import Batches
     from evalmill.toolbox import Tools
 
 T = TypeVar("T")
 
 _SIMULATORS = ("user", "tool")
-
-
-class Relay(Protocol):
-    """The process that holds the quota and the checkpoint, as a worker sees it."""
-
-    async def call(self, job: Job, key: int, model: str, request: dict[str, Any], role: Role) -> Reply:
-        """Make the call, and remember its reply under this key."""
-
-    async def caught_up(self) -> None:
-        """Wait until all that the checkpoint has been given is journalled."""
-
-
-@dataclass
-class Session:
-    """What all the tasks of one invocation share."""
-
-    models: Models
-    checkpoint: Checkpoint
-    planned: Callable[[Role, Usage], None] | None = None
-    """When planning, no call is made: this hears of each that would be, with its likely usage."""
-    loop: asyncio.AbstractEventLoop = field(default_factory=asyncio.get_running_loop)
-    settings: Settings = field(default_factory=Settings)
-    timed: dict[anyio.CancelScope, Clock] = field(default_factory=dict)
-    """Each scope is cancelled once its clock has passed the timeout."""
-    announce: Callable[..., Awaitable[None]] | None = None
-    """Tells the callbacks of an event, given its name, its job and its other facts."""
-    batches: "Batches | None" = None
-    relay: Relay | None = None
 
 
 class Context:

@@ -9,13 +9,14 @@ import msgspec
 
 from evalmill.activity import Activity
 from evalmill.clock import LOOK_EVERY_S
-from evalmill.context import Context, Session, timed_out
+from evalmill.context import Context, timed_out
 from evalmill.errors import AgentFault, Halted, Trouble, UsageError
 from evalmill.execute.agent import Agent
 from evalmill.execute.conversation import User, converse
 from evalmill.hooks import describe, is_stray, trouble_behind
 from evalmill.records import Failure, Job, Trace, Usage, text_of
 from evalmill.redaction import redact
+from evalmill.session import Session
 from evalmill.store.checkpoint import deserves_more_time
 
 _ANSWER_TO_COME = Trace("An answer of some 100 words, from which a plan estimates the cost of judging. " * 7)

@@ -51,7 +51,7 @@ def read_choice(data: Any, secrets: Iterable[str]) -> tuple[Message, str | None]
         raise Passing("provider_error", f"The provider broke off its reply: {shown}")
     if "refusal" in message:
         return message, "content_filter"
-    reason = FINISH.get(reason, reason)
+    reason = FINISH.get(reason or "", reason)
     return message, "tool_calls" if "tool_calls" in message and reason in ("stop", None) else reason
 
 

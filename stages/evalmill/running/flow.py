@@ -6,12 +6,13 @@ from typing import Any
 
 import anyio
 
-from evalmill.context import Context, Session
+from evalmill.context import Context
 from evalmill.errors import Halted
 from evalmill.execute.agent import DEFAULT_CONCURRENCY
 from evalmill.execute.stage import Executor
 from evalmill.records import Failure, Job, Result, Task, Trace, Verdict
 from evalmill.running.work import Work
+from evalmill.session import Session
 from evalmill.setup.jobs import Ticket, make_job
 from evalmill_pipeline.stages import Pipeline, Stage
 

@@ -8,7 +8,6 @@ from typing import Any
 from msgspec.structs import replace
 
 from evalmill.aggregate.parts import list_parts, read_batches
-from evalmill.context import Session
 from evalmill.errors import UsageError
 from evalmill.models.prices import BATCH_SHARE
 from evalmill.records import Result, Role, Usage
@@ -16,6 +15,7 @@ from evalmill.running.flow import Flow
 from evalmill.running.invocation import prepared
 from evalmill.running.reuse import describe_reuse, find_reuse
 from evalmill.running.work import Order
+from evalmill.session import Session
 from evalmill.settings import Settings
 from evalmill.store.checkpoint import Checkpoint
 from evalmill.store.folder import RunFolder

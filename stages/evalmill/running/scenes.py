@@ -9,12 +9,13 @@ from typing import Any
 import msgspec
 
 from evalmill.clock import Clock
-from evalmill.context import Context, Session
+from evalmill.context import Context
 from evalmill.errors import Halted
 from evalmill.execute.stage import Executor, not_set_up
 from evalmill.jsonio import fingerprint
 from evalmill.records import Call, Job, Result, Trace, Verdict
 from evalmill.running.work import Work
+from evalmill.session import Session
 from evalmill.setup.environments import Lease
 from evalmill.setup.jobs import Ticket, make_job
 from evalmill.store.checkpoint import Step

@@ -10,7 +10,6 @@ import anyio
 
 from evalmill.aggregate.rows import result_line, trace_lines
 from evalmill.aggregate.sequential import Decider
-from evalmill.context import Session
 from evalmill.errors import Halted
 from evalmill.jsonio import fingerprint
 from evalmill.records import Job, Result, Status
@@ -23,6 +22,7 @@ from evalmill.running.progress import Progress, Tally
 from evalmill.running.provenance import now
 from evalmill.running.reuse import Reuse
 from evalmill.running.work import Work
+from evalmill.session import Session
 from evalmill.setup.jobs import make_job
 from evalmill.store.folder import RunFolder
 from evalmill.store.manifest import Manifest, write_manifest

@@ -3,10 +3,10 @@
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 
-from evalmill.context import Session
 from evalmill.execute.remote.meter import Meter
 from evalmill.execute.remote.pricing import booked_turns, known_cost
 from evalmill.models.budget import Budget
+from evalmill.session import Session
 
 HEADROOM = 100
 """Times the dearest turn so far, for which each turn has room unless it goes alone."""

@@ -19,7 +19,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from evalmill.clock import Clock
-from evalmill.context import Context, Session, charge_for
+from evalmill.context import Context, charge_for
 from evalmill.errors import Halted
 from evalmill.execute.stage import Executor
 from evalmill.jsonio import encode
@@ -33,6 +33,7 @@ from evalmill.running.ray.crew import Crew
 from evalmill.running.ray.link import Lost
 from evalmill.running.reuse import Reuse
 from evalmill.running.work import Work
+from evalmill.session import Session
 from evalmill.store.checkpoint import Checkpoint, Entry, PaidReply
 from evalmill_pipeline.log import logger
 

@@ -14,7 +14,6 @@ from typing import Any
 import msgspec
 
 from evalmill._version import __version__
-from evalmill.context import Session
 from evalmill.errors import UsageError
 from evalmill.hooks import describe
 from evalmill.jsonio import encode
@@ -27,6 +26,7 @@ from evalmill.running.ray.link import Link
 from evalmill.running.ray.luggage import unpack
 from evalmill.running.scenes import Scene
 from evalmill.running.work import Order, Work
+from evalmill.session import Session
 from evalmill.store.checkpoint import Checkpoint, Entry, PaidReply
 from evalmill.store.manifest import FORMAT_VERSION, Manifest
 from evalmill.store.spool import Spool
