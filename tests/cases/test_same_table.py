@@ -129,6 +129,7 @@ def test_a_parquet_row_group_with_more_columns_than_its_schema_is_refused():
     pq.write_table(pa.table({"input": ["a"]}), "narrow.parquet", store_schema=False)
     (pages, wide), (_, narrow) = split("wide.parquet"), split("narrow.parquet")
     groups = b"\x16\x02\x19\x1c"  # After the schema: one row, and a list of one row group.
-    footer = narrow[: narrow.index(groups)] + wide[wide.index(groups) :]
-    with pytest.raises(UsageError, match="not a readable Parquet"):
+    ends = [each.index(b"parquet-cpp") for each in (wide, narrow)]
+    footer = narrow[: narrow.index(groups)] + wide[wide.index(groups) : ends[0]] + narrow[ends[1] :]
+    with pytest.raises(UsageError, match=r"not a readable Parquet.*differ from its schema"):
         read(save("a.parquet", pages + footer + len(footer).to_bytes(4, "little") + b"PAR1"))

@@ -30,8 +30,15 @@ _TELLING_KEYS = {
 
 def read_config(path: Path) -> tuple[list[Any], dict[str, Any]] | None:
     """A config file's cases and options. None if the file is not one, and so may hold cases."""
-    if not _holds_config(path):
-        return None
+    try:
+        return _contents(path) if _holds_config(path) else None
+    except RuntimeError as error:  # from a path that starts with ~ and no user's name
+        raise UsageError(
+            f"{path}: {error} Start a path with ~/ for your own, or with ./ for a name."
+        ) from None
+
+
+def _contents(path: Path) -> tuple[list[Any], dict[str, Any]]:
     import yaml
 
     try:

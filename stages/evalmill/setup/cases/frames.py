@@ -27,12 +27,12 @@ def _parquet_rows(path: Path) -> Iterator[dict[str, Any]]:
 
     with open_seekable(path) as file:
         try:
-            parquet = ParquetFile(file, buffer_size=MB, pre_buffer=False)
+            # A buffer grows to whatever size a damaged page states, and only a large file needs one.
+            buffer_size = MB if path.stat().st_size > 4 * MB or path.suffix.lower() == ".gz" else 0
+            parquet = ParquetFile(file, buffer_size=buffer_size, pre_buffer=False)
             batches = Inflater(parquet, file, path).batches(_BATCH)
             yield from _rows(parquet.schema_arrow.names, _arrow_columns(batches), str(path))
-        except UsageError:
-            raise
-        except Exception as error:  # Damaged metadata reaches Python as errors of every kind.
+        except (pa.ArrowException, OSError, ValueError, OverflowError) as error:
             raise UsageError(
                 f"{path} is not a readable Parquet file ({error}). Write or download it again."
             ) from None

@@ -52,6 +52,8 @@ class Inflater:
         # `column` aborts the process on damaged metadata, whereas reading no rows raises.
         next(self._parquet.reader.iter_batches(0, [index], use_threads=False), None)
         group = self._parquet.metadata.row_group(index)
+        if group.num_columns != self._parquet.metadata.num_columns:
+            raise ValueError("a row group's columns differ from its schema")
         chunks = map(group.column, range(group.num_columns))
         return sum(max(chunk.total_uncompressed_size + _VALUE_SIZE * chunk.num_values, 0) for chunk in chunks)
 
