@@ -103,7 +103,7 @@ class Parts:
             return
         # Where rows come fast, writing the same ones again and again would take most of the time.
         is_busy = rows.nbytes >= FULL_PART_BYTES // 16
-        if self._tail_bytes >= (FULL_PART_BYTES // 4 if is_busy else FULL_PART_BYTES):
+        if self._tail_bytes >= (FULL_PART_BYTES // 5 if is_busy else FULL_PART_BYTES):
             self._tail_number, self._tail_groups, self._tail_bytes = self._tail_number + 1, 0, 0
         path = self._tail_path()
         # Read back a group at a time, so that no table's last part has to stay in memory.
