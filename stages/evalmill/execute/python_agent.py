@@ -14,6 +14,7 @@ from evalmill.execute.reported import ReportedCosts
 from evalmill.hooks import Hook, definition_of, describe, module_name_of, resolve, trouble_behind
 from evalmill.jsonio import encode, well_formed
 from evalmill.models import Models
+from evalmill.models.replies import FINISH
 from evalmill.outages import as_outage, causes_of
 from evalmill.records import Reply, Task, Trace, text_of
 from evalmill.settings import Settings
@@ -21,9 +22,6 @@ from evalmill.threads import in_thread
 
 BACKLOG = "_evalmill_backlog"
 """The attribute by which a function that queues its own work says how much it wants."""
-
-_UNFINISHED = {"length": "length", "max_tokens": "length"}
-_UNFINISHED |= dict.fromkeys(["content_filter", "refusal"], "content_filter")
 
 
 class PythonAgent(Agent):
@@ -143,7 +141,7 @@ def _said_in(data: Any) -> Trace | None:
         case list(parts) if not all(isinstance(part, str | dict) for part in parts):
             return None
         case str() | list() | None if not (message.get("tool_calls") or why == "tool_use"):
-            return Trace(text_of(message), finish_reason=_UNFINISHED.get(str(why)))
+            return Trace(text_of(message), finish_reason=FINISH.get(str(why).lower()))
     return None
 
 
