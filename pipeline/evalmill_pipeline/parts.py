@@ -25,13 +25,19 @@ _UNREADABLE = (pa.ArrowException, OSError, UnicodeDecodeError)
 
 
 class Parts:
-    def __init__(self, folder: Path, schema: pa.Schema, repetitive: Sequence[str] = ()) -> None:
-        """`repetitive` columns have few distinct values. A dictionary only slows the others down."""
+    def __init__(
+        self, folder: Path, schema: pa.Schema, repetitive: Sequence[str] = (), small: bool = False
+    ) -> None:
+        """`repetitive` columns have few distinct values. A dictionary only slows the others down.
+
+        `small` parts suit rows that do not compress, which take twice their size in memory to write again.
+        """
         self.folder = folder
         self.schema = schema
         self.damaged: set[Path] = set()
         """Parts that `verify` could not read, and that `scan` passes over."""
         self._repetitive = [name for name in repetitive if name in schema.names]
+        self._is_small = small
         self._tail_number = 0
         self._tail_groups = 0
         self._tail_bytes = 0
@@ -103,7 +109,7 @@ class Parts:
             return
         # Where rows come fast, writing the same ones again and again would take most of the time.
         is_busy = rows.nbytes >= FULL_PART_BYTES // 16
-        if self._tail_bytes >= (FULL_PART_BYTES // 5 if is_busy else FULL_PART_BYTES):
+        if self._tail_bytes >= (FULL_PART_BYTES // 5 if is_busy or self._is_small else FULL_PART_BYTES):
             self._tail_number, self._tail_groups, self._tail_bytes = self._tail_number + 1, 0, 0
         path = self._tail_path()
         # Read back a group at a time, so that no table's last part has to stay in memory.

@@ -33,7 +33,7 @@ class RunFolder:
         self.results = Parts(path / "results", schemas.RESULTS, schemas.REPETITIVE)
         self.traces = Parts(path / "traces", schemas.TRACES, schemas.REPETITIVE)
         self.history = Parts(path / "history", schemas.RESULTS, schemas.REPETITIVE)
-        self.ledger = Parts(self.checkpoint / "ledger", LEDGER)
+        self.ledger = Parts(self.checkpoint / "ledger", LEDGER, small=True)
         self.batches = self.checkpoint / "batches"
         self.memory = Memory(self.checkpoint)
         self.tables = [self.results, self.traces, self.history, self.ledger, self.memory.parts]

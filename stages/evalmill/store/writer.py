@@ -35,6 +35,7 @@ class Writer:
         self._one_flush = anyio.Lock()
         self._thread = anyio.CapacityLimiter(1)  # Its own, so that users' threads cannot starve it.
         self._flushed_at = monotonic()
+        _give_back_memory()  # What checking the cases took, or the first flush would come on top of it.
 
     def add(self, job: Job, result: bytes, trace: bytes) -> None:
         """Take a job's rows, as JSON Lines."""
@@ -97,9 +98,7 @@ class Writer:
             _append_lines(folder.traces, traces)
             _append_lines(folder.results, results)
             write_manifest(folder.path, manifest)
-            # Arrow's allocator and Python's would each hold on to a little more after every flush.
-            for pool in (pa.default_memory_pool(), pa.system_memory_pool()):
-                pool.release_unused()
+            _give_back_memory()
 
         return save
 
@@ -109,3 +108,9 @@ def _append_lines(parts: Parts, lines: list[bytes]) -> None:
         data = redact_json(b"".join(lines))
         lines.clear()
         parts.append(from_json_lines(data, parts.schema))
+
+
+def _give_back_memory() -> None:
+    """Arrow's allocator and Python's would each hold on to a little more after every flush."""
+    for pool in (pa.default_memory_pool(), pa.system_memory_pool()):
+        pool.release_unused()
