@@ -44,9 +44,8 @@ class Journal:
         number = max((int(path.stem.removeprefix("journal-")) for path in self.seal()), default=0) + 1
         path = self.folder / f"journal-{number:09}.log"
         try:
-            path.write_bytes(
-                bytes(size)
-            )  # Not sparse, so that a full disk is an error here and not a signal.
+            # Not sparse, so that a full disk is an error here and not a signal.
+            path.write_bytes(bytes(size))
         except OSError:
             path.unlink(missing_ok=True)
             raise

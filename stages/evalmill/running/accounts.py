@@ -28,14 +28,10 @@ def has_new_prices(settings: Settings, previous: Manifest) -> bool:
 
 def unrecorded_usd(folder: RunFolder, manifest: Manifest) -> float:
     """With the calls that were in flight, if the last invocation was killed under --max-cost."""
-    if _was_killed(manifest):
+    if manifest.is_open:
         with suppress(OSError, ValueError):
             return max(manifest.unrecorded_usd, float((folder.checkpoint / _AT_RISK).read_bytes()))
     return manifest.unrecorded_usd
-
-
-def _was_killed(manifest: Manifest) -> bool:
-    return any(last.finished_at is None for last in manifest.invocations[-1:])
 
 
 class Accounts:
@@ -54,7 +50,7 @@ class Accounts:
     def review(self, previous: Manifest, *, has_work: bool) -> None:
         """Bring the earlier invocations' count up to date, in memory. Raises UsageError if a cap cannot hold."""
         previous.unrecorded_usd = unrecorded_usd(self._folder, previous)
-        is_outdated = _was_killed(previous) or has_new_prices(self._settings, previous)
+        is_outdated = previous.is_open or has_new_prices(self._settings, previous)
         may_price = self._pricer and any(spend.unpriced_calls for spend in previous.spend.values())
         if is_outdated or may_price or (self._budget and has_work):
             self._recount(previous.spend, is_outdated)

@@ -160,7 +160,7 @@ def _numbered(folder: Path, pattern: str) -> Iterator[Path]:
 
 def _spend_of(piece: Piece) -> dict[str, Spend]:
     spend = dict(piece.manifest.spend)
-    if any(last.finished_at is None for last in piece.manifest.invocations[-1:]):
+    if piece.manifest.is_open:
         memory = Memory(piece.folder.checkpoint)
         memory.recover()
         Checkpoint(memory, spend).recount_spend()

@@ -99,6 +99,11 @@ class Manifest(msgspec.Struct):
     """What the work that `--fresh` set aside had cost."""
     invocations: list[Invocation] = []
 
+    @property
+    def is_open(self) -> bool:
+        """Its last invocation is still running, or was killed."""
+        return any(last.finished_at is None for last in self.invocations[-1:])
+
 
 class _Stamp(msgspec.Struct):
     evalmill_format: int

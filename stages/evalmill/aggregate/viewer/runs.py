@@ -65,7 +65,7 @@ def _state(folder: Path) -> dict[str, Any]:
     return {
         "variants": [each.name for each in manifest.variants],
         # A killed run looks like a slow one, and trying its lock could turn away a run that is starting.
-        "unfinished": bool(manifest.invocations) and manifest.invocations[-1].finished_at is None,
+        "unfinished": manifest.is_open,
         "quiet_s": max(0, int(time.time() - saved_at)),
     }
 
