@@ -44,7 +44,7 @@ def write_run(folder: Path, rows: int, seed: int, repeats: int, variants: int) -
     import pyarrow as pa
     import pyarrow.parquet as pq
 
-    from evalmill.store.manifest import FORMAT_VERSION, Manifest, Variant, write_manifest
+    from evalmill.store.manifest import FORMAT_VERSION, Manifest, VariantRecord, write_manifest
     from evalmill.store.schemas import RESULTS, TRACES
 
     shape = {"per_variant": rows // variants, "repeats": repeats, "seed": seed, "percent": 70 + seed}
@@ -59,7 +59,7 @@ def write_run(folder: Path, rows: int, seed: int, repeats: int, variants: int) -
             pq.write_table(
                 table, folder / name / f"part-{start // _PART_ROWS:06}.parquet", compression="zstd"
             )
-    totals = [Variant(f"m{number}", rows // variants, {}) for number in range(variants)]
+    totals = [VariantRecord(f"m{number}", rows // variants, {}) for number in range(variants)]
     write_manifest(folder, Manifest(FORMAT_VERSION, {"repeats": repeats, "min_pass_rate": 0.5}, [], totals))
 
 

@@ -12,8 +12,8 @@ from collections.abc import Sequence
 
 from evalmill.aggregate import stats
 from evalmill.aggregate.sequential import Decider
+from evalmill.config.gates import GateSettings
 from evalmill.records import Status
-from evalmill.settings.gates import GateSettings
 
 
 def _passes(rng: random.Random, chance: float, tries: int) -> int:

@@ -10,10 +10,10 @@ if TYPE_CHECKING:
     from evalmill.aggregate.run import Run, load
     from evalmill.context import Context
     from evalmill.errors import Fault, UsageError
+    from evalmill.eval import Eval, rejudge, resume
     from evalmill.execute.simulators import SimulatedTool, SimulatedUser
     from evalmill.records import Score, Task, ToolCall, Trace, Usage
-    from evalmill.running.eval import Eval, rejudge, resume
-    from evalmill.tools import Tool
+    from evalmill.tools.tool import Tool
 
 __all__ = [
     "Context",
@@ -39,21 +39,21 @@ __all__ = [
 # Resolved on first use, so that `evalmill --help` loads neither Arrow nor an event loop.
 _HOMES = {
     "Context": "context",
-    "Eval": "running.eval",
+    "Eval": "eval",
     "Fault": "errors",
     "Run": "aggregate.run",
     "Score": "records",
     "SimulatedTool": "execute.simulators",
     "SimulatedUser": "execute.simulators",
     "Task": "records",
-    "Tool": "tools",
+    "Tool": "tools.tool",
     "ToolCall": "records",
     "Trace": "records",
     "Usage": "records",
     "UsageError": "errors",
     "load": "aggregate.run",
-    "rejudge": "running.eval",
-    "resume": "running.eval",
+    "rejudge": "eval",
+    "resume": "eval",
 }
 
 

@@ -3,12 +3,12 @@
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
-from evalmill.clock import Clock
-from evalmill.errors import Trouble
+from evalmill._util.clock import Clock
+from evalmill.errors import TaskError
 from evalmill.records import Call, Message, ToolCall
 
 if TYPE_CHECKING:
-    from evalmill.tools import Tool
+    from evalmill.tools.tool import Tool
 
 
 _NO_TOOLS: Mapping[str, "Tool"] = {}
@@ -43,7 +43,7 @@ class Activity:
         """A sync agent that timed out runs on in its thread, and must not go on spending."""
         self.is_untimed = False
         """A reply came from a batch, which does not say how long it took."""
-        self.outage: Trouble | None = None
+        self.outage: TaskError | None = None
         """It stands even if the agent catches it, since an answer made in an outage is no fair answer."""
         self.tools = _NO_TOOLS
         self.turn_outputs: list[str] = []

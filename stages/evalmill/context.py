@@ -9,19 +9,19 @@ from typing import TYPE_CHECKING, Any, Self, TypeVar
 import anyio
 from msgspec.structs import replace
 
+from evalmill._util.clock import LOOK_EVERY_S, Clock
+from evalmill._util.hooks import describe, trouble_behind
+from evalmill._util.jsonio import fingerprint, plain
+from evalmill._util.threads import on_loop
 from evalmill.activity import Activity
-from evalmill.clock import LOOK_EVERY_S, Clock
-from evalmill.errors import AgentFault, Fault, Halted, Rejected, Trouble
-from evalmill.hooks import describe, trouble_behind
-from evalmill.jsonio import fingerprint, plain
+from evalmill.errors import AgentFault, Fault, Halted, Rejected, TaskError
 from evalmill.models import Model
 from evalmill.records import Call, Job, Message, Reply, Role, Task, ToolCall, Usage
 from evalmill.session import Session
 from evalmill.store.checkpoint import PaidReply, Step
-from evalmill.threads import on_loop
 
 if TYPE_CHECKING:
-    from evalmill.toolbox import Tools
+    from evalmill.tools.toolbox import Tools
 
 T = TypeVar("T")
 
@@ -81,7 +81,7 @@ class Context:
 
     @property
     def tools(self) -> "Tools":
-        from evalmill.toolbox import Tools
+        from evalmill.tools.toolbox import Tools
 
         return Tools(self, self.activity.tools)
 
@@ -210,10 +210,10 @@ class Context:
         """From sync code: run an async function on the run's event loop."""
         return on_loop(self.session.loop, work)
 
-    def blame(self, error: BaseException, kind: str, who: str) -> Trouble:
+    def blame(self, error: BaseException, kind: str, who: str) -> TaskError:
         """What an exception from a simulator or an environment means: never the agent's failure."""
         cause = trouble_behind(error)
-        if not isinstance(cause, Trouble | None):  # It named a model that cannot be used.
+        if not isinstance(cause, TaskError | None):  # It named a model that cannot be used.
             self.session.models.halt("usage", str(cause))
             cause = Halted("usage", str(cause))
         trouble = (

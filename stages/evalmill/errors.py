@@ -7,7 +7,7 @@ class UsageError(Exception):
     """Bad options or input, found before anything is spent. The message names the place and the fix."""
 
 
-class Trouble(Exception):
+class TaskError(Exception):
     """Something that ends one task early. `kind` is a short name to group by, such as `timeout`."""
 
     def __init__(self, kind: str, message: str) -> None:
@@ -21,11 +21,11 @@ class Trouble(Exception):
         return self.message
 
 
-class AgentFault(Trouble):
+class AgentFault(TaskError):
     """The agent's own doing. The task is `failed`, and is not tried again."""
 
 
-class Fault(Trouble):
+class Fault(TaskError):
     """The provider, the environment or the judge broke. The task is an `error`, which `resume` retries."""
 
 
@@ -33,7 +33,7 @@ class Rejected(Fault):
     """The provider will never take this request (too long, filtered). An agent may catch it and adapt."""
 
 
-class Halted(Trouble):
+class Halted(TaskError):
     """The whole run is stopping (no credit, bad key, budget, outage, signal). The task stays pending."""
 
 

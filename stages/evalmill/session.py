@@ -7,14 +7,14 @@ from typing import TYPE_CHECKING, Any, Protocol
 
 import anyio
 
-from evalmill.clock import Clock
+from evalmill._util.clock import Clock
+from evalmill.config import Settings
 from evalmill.models import Models
 from evalmill.records import Job, Reply, Role, Usage
-from evalmill.settings import Settings
 from evalmill.store.checkpoint import Checkpoint
 
 if TYPE_CHECKING:
-    from evalmill.models.batch import Batches
+    from evalmill.batch import Batches
 
 
 class Relay(Protocol):

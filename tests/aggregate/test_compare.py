@@ -9,10 +9,10 @@ from pytest import approx
 from scipy import stats as scipy
 
 import evalmill as mill
-from evalmill.aggregate.reports import check_outputs
 from evalmill.aggregate.side import choose_sides
 from evalmill.aggregate.summary import summarize
-from evalmill.settings.gates import GateSettings
+from evalmill.config.gates import GateSettings
+from evalmill.reports import check_outputs
 from support.runs import row, rows, write_run
 
 BEFORE = "P" * 69 + "F" * 10 + "P" + "F" * 20

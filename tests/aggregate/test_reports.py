@@ -10,8 +10,8 @@ import pytest
 from markdown_it import MarkdownIt
 
 import evalmill as mill
-from evalmill.aggregate.reports import check_outputs, write_outputs
-from evalmill.settings.gates import GateSettings
+from evalmill.config.gates import GateSettings
+from evalmill.reports import check_outputs, write_outputs
 from support.runs import row, rows, write_run
 
 MARKUP = (

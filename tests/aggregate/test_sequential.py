@@ -4,11 +4,11 @@ import random
 import pytest
 
 import evalmill as mill
-from evalmill.aggregate.betting import anytime_interval
+from evalmill.aggregate.confidence_sequence import anytime_interval
 from evalmill.aggregate.sequential import Decider
 from evalmill.aggregate.stats import wilson
 from evalmill.aggregate.summary import summarize
-from evalmill.settings.gates import GateSettings
+from evalmill.config.gates import GateSettings
 from support.runs import STATUSES, rows, write_run
 
 

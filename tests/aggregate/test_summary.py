@@ -13,7 +13,7 @@ from pytest import approx
 import evalmill as mill
 from evalmill.aggregate import parts
 from evalmill.aggregate.summary import summarize
-from evalmill.settings.gates import GateSettings
+from evalmill.config.gates import GateSettings
 from evalmill.store.manifest import Invocation, Spend
 from support.runs import row, rows, write_run
 
@@ -232,7 +232,7 @@ def test_a_read_that_a_replaced_part_broke_is_tried_again():
             raise OSError("torn")
         return len(attempts)
 
-    assert parts.steadily([folder], read) == 2
+    assert parts.retry_if_parts_changed([folder], read) == 2
 
 
 @pytest.mark.parametrize(

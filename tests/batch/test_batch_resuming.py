@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from evalmill import Eval
-from evalmill.models.batch import finding
+from evalmill.batch import recovery
 from evalmill.standin import Response
 from evalmill.standin.server import KEY
 from support.batching import (
@@ -83,7 +83,7 @@ def test_a_kill_before_the_id_is_known_finds_the_batch_among_look_alikes(provide
 
 
 def test_a_kill_before_the_provider_has_it_submits_it_once(provider, monkeypatch):
-    monkeypatch.setattr(finding, "SHOWS_WITHIN_S", 0.3)
+    monkeypatch.setattr(recovery, "SHOWS_WITHIN_S", 0.3)
     server, lost = provider(), first(1, is_creation, Response(hang=True))
     intercept(server, lost)
     kill_when(lambda: lost.seen, command(GPT))
@@ -157,7 +157,7 @@ def test_ctrl_c_leaves_the_batch_running_and_resume_goes_on_in_batches(provider,
 
 
 def test_progress_says_what_it_waits_for(provider, monkeypatch, capsys):
-    monkeypatch.setattr("evalmill.running.progress._LINE_EVERY_S", 0.05)
+    monkeypatch.setattr("evalmill.run.progress._LINE_EVERY_S", 0.05)
     provider(batch_latency=0.8)
     again(cases=sum_cases(20), batch=True)
     assert "waiting for batch batch_standin0: 0/20 answered" in capsys.readouterr().err

@@ -9,9 +9,9 @@ from pathlib import Path
 import pytest
 
 from evalmill import Eval, SimulatedTool, SimulatedUser, UsageError
-from evalmill.models.batch import finding, gate, lane, office
-from evalmill.models.batch.anthropic import Anthropic
-from evalmill.models.batch.openai import OpenAI
+from evalmill.batch import admission, pending_queue, recovery, state
+from evalmill.batch.anthropic import Anthropic
+from evalmill.batch.openai import OpenAI
 from evalmill.models.http import MAX_REPLY_BYTES
 from evalmill.standin import Response
 from evalmill.standin.server import KEY
@@ -34,8 +34,8 @@ from support.driving import rows, stable_rows, sum_cases, wait_until
 
 @pytest.fixture(autouse=True)
 def quick(monkeypatch):
-    monkeypatch.setattr(office, "_FIRST_POLL_S", 0.02)
-    monkeypatch.setattr(finding, "SHOWS_WITHIN_S", 0.3)
+    monkeypatch.setattr(state, "_FIRST_POLL_S", 0.02)
+    monkeypatch.setattr(recovery, "SHOWS_WITHIN_S", 0.3)
 
 
 def run(count=20, out="run", **options):
@@ -168,9 +168,9 @@ def test_thousands_of_tasks_make_one_batch_for_each_stage(provider):
     assert sizes(server) == [3000, 3000]
 
 
-@pytest.mark.parametrize(("bound", "value"), [("MOST_TASKS", 10), ("MOST_BYTES", 780)])
+@pytest.mark.parametrize(("bound", "value"), [("MAX_TASKS", 10), ("MAX_BYTES", 780)])
 def test_only_so_many_tasks_wait(provider, monkeypatch, bound, value):
-    monkeypatch.setattr(gate, bound, value)
+    monkeypatch.setattr(admission, bound, value)
     server = provider()
     assert run(30, model=GPT).summary["complete"]
     assert max(sizes(server)) == 10
@@ -275,7 +275,7 @@ def test_waiting_is_not_work_and_concurrency_still_limits_work(provider):
 
 
 def test_sync_agents_wait_in_a_bounded_number_of_threads(provider, monkeypatch):
-    monkeypatch.setattr(gate, "MOST_THREADS", 40)
+    monkeypatch.setattr(admission, "MAX_THREADS", 40)
     server = provider()
     assert run(100, agent=lambda input, ctx: ctx.chat_sync(GPT, input).text, concurrency=4).summary[
         "complete"
@@ -284,7 +284,7 @@ def test_sync_agents_wait_in_a_bounded_number_of_threads(provider, monkeypatch):
 
 
 def test_tasks_that_hold_each_other_up_do_not_hang(provider, monkeypatch):
-    monkeypatch.setattr(lane, "PATIENCE_S", 0.1)
+    monkeypatch.setattr(pending_queue, "PATIENCE_S", 0.1)
     server, lock = provider(), asyncio.Lock()
 
     async def agent(task, ctx):
@@ -367,8 +367,8 @@ def test_a_provider_that_takes_nothing_halts_the_run_with_its_tasks_pending(prov
 def test_polling_backs_off():
     waited, polls = 0, 0
     while waited < 3600:
-        assert office.poll_wait(waited) <= max(0.2, waited / 8)
-        waited, polls = waited + office.poll_wait(waited), polls + 1
+        assert state.poll_wait(waited) <= max(0.2, waited / 8)
+        waited, polls = waited + state.poll_wait(waited), polls + 1
     assert polls < 130
 
 

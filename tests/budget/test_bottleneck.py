@@ -1,9 +1,9 @@
 """The bottleneck is named only where there is one."""
 
 from evalmill import Eval
+from evalmill.config.limits import LimitSettings
 from evalmill.models import Models
-from evalmill.running.bottleneck import find_bottleneck
-from evalmill.settings.limits import LimitSettings
+from evalmill.run.bottleneck import find_bottleneck
 from evalmill.standin import Response
 from evalmill_pipeline.stages import StageStats
 from support.driving import sum_cases

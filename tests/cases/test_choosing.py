@@ -9,8 +9,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from evalmill.config import Settings
 from evalmill.errors import UsageError
-from evalmill.settings import Settings
 from evalmill.setup.cases import read_tasks
 from evalmill.setup.cases.identity import Ledger
 from support.cases import read, save, write

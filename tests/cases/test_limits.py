@@ -5,8 +5,8 @@ import json
 
 import pytest
 
+from evalmill.config.file import read_config
 from evalmill.errors import UsageError
-from evalmill.running.config import read_config
 from support.cases import read, save, workbook, write
 
 MB = 2**20

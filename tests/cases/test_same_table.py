@@ -11,8 +11,8 @@ import pyarrow.parquet as pq
 import pytest
 
 from evalmill import Eval, UsageError
-from evalmill.settings import Settings
-from evalmill.setup.cases import inflation, read_tasks
+from evalmill.config import Settings
+from evalmill.setup.cases import parquet_limits, read_tasks
 from support.cases import read, save, workbook, write
 
 
@@ -83,7 +83,7 @@ def repeated(text, count):
 @pytest.mark.parametrize("keeps_types", [True, False])
 @pytest.mark.parametrize(("length", "count"), [(1, 300_000), (100_000, 200), (2_000_000, 20_000)])
 def test_a_parquet_file_that_expands_too_far_is_refused(monkeypatch, length, count, keeps_types):
-    monkeypatch.setattr(inflation, "ALWAYS_ALLOWED", 2**20)
+    monkeypatch.setattr(parquet_limits, "ALWAYS_ALLOWED", 2**20)
     table = pa.table({"input": repeated("x" * length, count)})
     pq.write_table(table, "a.parquet", compression="zstd", store_schema=keeps_types)
     with pytest.raises(UsageError, match=r"a\.parquet unpacks to more than 2,000 times"):

@@ -12,11 +12,11 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from evalmill_pipeline import parts as parts_module
-from evalmill_pipeline.columns import integers
-from evalmill_pipeline.journal import Journal
-from evalmill_pipeline.memory import Memory
-from evalmill_pipeline.parts import Parts
+from evalmill_pipeline.checkpoint import parts as parts_module
+from evalmill_pipeline.checkpoint.cache import Cache
+from evalmill_pipeline.checkpoint.columns import integers
+from evalmill_pipeline.checkpoint.journal import Journal
+from evalmill_pipeline.checkpoint.parts import Parts
 
 SCHEMA = pa.schema([("n", pa.int64()), ("text", pa.string())])
 
@@ -79,7 +79,7 @@ def test_a_damaged_byte_costs_at_most_one_entry_and_invents_none(written, data):
 @given(st.lists(st.sampled_from(["put", "put", "put", "save", "crash", "crash after saving"]), max_size=14))
 def test_memory_holds_each_value_once_whatever_the_crashes(steps):
     def reopened(folder):
-        memory = Memory(folder)
+        memory = Cache(folder)
         memory.recover()
         memory.parts.open_for_append()
         return memory

@@ -2,9 +2,9 @@
 
 import shutil
 
-from evalmill_pipeline.columns import integers
-from evalmill_pipeline.journal import Journal
-from evalmill_pipeline.memory import Memory
+from evalmill_pipeline.checkpoint.cache import Cache
+from evalmill_pipeline.checkpoint.columns import integers
+from evalmill_pipeline.checkpoint.journal import Journal
 
 ENTRIES = [(1, 2, b"old"), (3, 4, b"other"), (1, 2, b"new")]
 
@@ -32,7 +32,7 @@ def test_a_repeated_entry_neither_counts_twice_nor_replaces_a_newer_one(tmp_path
     shutil.copy(segment, segment.with_stem(f"{segment.stem} (1)"))
     written(tmp_path, ENTRIES[:1])
 
-    memory = Memory(tmp_path)
+    memory = Cache(tmp_path)
     memory.recover()
     memory.load(integers([1]))
 

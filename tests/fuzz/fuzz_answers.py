@@ -6,9 +6,9 @@ from decimal import Decimal
 from fractions import Fraction
 
 from evalmill.judge.answers import without_reasoning
+from evalmill.judge.choices import chosen_letters
 from evalmill.judge.jsontext import embedded_json, same_json, whole_json
-from evalmill.judge.letters import chosen_letters
-from evalmill.judge.numerals import Number, agree, last_number
+from evalmill.judge.numbers import Number, agree, last_number
 from evalmill.judge.prompts import fenced
 from evalmill.judge.verdicts import Unreadable, read_verdict
 from evalmill.records import Task, Trace

@@ -17,7 +17,7 @@ import yaml
 from evalmill.errors import UsageError
 from evalmill.records import Task
 from evalmill.setup.cases import json_files
-from evalmill.setup.cases.markup import load_yaml
+from evalmill.setup.cases.yaml_toml import load_yaml
 from fuzz.targets import target
 from support.cases import FORMATS, read, save, workbook, write
 

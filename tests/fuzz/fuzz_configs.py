@@ -7,15 +7,15 @@ from unittest.mock import patch
 
 import msgspec
 
+from evalmill._util.patterns import extract
+from evalmill.config.file import read_config
+from evalmill.config.judging import JudgeSettings
 from evalmill.errors import Fault, UsageError
+from evalmill.formats.evalview import config_options
 from evalmill.judge import BUILT_IN
 from evalmill.judge.base import NoAnswer, Rule
 from evalmill.judge.specs import parse, spec_of
-from evalmill.patterns import extract
 from evalmill.records import Task, Trace
-from evalmill.running.config import read_config
-from evalmill.settings.judging import JudgeSettings
-from evalmill.setup.evalview import config_options
 from fuzz.fuzz_cases import tasks_in
 from fuzz.targets import target
 from support.cases import save

@@ -4,9 +4,9 @@ import shutil
 import tempfile
 from pathlib import Path
 
-from evalmill_pipeline.columns import integers
-from evalmill_pipeline.journal import Journal
-from evalmill_pipeline.memory import Memory
+from evalmill_pipeline.checkpoint.cache import Cache
+from evalmill_pipeline.checkpoint.columns import integers
+from evalmill_pipeline.checkpoint.journal import Journal
 from fuzz.targets import target
 
 ENTRIES = [
@@ -35,7 +35,7 @@ LINES = {entry: line_of(entry) for entry in ENTRIES}
 
 
 def recovered(folder):
-    memory = Memory(folder)
+    memory = Cache(folder)
     memory.recover()
     return [
         tuple(row.values()) for part in memory.scan(["owner", "key", "value"]) for row in part.to_pylist()
@@ -89,7 +89,7 @@ def journal(data):
         writer.append(2**62, key, value)
     writer.seal()
 
-    memory = Memory(folder)
+    memory = Cache(folder)
     memory.recover()
     memory.load(integers([2**62]))
 

@@ -13,27 +13,27 @@ import msgspec
 from msgspec.structs import replace
 
 from evalmill import Task
-from evalmill.errors import Trouble
-from evalmill.execute.remote import responses
-from evalmill.execute.remote.crewai import CrewAI
-from evalmill.execute.remote.data import objects
-from evalmill.execute.remote.events import events_in
-from evalmill.execute.remote.langgraph import LangGraph
-from evalmill.execute.remote.langserve import LangServe
-from evalmill.execute.remote.options import Options
-from evalmill.execute.remote.replies import STATE_KEYS, read_reply
-from evalmill.execute.remote.streams import read_stream
-from evalmill.execute.remote.templates import Paths
-from evalmill.execute.remote.turn import Answer, Ask
-from evalmill.execute.remote.usage import usage_in
-from evalmill.jsonio import encode, plain
-from evalmill.models.batch.api import UNREADABLE
-from evalmill.models.batch.openai import OpenAI
-from evalmill.models.batch.results import read_results
+from evalmill._util.jsonio import encode, plain
+from evalmill.batch.api import UNREADABLE
+from evalmill.batch.openai import OpenAI
+from evalmill.batch.results import read_results
+from evalmill.cost.prices import Price
+from evalmill.errors import TaskError
+from evalmill.http_agents import responses
+from evalmill.http_agents.crewai import CrewAI
+from evalmill.http_agents.data import objects
+from evalmill.http_agents.events import events_in
+from evalmill.http_agents.langgraph import LangGraph
+from evalmill.http_agents.langserve import LangServe
+from evalmill.http_agents.options import Options
+from evalmill.http_agents.replies import STATE_KEYS, read_reply
+from evalmill.http_agents.streams import read_stream
+from evalmill.http_agents.templates import Paths
+from evalmill.http_agents.turn import Answer, Ask
+from evalmill.http_agents.usage import usage_in
 from evalmill.models.decoding import NOT_JSON, decoded
 from evalmill.models.faults import sort_status
 from evalmill.models.headers import read_quotas, retry_after
-from evalmill.models.prices import Price
 from evalmill.models.replies import decode, read_choice, read_usage, true_finish
 from evalmill.records import Reply
 from fuzz.targets import target
@@ -162,7 +162,7 @@ def outcome(read):
     """An answer that comes back from the checkpoint as it went in, or else a named fault."""
     try:
         answer = replace(read(), first_token_s=None)
-    except Trouble as trouble:
+    except TaskError as trouble:
         return trouble.kind, trouble.message
     stored = encode(answer)
     assert msgspec.convert(msgspec.json.decode(stored), Answer).output == answer.output
@@ -291,7 +291,7 @@ def provider_replies(data):
             parsed = decode(body, [KEY])
             usage = read_usage(parsed, PRICE)
             message, reason = read_choice(parsed, [KEY])
-        except Trouble as trouble:
+        except TaskError as trouble:
             assert KEY not in trouble.message
             continue
         reply = Reply(message, true_finish(message, reason, usage, 5), usage)
@@ -329,8 +329,8 @@ async def _results(chunks):
     found = []
     try:
         async for name, result in read_results(given(), ()):
-            found.append((name, result.kind if isinstance(result, Trouble) else encode(result)))
-    except Trouble as trouble:
+            found.append((name, result.kind if isinstance(result, TaskError) else encode(result)))
+    except TaskError as trouble:
         found.append((None, trouble.kind))
     return found
 
@@ -378,7 +378,7 @@ STATUS = {
 )
 def batch_replies(data):
     """A status or a result is read, or else fails in one of the ways that its caller takes for a bad reply."""
-    from evalmill.models.batch.anthropic import Anthropic
+    from evalmill.batch.anthropic import Anthropic
 
     if (given := decoded(data)) is NOT_JSON:
         return
@@ -388,7 +388,7 @@ def batch_replies(data):
         with suppress(*UNREADABLE):
             status = api.read_status(reply)
             assert [*map(type, status[:5])] == [str, float, int, int, bool]
-        with suppress(Trouble, *UNREADABLE):
+        with suppress(TaskError, *UNREADABLE):
             api.read_result(reply, "{}")
 
 
@@ -398,10 +398,10 @@ def batch_replies(data):
 )
 def stop_reasons(data):
     """It is the message's own, whatever its content holds."""
-    from evalmill.models.translated import load_litellm
+    from evalmill.models.litellm_transport import load_litellm
 
     load_litellm()  # Imported any other way, litellm fetches its price file.
-    from evalmill.models.wire import Exchange
+    from evalmill.models.litellm_http import Exchange
 
     exchange = Exchange(())
     exchange.content = data

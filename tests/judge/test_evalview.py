@@ -5,10 +5,10 @@ import pytest
 import yaml
 
 from evalmill import Eval, ToolCall, Trace, UsageError
-from evalmill.settings import Settings
+from evalmill.config import Settings
+from evalmill.formats.evalview import config_options, find_config
+from evalmill.formats.evalview.case import is_case, to_task
 from evalmill.setup.cases import read_tasks
-from evalmill.setup.evalview import config_options, find_config
-from evalmill.setup.evalview.case import is_case, to_task
 from support.grading import grader, verdict_on
 
 WEATHER = """

@@ -7,9 +7,9 @@ from pathlib import Path
 import pytest
 
 from evalmill import Eval, Task, ToolCall, Trace, UsageError, judge, load
+from evalmill.eval import rejudge, resume
 from evalmill.judge.prompts import conversation
 from evalmill.records import Expectation, Turn
-from evalmill.running.eval import rejudge, resume
 from evalmill.standin import Response
 
 JUDGE = "openai/judge"

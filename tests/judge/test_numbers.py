@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from evalmill import UsageError, judge
-from evalmill.judge.numerals import last_number
+from evalmill.judge.numbers import last_number
 from support.grading import grade, outcome
 
 

@@ -4,7 +4,7 @@ import json
 import pytest
 
 from evalmill import load
-from evalmill.judge.numerals import last_number
+from evalmill.judge.numbers import last_number
 
 
 def statuses(evalmill, *args):

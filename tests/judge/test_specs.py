@@ -4,10 +4,10 @@ from pathlib import Path
 import pytest
 
 from evalmill import Task, UsageError, judge
+from evalmill.config.judging import JudgeSettings
 from evalmill.judge.grader import Grader
 from evalmill.judge.specs import BUILT_IN, parse
 from evalmill.records import Expectation
-from evalmill.settings.judging import JudgeSettings
 from support.grading import grader, outcome
 
 EXAMPLES = [

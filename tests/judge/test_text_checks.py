@@ -1,6 +1,7 @@
 import pytest
 
-from evalmill import UsageError, judge, patterns
+from evalmill import UsageError, judge
+from evalmill._util import patterns
 from evalmill.records import Failure, Trace
 from support.grading import grade, outcome
 

@@ -7,9 +7,9 @@ from itertools import count
 
 import pytest
 
+from evalmill.config.limits import LimitSettings
 from evalmill.errors import Fault, Halted, Rejected
-from evalmill.models import Models, channel, http
-from evalmill.settings.limits import LimitSettings
+from evalmill.models import Models, http, rate_limited
 from evalmill.standin import Response
 from evalmill.standin.exchange import error
 
@@ -215,7 +215,7 @@ async def test_a_request_that_arrived_is_never_taken_for_one_that_did_not(serve,
 
 @on_all
 async def test_a_refused_connection_halts(serve, name, monkeypatch):
-    monkeypatch.setattr(channel, "FIRST_CONTACT_SECONDS", 0.1)
+    monkeypatch.setattr(rate_limited, "FIRST_CONTACT_SECONDS", 0.1)
     serve()
     with socket.socket() as unheard:
         unheard.bind(("127.0.0.1", 0))

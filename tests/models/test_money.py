@@ -7,11 +7,12 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from evalmill.config.limits import LimitSettings
+from evalmill.cost import catalog
+from evalmill.cost.prices import Price
 from evalmill.errors import Halted, UsageError
-from evalmill.models import Models, catalog
-from evalmill.models.prices import Price
+from evalmill.models import Models
 from evalmill.models.replies import read_usage
-from evalmill.settings.limits import LimitSettings
 from evalmill.standin import Response
 
 NAME = "openai/agent"

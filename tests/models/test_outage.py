@@ -7,7 +7,7 @@ from collections import Counter
 import pytest
 
 from evalmill.errors import Fault, Halted
-from evalmill.models.faults import Passing, Unreachable, excerpt, sort_status
+from evalmill.models.faults import TransientError, Unreachable, excerpt, sort_status
 from evalmill.models.http import timed_out
 from support.simulation import Sized, now, run_tasks, run_virtually, virtual_models
 
@@ -57,7 +57,7 @@ def test_tasks_that_always_fail_are_errors_after_exactly_their_retries(bad, sett
 
 def test_a_long_block_of_such_tasks_does_not_halt_the_run():
     outcomes, _, _ = simulate(lambda task, _: 50 <= task < 80 and broken(), 300, concurrency=4)
-    assert kinds(outcomes) == {"ok": 270, "Passing": 30}
+    assert kinds(outcomes) == {"ok": 270, "TransientError": 30}
 
 
 @pytest.mark.parametrize("latency", [0.01, 20])
@@ -131,7 +131,7 @@ def test_a_provider_that_rejects_everything_is_not_sent_the_whole_dataset():
     [
         (broken, 1),
         (lambda: timed_out(1), 1),
-        (lambda: Passing("connection", "Reset"), 1),
+        (lambda: TransientError("connection", "Reset"), 1),
         (refused, 2),
         (lambda: sort_status(429, ""), 2),
         (lambda: sort_status(503, ""), 2),

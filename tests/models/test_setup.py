@@ -11,10 +11,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from evalmill.config.limits import LimitSettings
 from evalmill.errors import Halted, Rejected, UsageError
 from evalmill.models import Models, qualify
 from evalmill.models.headers import read_quotas, retry_after
-from evalmill.settings.limits import LimitSettings
 
 ASKED = {"messages": [{"role": "user", "content": "What is 1 + 2?"}]}
 
@@ -154,7 +154,7 @@ def test_a_custom_authority_is_trusted_only_when_named(monkeypatch, tmp_path):
 TWO_RUNS = """
 import asyncio, sys
 from evalmill.models import Models
-from evalmill.settings.limits import LimitSettings
+from evalmill.config.limits import LimitSettings
 
 async def call(name):
     async with Models(LimitSettings()) as models:
@@ -183,7 +183,7 @@ def test_litellm_is_loaded_late_connects_nowhere_and_leaves_stderr_clean(provide
 MANY_CALLS = """
 import asyncio, resource
 from evalmill.models import Models
-from evalmill.settings.limits import LimitSettings
+from evalmill.config.limits import LimitSettings
 
 async def main():
     async with Models(LimitSettings(concurrency=20)) as models:

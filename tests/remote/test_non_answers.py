@@ -7,10 +7,10 @@ import anyio
 import pytest
 
 from evalmill import Eval, UsageError, resume
-from evalmill.errors import Trouble
-from evalmill.execute.remote.events import events_in
-from evalmill.execute.remote.replies import STATE_KEYS, read_reply
-from evalmill.execute.remote.streams import read_stream
+from evalmill.errors import TaskError
+from evalmill.http_agents.events import events_in
+from evalmill.http_agents.replies import STATE_KEYS, read_reply
+from evalmill.http_agents.streams import read_stream
 from support.agent_servers import Raw, sse
 from support.driving import rows
 
@@ -50,7 +50,7 @@ def spent(run):
     ],
 )
 def test_an_error_after_a_token_ends_the_stream_with_no_answer(event):
-    with pytest.raises(Trouble, match="reported an error"):
+    with pytest.raises(TaskError, match="reported an error"):
         streamed(TOKEN, event)
 
 
@@ -86,7 +86,7 @@ def test_an_agent_may_recover_from_a_failed_step(event):
     ],
 )
 def test_an_error_beside_an_output_is_no_answer(more):
-    with pytest.raises(Trouble, match="reported an error"):
+    with pytest.raises(TaskError, match="reported an error"):
         read_reply({"output": "Paris"} | more, "q")
 
 
@@ -135,7 +135,7 @@ def test_steps_give_a_cost_only_if_each_states_one(last, cost):
 def test_a_graph_that_waits_for_a_tool_has_not_answered(results):
     state = {"messages": [CALL, *results]}
     for read in (lambda: read_reply(state, "q", STATE_KEYS), lambda: streamed(state)):
-        with pytest.raises(Trouble, match="has no result"):
+        with pytest.raises(TaskError, match="has no result"):
             read()
 
 

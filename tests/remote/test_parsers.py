@@ -10,18 +10,18 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from evalmill import Eval, Task
-from evalmill.errors import AgentFault, Fault, Trouble
-from evalmill.execute.remote import access
-from evalmill.execute.remote.chunks import joined
-from evalmill.execute.remote.crewai import CrewAI
-from evalmill.execute.remote.events import events
-from evalmill.execute.remote.langserve import LangServe
-from evalmill.execute.remote.options import Options
-from evalmill.execute.remote.replies import STATE_KEYS, read_reply
-from evalmill.execute.remote.streams import read_stream
-from evalmill.execute.remote.templates import Paths, Template
-from evalmill.execute.remote.turn import Answer, Ask
-from evalmill.jsonio import encode
+from evalmill._util.jsonio import encode
+from evalmill.config import addresses
+from evalmill.errors import AgentFault, Fault, TaskError
+from evalmill.http_agents.chunks import joined
+from evalmill.http_agents.crewai import CrewAI
+from evalmill.http_agents.events import events
+from evalmill.http_agents.langserve import LangServe
+from evalmill.http_agents.options import Options
+from evalmill.http_agents.replies import STATE_KEYS, read_reply
+from evalmill.http_agents.streams import read_stream
+from evalmill.http_agents.templates import Paths, Template
+from evalmill.http_agents.turn import Answer, Ask
 from evalmill.records import Usage
 from support.agent_servers import RESULT, Deed, Raw, graph_messages, sse
 from support.driving import rows
@@ -79,7 +79,7 @@ def test_any_json_gives_an_answer_that_can_be_stored_or_else_a_named_fault(value
         lambda: streamed(*(json.dumps(value) + "\n" for value in values)),
         lambda: streamed(as_sse, read=lambda framed: chain._read_stream(framed, ASK)),
     ):
-        with suppress(Trouble):
+        with suppress(TaskError):
             answer = read()
             assert msgspec.json.decode(encode(answer), type=Answer).output == answer.output
 
@@ -391,6 +391,6 @@ def test_a_query_stays_text_in_a_template(query):
 
 @given(st.lists(st.sampled_from([*"/?&=@:#", "key=", "a", "${KEY}", "k3y" * 8]), max_size=8).map("".join))
 def test_sealing_a_url_twice_changes_nothing(rest):
-    once = access.sealed_url(f"http://host{rest}")
+    once = addresses.sealed_url(f"http://host{rest}")
 
-    assert access.sealed_url(once) == once
+    assert addresses.sealed_url(once) == once

@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 
 from evalmill import Eval, UsageError
 from evalmill.cli.commands.connect import command as connect_command
-from evalmill.running.editing import edited
+from evalmill.config.yaml_edit import edited
 from support import agent_servers as mock
 from support.agent_servers import NOT_FOUND, Deed, Raw, held_port, sse
 from support.driving import rows

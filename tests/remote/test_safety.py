@@ -12,7 +12,8 @@ import pyarrow.parquet as pq
 import pytest
 import yaml
 
-from evalmill import Eval, UsageError, redaction, resume
+from evalmill import Eval, UsageError, resume
+from evalmill._util import redaction
 from support.agent_servers import Deed, HostedCrew, Protocol, Raw, Responses
 from support.driving import rows, started, wait_until, write_cases
 

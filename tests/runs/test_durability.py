@@ -16,7 +16,7 @@ from evalmill import Eval, resume
 from evalmill.records import Task
 from evalmill.standin import Response
 from evalmill.store.keys import JobMaker
-from evalmill.store.manifest import Variant, read_manifest
+from evalmill.store.manifest import VariantRecord, read_manifest
 from support.driving import JUDGED, calls_made, rows, stable_rows, started, sum_cases, wait_until, write_cases
 
 ROOT = Path(__file__).parents[2]
@@ -212,7 +212,7 @@ def test_any_metadata_round_trips_under_one_schema(provider):
 
 @pytest.mark.anyio
 async def test_a_large_flush_runs_beside_the_event_loop(monkeypatch):
-    from evalmill_pipeline.parts import Parts
+    from evalmill_pipeline.checkpoint.parts import Parts
 
     ticks, during, append = 0, [], Parts.append
 
@@ -294,7 +294,7 @@ def test_no_secret_reaches_the_folder_or_the_terminal(evalmill, provider, sums, 
 
 def test_fingerprints_stay_as_released():
     maker = JobMaker(
-        Variant("openai/a", 1, {"model": "openai/a", "temperature": 0.5}, ("metadata",)), {"b": 1}
+        VariantRecord("openai/a", 1, {"model": "openai/a", "temperature": 0.5}, ("metadata",)), {"b": 1}
     )
     job = maker.job(Task("Hello", id="t", metadata={"k": 1}), b"{}", 2, 0)
     assert (job.row_key, job.answer_key, job.result_key) == (

@@ -13,8 +13,8 @@ import anyio
 import pytest
 
 from evalmill import Eval, Task, Usage, UsageError
-from evalmill.hooks import resolve
-from evalmill.source import source_fingerprint
+from evalmill._util.code_fingerprint import source_fingerprint
+from evalmill._util.hooks import resolve
 from evalmill.standin import Response
 from support.driving import calls_made, rows, sum_cases, write_cases
 

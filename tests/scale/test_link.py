@@ -2,8 +2,8 @@ import asyncio
 
 import pytest
 
+from evalmill.distributed.rpc import Link, Lost
 from evalmill.models.faults import Throttled, sort_status
-from evalmill.running.ray.link import Link, Lost
 
 pytestmark = pytest.mark.anyio
 

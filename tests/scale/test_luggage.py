@@ -5,9 +5,10 @@ from pathlib import Path
 
 import pytest
 
-from evalmill import UsageError, hooks, redaction
-from evalmill.running.ray import luggage
-from evalmill.running.ray.luggage import Luggage
+from evalmill import UsageError
+from evalmill._util import hooks, redaction
+from evalmill.distributed.ray import project_archive
+from evalmill.distributed.ray.project_archive import ProjectArchive
 
 
 @pytest.fixture
@@ -40,7 +41,7 @@ def test_code_and_data_travel_and_keys_runs_and_cases_stay(project, capsys):
         dict.fromkeys(travelling + staying, "")
         | {"packed_agent.py": "agent = 1", "notes.txt": "Use sk-0123456789abcdef."}
     )
-    names = zipfile.ZipFile(io.BytesIO(Luggage(["cases.jsonl"]).archive)).namelist()
+    names = zipfile.ZipFile(io.BytesIO(ProjectArchive(["cases.jsonl"]).archive)).namelist()
     assert sorted(names) == sorted(f"0/{name}" for name in ["packed_agent.py", *travelling])
     assert "notes.txt holds a secret" in capsys.readouterr().err
 
@@ -50,7 +51,7 @@ def test_only_the_providers_variables_and_those_named_travel(project, monkeypatc
     sent = ["SHOP_TOKEN", "IN_CLOSURE", "GEMINI_API_KEY", "OPENAI_BASE_URL", "AWS_SECRET_ACCESS_KEY"]
     for name in [*sent, "GITHUB_TOKEN", "HOME"]:
         monkeypatch.setenv(name, "value")
-    variables = Luggage([]).variables(b"\x8cIN_CLOSURE\x94", ["bedrock/model"])
+    variables = ProjectArchive([]).variables(b"\x8cIN_CLOSURE\x94", ["bedrock/model"])
     assert variables.keys() >= set(sent)
     assert not variables.keys() & {"GITHUB_TOKEN", "HOME", "PATH"}
 
@@ -58,6 +59,6 @@ def test_only_the_providers_variables_and_those_named_travel(project, monkeypatc
 def test_too_much_is_refused(project):
     project({"packed_agent.py": "agent = 1"})
     with Path("weights.bin").open("wb") as file:
-        file.truncate(luggage.MOST_BYTES + 1)
+        file.truncate(project_archive.MAX_BYTES + 1)
     with pytest.raises(UsageError, match="too much to send"):
-        Luggage([])
+        ProjectArchive([])

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from evalmill import Eval, UsageError, resume
-from evalmill.scale.merge import merge
+from evalmill.distributed.merge import merge
 from evalmill.standin import Response
 from support.driving import JUDGED, calls_made, rows, stable_rows, started, sum_cases, wait_until, write_cases
 

@@ -5,7 +5,7 @@ import gzip
 import json
 from pathlib import Path
 
-from evalmill.settings import Settings
+from evalmill.config import Settings
 from evalmill.setup.cases import read_tasks
 
 FORMATS = ("jsonl", "json", "yaml", "toml", "csv", "tsv", "xlsx", "parquet")

@@ -3,9 +3,9 @@
 import asyncio
 from types import SimpleNamespace
 
+from evalmill.config.judging import JudgeSettings
 from evalmill.judge.grader import Grader
 from evalmill.records import Task, Trace
-from evalmill.settings.judging import JudgeSettings
 
 
 def grader(*checks, **settings):

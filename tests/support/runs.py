@@ -6,7 +6,7 @@ from pathlib import Path
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from evalmill.store.manifest import FORMAT_VERSION, Manifest, Variant, write_manifest
+from evalmill.store.manifest import FORMAT_VERSION, Manifest, VariantRecord, write_manifest
 from evalmill.store.schemas import RESULTS, TRACES
 
 STATUSES = {"P": "passed", "F": "failed", "E": "error"}
@@ -51,6 +51,6 @@ def write_run(folder, results, *, total=None, traces=(), part_rows=1000, setting
     counts = defaultdict(int)
     for result in results:
         counts[result["variant"]] += 1
-    variants = [Variant(name, total or count, {}) for name, count in (counts or {"m": 0}).items()]
+    variants = [VariantRecord(name, total or count, {}) for name, count in (counts or {"m": 0}).items()]
     write_manifest(folder, Manifest(FORMAT_VERSION, settings or {}, [], variants, **manifest))
     return folder

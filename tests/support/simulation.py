@@ -6,11 +6,11 @@ import selectors
 from contextlib import suppress
 from dataclasses import dataclass, field
 
-from evalmill.errors import Halted, Trouble
+from evalmill.config.limits import LimitSettings
+from evalmill.errors import Halted, TaskError
 from evalmill.models import Models
-from evalmill.models.channel import Request
 from evalmill.models.faults import sort_status
-from evalmill.settings.limits import LimitSettings
+from evalmill.models.rate_limited import Request
 
 
 class _Clock(selectors.DefaultSelector):
@@ -177,7 +177,7 @@ async def run_tasks(channel, attempt, count):
             request.task = task
             try:
                 outcomes[task] = await channel.run(attempt, request)
-            except Trouble as trouble:
+            except TaskError as trouble:
                 outcomes[task] = trouble
         workers.discard(asyncio.current_task())
 

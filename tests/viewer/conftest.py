@@ -5,7 +5,7 @@ from urllib.parse import urlencode, urlsplit
 
 import pytest
 
-from evalmill.aggregate.viewer.server import serving
+from evalmill.reports.viewer.server import serving
 
 
 class Client:

@@ -8,9 +8,9 @@ import pyarrow as pa
 import pytest
 
 from evalmill.aggregate.summary import summarize
-from evalmill.aggregate.viewer import search
+from evalmill.reports.viewer import search
 from evalmill.store.schemas import RESULTS
-from evalmill_pipeline import parts
+from evalmill_pipeline.checkpoint import parts
 from support.runs import row, rows, write_run
 
 PAIR = {"a": "a", "a_variant": "m", "b": "b", "b_variant": "m"}

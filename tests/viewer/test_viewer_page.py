@@ -5,8 +5,8 @@ from pathlib import Path
 
 import pytest
 
-from evalmill.aggregate.viewer import search
-from evalmill.aggregate.viewer.server import serving
+from evalmill.reports.viewer import search
+from evalmill.reports.viewer.server import serving
 from support.browsing import chromium
 from support.runs import row, rows, write_run
 

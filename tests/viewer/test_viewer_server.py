@@ -12,7 +12,7 @@ from pathlib import Path
 
 import pytest
 
-from evalmill.aggregate import viewer
+from evalmill.reports import viewer
 from support.runs import rows, write_run
 
 STATIC = Path(viewer.__file__).parent / "static"
@@ -149,8 +149,8 @@ def test_the_page_ships_in_the_wheel(tmp_path):
     subprocess.run(build, cwd=Path(__file__).parents[2], check=True, capture_output=True)
     with zipfile.ZipFile(next(tmp_path.glob("*.whl"))) as wheel:
         names = set(wheel.namelist())
-    assert {f"evalmill/aggregate/viewer/static/{file.name}" for file in STATIC.iterdir()} <= names
-    assert "evalmill/aggregate/reports/assets/style.css" in names
+    assert {f"evalmill/reports/viewer/static/{file.name}" for file in STATIC.iterdir()} <= names
+    assert "evalmill/reports/assets/style.css" in names
 
 
 ASK_AS_NOBODY = """

@@ -10,7 +10,7 @@ import duckdb
 from evalmill.aggregate import stats
 from evalmill.aggregate.figures import is_stand_in
 from evalmill.aggregate.pairing import Cell, Pairs, Tries, count_cells, pairs_query
-from evalmill.aggregate.parts import count_pending, refuse_copies, steadily
+from evalmill.aggregate.parts import count_pending, refuse_copies, retry_if_parts_changed
 from evalmill.aggregate.side import Side
 from evalmill.aggregate.sql import connect
 from evalmill.store.manifest import read_manifest
@@ -49,7 +49,7 @@ def compare(a: Side, b: Side) -> dict[str, Any]:
                 "stopped_early": False,
             }
 
-    found = steadily([a.folder, b.folder], read)
+    found = retry_if_parts_changed([a.folder, b.folder], read)
     return found | _early_decision(a, b) if found["a"]["pending"] or found["b"]["pending"] else found
 
 
@@ -61,9 +61,9 @@ def brief_comparison(a: Side, b: Side, alpha: float = stats.ALPHA) -> dict[str, 
             return _judge(a, b, count_cells(db, f"({pairs_query(db, a, b)})"), alpha)
 
     try:
-        return steadily([a.folder, b.folder], read)
+        return retry_if_parts_changed([a.folder, b.folder], read)
     except duckdb.OutOfMemoryException:  # A page of very long inputs cannot be spilled.
-        return steadily([a.folder, b.folder], lambda: read(None))
+        return retry_if_parts_changed([a.folder, b.folder], lambda: read(None))
 
 
 def _judge(a: Side, b: Side, cells: Sequence[Cell], alpha: float) -> dict[str, Any]:

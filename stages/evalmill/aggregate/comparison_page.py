@@ -21,7 +21,7 @@ from evalmill.aggregate.layout import (
 from evalmill.aggregate.pairing import inputs_of
 from evalmill.aggregate.side import Side
 
-_MOST_LISTED = 10
+_MAX_LISTED = 10
 
 
 def comparison_page(found: Data, *, lists_tasks: bool = True) -> Page:
@@ -88,7 +88,7 @@ def _relative(usage: Data) -> str:
 
 def _flipped(found: Data) -> Table:
     listed = {
-        task: key[-1].upper() for key, tasks in found["flipped"].items() for task in tasks[:_MOST_LISTED]
+        task: key[-1].upper() for key, tasks in found["flipped"].items() for task in tasks[:_MAX_LISTED]
     }
     inputs = inputs_of(Side(Path(found["b"]["run"]), found["b"]["variant"]), list(listed))
     rows = [[better, task, inputs.get(task) or ""] for task, better in listed.items()]
@@ -100,7 +100,7 @@ def _flipped(found: Data) -> Table:
 def _tools(found: Data) -> Table:
     rows = [
         [task["task_id"], *(" > ".join(map(str, task[key])) or "(none)" for key in "ab")]
-        for task in found["tools"]["tasks"][:_MOST_LISTED]
+        for task in found["tools"]["tasks"][:_MAX_LISTED]
     ]
     count = found["tools"]["changed"]
     return Table(

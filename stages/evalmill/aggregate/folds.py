@@ -9,7 +9,7 @@ import pyarrow as pa
 # summary: pyarrow.compute writes some 300 docstrings as it is imported, and pyarrow.acero imports pandas.
 from pyarrow import _acero, _compute
 
-from evalmill_pipeline.columns import integers
+from evalmill_pipeline.checkpoint.columns import integers
 
 _GROUPS_HELD = 16_384
 

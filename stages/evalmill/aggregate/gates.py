@@ -9,8 +9,8 @@ from typing import Any
 import msgspec
 
 from evalmill.aggregate.layout import counted, p_value, percent, points
+from evalmill.config.gates import GateSettings
 from evalmill.errors import UsageError
-from evalmill.settings.gates import GateSettings
 from evalmill.store.manifest import Manifest
 
 Gate = dict[str, Any]

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from datetime import date
 from typing import Any, Literal, NamedTuple
 
-from evalmill.jsonio import encode
+from evalmill._util.jsonio import encode
 
 Data = Mapping[str, Any]
 Tone = Literal["good", "bad", "warning", "plain"]

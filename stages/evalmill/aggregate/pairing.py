@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from evalmill.aggregate.parts import steadily
-from evalmill.aggregate.sameness import case_digests
+from evalmill.aggregate.case_matching import case_digests
+from evalmill.aggregate.parts import retry_if_parts_changed
 from evalmill.aggregate.side import Side, baseline_for
 from evalmill.aggregate.sql import Connection, connect, literal, source
 
@@ -172,7 +172,7 @@ def inputs_of(side: Side, tasks: Sequence[str]) -> dict[str, str | None]:
             wanted = f"task_id IN ({', '.join(map(literal, tasks))})"
             return dict(db.execute(f"SELECT task_id, input FROM {rows_of(side)} WHERE {wanted}").fetchall())
 
-    return steadily([side.folder], read) if tasks else {}
+    return retry_if_parts_changed([side.folder], read) if tasks else {}
 
 
 def baseline_rates(baseline: str, variants: Sequence[str]) -> dict[str, dict[str, float]]:
@@ -185,7 +185,7 @@ def baseline_rates(baseline: str, variants: Sequence[str]) -> dict[str, dict[str
                 SELECT task_id, avg((status = 'passed')::INT) FROM {rows_of(side)}
                 GROUP BY ALL HAVING count_if(status = 'error') = 0
             """
-            return dict(steadily([side.folder], lambda: db.execute(query).fetchall()))
+            return dict(retry_if_parts_changed([side.folder], lambda: db.execute(query).fetchall()))
 
     found = {side: rates(side) for side in set(sides.values())}
     return {variant: found[side] for variant, side in sides.items()}

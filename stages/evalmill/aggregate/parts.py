@@ -55,7 +55,7 @@ def count_pending(folder: Path, variant: str, total: int, rows: int) -> int:
     return total - rows
 
 
-def steadily(folders: Sequence[Path], read: Callable[[], T]) -> T:
+def retry_if_parts_changed(folders: Sequence[Path], read: Callable[[], T]) -> T:
     """Call `read`, and again if it failed because a running evalmill replaced a part under it."""
     for _ in range(_ATTEMPTS - 1):
         before = _stamps(folders)

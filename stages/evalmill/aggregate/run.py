@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, Literal
 
 import pyarrow as pa
 
-from evalmill.aggregate.parts import list_parts, opened, steadily
+from evalmill.aggregate.parts import list_parts, opened, retry_if_parts_changed
 from evalmill.aggregate.summary import summarize
 from evalmill.errors import UsageError
 from evalmill.store.manifest import read_manifest
@@ -46,7 +46,9 @@ class Run:
             with opened(part) as file:
                 return file.read()
 
-        return steadily([self._folder], lambda: pa.concat_tables(map(read, list_parts(self._folder, table))))
+        return retry_if_parts_changed(
+            [self._folder], lambda: pa.concat_tables(map(read, list_parts(self._folder, table)))
+        )
 
     def to_pandas(self, table: TableName = "results") -> "pd.DataFrame":
         from importlib.util import find_spec
@@ -73,7 +75,7 @@ class Run:
         if not sql.strip():
             raise UsageError("The query is empty. Try: SELECT status, count(*) FROM results GROUP BY ALL")
         try:
-            return steadily([self._folder], answer)
+            return retry_if_parts_changed([self._folder], answer)
         except duckdb.Error as error:
             raise UsageError(
                 f"{error}\nThe tables are `results` and `traces`; DESCRIBE lists their columns."
@@ -91,7 +93,7 @@ class Run:
         return f"Run({str(self.path)!r})"
 
     def _repr_html_(self) -> str:
-        from evalmill.aggregate.reports.html import notebook_html
+        from evalmill.reports.html import notebook_html
 
         return notebook_html(self.summary)
 

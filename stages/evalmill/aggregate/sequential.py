@@ -10,10 +10,10 @@ from itertools import permutations
 from typing import Any, NamedTuple
 
 from evalmill.aggregate import stats
-from evalmill.aggregate.betting import Bet, anytime_interval
+from evalmill.aggregate.confidence_sequence import Bet, anytime_interval
+from evalmill.config.gates import GateSettings
 from evalmill.errors import UsageError
 from evalmill.records import Status
-from evalmill.settings.gates import GateSettings
 
 
 class _Outcome(NamedTuple):

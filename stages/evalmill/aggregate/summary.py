@@ -7,16 +7,16 @@ from typing import Any
 
 from evalmill.aggregate.figures import is_stand_in, variant_figures
 from evalmill.aggregate.gates import check_gates, exit_code, stored_gates
-from evalmill.aggregate.parts import count_pending, refuse_copies, steadily
+from evalmill.aggregate.parts import count_pending, refuse_copies, retry_if_parts_changed
 from evalmill.aggregate.stats import ALPHA
 from evalmill.aggregate.tally import tally_run
-from evalmill.settings.gates import GateSettings
+from evalmill.config.gates import GateSettings
 from evalmill.store.manifest import Manifest, Spend, read_manifest
 
 
 def summarize(folder: Path, gates: GateSettings | None = None, by: Sequence[str] = ()) -> dict[str, Any]:
     """The summary of what the folder holds now. The gates default to those that the run was given."""
-    return steadily([folder], lambda: _summarize(folder, gates, by))
+    return retry_if_parts_changed([folder], lambda: _summarize(folder, gates, by))
 
 
 def _summarize(folder: Path, gates: GateSettings | None, by: Sequence[str]) -> dict[str, Any]:

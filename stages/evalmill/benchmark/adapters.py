@@ -4,12 +4,12 @@ import functools
 from typing import Any, ClassVar
 
 from evalmill import frameworks
+from evalmill._util.hooks import is_async
 from evalmill.benchmark import scope
 from evalmill.benchmark.components import AgentAdapter
 from evalmill.benchmark.history import MessageHistory
 from evalmill.benchmark.usage import Usage, costed, counts_of
 from evalmill.frameworks.adapter import Adapter, take_turn
-from evalmill.hooks import is_async
 from evalmill.records import ToolCall
 
 

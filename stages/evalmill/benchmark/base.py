@@ -19,7 +19,7 @@ from evalmill.benchmark.tasks import Task
 from evalmill.benchmark.tracing import stored_reports
 from evalmill.benchmark.usage import Usage, UsageReporter
 from evalmill.benchmark.users import LLMUser
-from evalmill.errors import Trouble, UsageError
+from evalmill.errors import TaskError, UsageError
 
 if TYPE_CHECKING:
     from evalmill.aggregate.run import Run
@@ -212,7 +212,7 @@ def _of_user(method: Any, *arguments: Any) -> Any:
     try:
         with scope.ActingAs("user"):
             return scope.settled(method(*arguments))
-    except (MASEvalError, Trouble, UsageError):
+    except (MASEvalError, TaskError, UsageError):
         raise
     except Exception as error:
         raise UserError(f"{type(error).__name__}: {error}") from error

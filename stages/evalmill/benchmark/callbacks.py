@@ -9,15 +9,15 @@ from itertools import count
 from pathlib import Path
 from typing import Any
 
+from evalmill._util.hooks import describe
+from evalmill._util.jsonio import encode
+from evalmill._util.redaction import redact, redact_json
+from evalmill._util.terminal import say
 from evalmill.benchmark.components import TraceableMixin
 from evalmill.benchmark.errors import CallbackError
 from evalmill.benchmark.history import now
 from evalmill.benchmark.scope import settled
 from evalmill.benchmark.tasks import Task
-from evalmill.hooks import describe
-from evalmill.jsonio import encode
-from evalmill.redaction import redact, redact_json
-from evalmill.terminal import say
 
 Report = dict[str, Any]
 

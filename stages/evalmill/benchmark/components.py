@@ -5,11 +5,11 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+from evalmill._util.threads import in_thread
 from evalmill.benchmark import scope
 from evalmill.benchmark.history import MessageHistory, now
 from evalmill.benchmark.usage import CostCalculator, TokenUsage, Usage
 from evalmill.errors import UsageError
-from evalmill.threads import in_thread
 
 
 class TraceableMixin:

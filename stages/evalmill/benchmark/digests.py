@@ -6,7 +6,7 @@ from typing import Any
 
 import msgspec
 
-from evalmill.jsonio import fingerprint
+from evalmill._util.jsonio import fingerprint
 
 _ADDRESS = re.compile(r" at 0x[0-9a-fA-F]+")
 
@@ -20,7 +20,7 @@ def digest(*values: Any) -> int:
 
 def _stand_in(value: Any) -> Any:
     if inspect.isroutine(value) or inspect.isclass(value):
-        from evalmill.source import source_fingerprint
+        from evalmill._util.code_fingerprint import source_fingerprint
 
         return source_fingerprint(value)
     if hasattr(value, "tolist"):

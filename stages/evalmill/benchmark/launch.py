@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from evalmill import records
+from evalmill._util.code_fingerprint import source_fingerprint
 from evalmill.benchmark.callbacks import Announcer, Report
 from evalmill.benchmark.digests import digest
 from evalmill.benchmark.errors import IncompleteRunError
@@ -17,13 +18,12 @@ from evalmill.benchmark.queues import AdaptiveTaskQueue, TaskQueue
 from evalmill.benchmark.tasks import Task, by_id
 from evalmill.benchmark.tracing import stored_reports
 from evalmill.benchmark.verdicts import evaluators
+from evalmill.config import Settings
 from evalmill.context import Context
 from evalmill.errors import UsageError
+from evalmill.eval import Eval
 from evalmill.execute.python_agent import BACKLOG
 from evalmill.frameworks.runners.base import as_text
-from evalmill.running.eval import Eval
-from evalmill.settings import Settings
-from evalmill.source import source_fingerprint
 
 if TYPE_CHECKING:
     from evalmill.benchmark.base import Benchmark

@@ -9,6 +9,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from evalmill import records
+from evalmill._util.jsonio import fingerprint, plain
+from evalmill._util.threads import in_thread
 from evalmill.benchmark import scope
 from evalmill.benchmark.components import ConfigurableMixin, TraceableMixin, UsageTrackableMixin
 from evalmill.benchmark.digests import digest
@@ -17,12 +19,10 @@ from evalmill.benchmark.usage import CostCalculator, TokenUsage, Usage, as_recor
 from evalmill.context import Context
 from evalmill.errors import UsageError
 from evalmill.frameworks.accounts import priced
-from evalmill.jsonio import fingerprint, plain
 from evalmill.models.providers import provider_named
 from evalmill.models.replies import read_choice, read_usage
 from evalmill.records import Call, Message, Reply, Role
 from evalmill.store.checkpoint import Step
-from evalmill.threads import in_thread
 
 _PLAIN_CLIENT = ("OpenAI", "SyncHttpxClientWrapper")
 

@@ -9,6 +9,8 @@ from typing import TYPE_CHECKING, Any
 
 import anyio
 
+from evalmill._util.clock import LOOK_EVERY_S
+from evalmill._util.threads import Pool, in_thread
 from evalmill.benchmark import scope, signatures
 from evalmill.benchmark.callbacks import Announcer
 from evalmill.benchmark.errors import TaskExecutionStatus as Status
@@ -16,18 +18,16 @@ from evalmill.benchmark.errors import TaskTimeoutError
 from evalmill.benchmark.repetition import Repetition
 from evalmill.benchmark.tasks import DATA, Task, TimeoutAction, rebuilt
 from evalmill.benchmark.tracing import trace_of, with_task
-from evalmill.clock import LOOK_EVERY_S
 from evalmill.context import Context
 from evalmill.errors import Halted, UsageError
 from evalmill.records import Trace
-from evalmill.threads import Pool, in_thread
 
 if TYPE_CHECKING:
     from evalmill.benchmark.base import Benchmark
 
 _QUICK_S = 0.001
 """A repetition that is over sooner is free to do again, and costs little more than two thread switches."""
-_MOST_BACKLOG = 32
+_MAX_BACKLOG = 32
 
 
 def longest_limit(task: Task) -> float:
@@ -193,7 +193,7 @@ class Performer:
         is_quick = time.time() - repetition.started_at < _QUICK_S
         if (repetition.error or not is_quick) and not repetition.is_abandoned:
             self._news.add(repetition)
-        self.backlog = min(self.backlog + 1, _MOST_BACKLOG) if is_quick else self.backlog // 2
+        self.backlog = min(self.backlog + 1, _MAX_BACKLOG) if is_quick else self.backlog // 2
         return trace
 
     def _conclude(self, repetition: Repetition) -> Trace | None:

@@ -5,17 +5,17 @@ import traceback
 from collections.abc import Mapping
 from typing import Any
 
+from evalmill._util.hooks import describe, trouble_behind
+from evalmill._util.outages import causes_of, outage_behind
+from evalmill._util.redaction import redact
+from evalmill._util.terminal import say
 from evalmill.benchmark import errors, scope
 from evalmill.benchmark.errors import TaskExecutionStatus as Status
 from evalmill.benchmark.seeds import SeedGenerator
 from evalmill.benchmark.tasks import Task
 from evalmill.context import Context
 from evalmill.errors import AgentFault, Halted, UsageError
-from evalmill.hooks import describe, trouble_behind
-from evalmill.outages import causes_of, outage_behind
 from evalmill.records import Failure
-from evalmill.redaction import redact
-from evalmill.terminal import say
 
 _BY_PHASE = {"setup": Status.SETUP_FAILED, "judge": Status.EVALUATION_FAILED}
 _BY_ERROR = {

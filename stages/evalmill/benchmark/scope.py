@@ -116,7 +116,7 @@ def settled(value: Any) -> Any:
         return value
     if scope := current.get():
         return scope.ctx.wait_for(lambda: _awaited(value))
-    from evalmill.running.interrupts import run_blocking
+    from evalmill.run.interrupts import run_blocking
 
     return run_blocking(lambda: _awaited(value))
 

@@ -4,9 +4,9 @@ import inspect
 from collections.abc import Callable
 from typing import Any
 
+from evalmill._util.hooks import definition_of
 from evalmill.benchmark.scope import Hooks, settled
 from evalmill.errors import UsageError, did_you_mean
-from evalmill.hooks import definition_of
 
 _ARGUMENTS = {
     "setup_environment": ("agent_data", "task", "seed_generator"),

@@ -5,6 +5,7 @@ import re
 import time
 from typing import Any, ClassVar
 
+from evalmill._util.jsonio import plain
 from evalmill.benchmark import scope
 from evalmill.benchmark.components import TraceableMixin
 from evalmill.benchmark.errors import (
@@ -14,8 +15,7 @@ from evalmill.benchmark.errors import (
 )
 from evalmill.benchmark.history import now
 from evalmill.benchmark.models import ModelAdapter
-from evalmill.errors import Trouble, UsageError
-from evalmill.jsonio import plain
+from evalmill.errors import TaskError, UsageError
 from evalmill.records import Message, Role
 
 _FIRST_PAUSE_S = 0.1
@@ -80,7 +80,7 @@ class _Simulator(TraceableMixin):
                         prompt, self.generation_params | (params or {})
                     )
                 return _parsed(text)
-            except (Trouble, UsageError):  # evalmill has done all the retrying there is to do.
+            except (TaskError, UsageError):  # evalmill has done all the retrying there is to do.
                 raise
             except Exception as error:
                 log.update(

@@ -7,6 +7,7 @@ from typing import Any
 import msgspec
 from msgspec.structs import replace
 
+from evalmill._util.jsonio import encode, plain, well_formed
 from evalmill.aggregate.folds import compute, where
 from evalmill.aggregate.parts import list_parts, read_batches
 from evalmill.benchmark.adapters import FrameworkAdapter
@@ -16,7 +17,6 @@ from evalmill.benchmark.tasks import Task
 from evalmill.benchmark.verdicts import unreadable
 from evalmill.frameworks.accounts import priced, unseen
 from evalmill.frameworks.runners.base import Transcript, as_text
-from evalmill.jsonio import encode, plain, well_formed
 from evalmill.records import Call, Message, ToolCall, Trace, Usage
 
 _decode = msgspec.json.Decoder().decode

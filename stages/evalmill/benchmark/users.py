@@ -11,7 +11,7 @@ from evalmill.benchmark.errors import UserExhaustedError, UserSimulatorError
 from evalmill.benchmark.history import MessageHistory, now
 from evalmill.benchmark.models import ModelAdapter
 from evalmill.benchmark.simulators import UserLLMSimulator
-from evalmill.errors import Trouble
+from evalmill.errors import TaskError
 
 
 class TerminationReason(StrEnum):
@@ -162,7 +162,7 @@ class AgenticLLMUser(LLMUser):
             return (
                 f"{call['name']} gave: {scope.settled(self.tools[call['name']](**call.get('arguments', {})))}"
             )
-        except Trouble:
+        except TaskError:
             raise
         except Exception as error:
             return f"{call} failed: {type(error).__name__}: {error}"

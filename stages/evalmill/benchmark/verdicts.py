@@ -5,11 +5,11 @@ from typing import Any, TypeGuard
 
 import msgspec
 
+from evalmill._util.jsonio import encode
+from evalmill._util.redaction import redact
 from evalmill.context import Context
 from evalmill.errors import Fault
-from evalmill.jsonio import encode
 from evalmill.records import Call, Failure, Score, Trace
-from evalmill.redaction import redact
 
 
 async def evaluators(trace: Trace, ctx: Context) -> Score:

@@ -9,11 +9,11 @@ from importlib import import_module
 
 import click
 
+from evalmill._util.terminal import say
 from evalmill._version import __version__
 from evalmill.cli import commands
 from evalmill.cli.tuning import tune_process
 from evalmill.errors import UsageError
-from evalmill.terminal import say
 
 
 class _Commands(click.Group):

@@ -10,24 +10,24 @@ import click
 
 from evalmill.cli.options import SectionedCommand, json_option, settings_options
 from evalmill.cli.tuning import lasting_objects
-from evalmill.settings import CHANGEABLE
+from evalmill.config import CHANGEABLE
 
 
 def launch(command: str, target: Any, options: dict[str, Any], as_json: bool) -> int:
     """`target` is the cases for `run`, and otherwise the run's folder."""
     with lasting_objects():
         from evalmill.cli.show import show_summary
-        from evalmill.running import orders
-        from evalmill.running.advice import say_how_to_finish
-        from evalmill.running.eval import carry_out
-        from evalmill.running.interrupts import Interrupts
+        from evalmill.eval import carry_out
+        from evalmill.run import request
+        from evalmill.run.advice import say_how_to_finish
+        from evalmill.run.interrupts import Interrupts
 
     interrupts = Interrupts(owns_process=True)
     with others_output_diverted() if as_json else nullcontext():
         if command == "run":
-            order = orders.order_to_run(target, options)
+            order = request.order_to_run(target, options)
         else:
-            order = orders.order_to_continue(command, target, options)
+            order = request.order_to_continue(command, target, options)
         run = carry_out(order, interrupts)
     show_summary(run.summary, as_json=as_json)
     say_how_to_finish(run.path, order.settings.outputs)

@@ -6,7 +6,7 @@ from typing import Any, TypeVar, get_origin
 
 import click
 
-from evalmill.settings.build import flag_of, option_of
+from evalmill.config.build import flag_of, option_of
 
 F = TypeVar("F", bound=Callable[..., Any])
 

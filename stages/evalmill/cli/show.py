@@ -9,12 +9,12 @@ from typing import Any
 import click
 import msgspec
 
+from evalmill._util.jsonio import encode
 from evalmill.aggregate.layout import Line, Page, Table, one_line
-from evalmill.jsonio import encode
 
 _COLOURS = {"good": "green", "bad": "red", "warning": "yellow", "plain": None}
 _C1 = re.compile("[\x7f-\x9f]")
-_MOST_GROUPS = 20
+_MAX_GROUPS = 20
 _CELL_LENGTH = 100
 
 
@@ -24,7 +24,7 @@ def show_summary(summary: dict[str, Any], *, as_json: bool) -> None:
     else:
         from evalmill.aggregate.summary_page import summary_page
 
-        show_page(summary_page(summary, _MOST_GROUPS))
+        show_page(summary_page(summary, _MAX_GROUPS))
 
 
 def show_json(value: Any) -> None:

@@ -3,17 +3,17 @@
 import re
 from typing import Any
 
+from evalmill._util.hooks import resolve
+from evalmill.config import Settings
+from evalmill.config.adapters import AT_OPENAI, has_execute
+from evalmill.config.addresses import is_url
 from evalmill.context import Context
 from evalmill.errors import Halted, UsageError
 from evalmill.execute.agent import Agent
 from evalmill.execute.model_agent import ModelAgent, sampling_params
 from evalmill.execute.python_agent import PythonAgent
-from evalmill.execute.remote.access import is_url
-from evalmill.execute.remote.names import AT_OPENAI, has_execute
-from evalmill.hooks import resolve
 from evalmill.records import Failure, Task, Trace
-from evalmill.settings import Settings
-from evalmill.store.manifest import Variant
+from evalmill.store.manifest import VariantRecord
 
 RECORDED = "recorded"
 
@@ -42,7 +42,7 @@ class StoredAgent(Agent):
     concurrency = 1
     can_answer = False
 
-    def __init__(self, variant: Variant) -> None:
+    def __init__(self, variant: VariantRecord) -> None:
         self.name, self.identity = variant.name, variant.identity
         self.sees, self.opaque = variant.sees, variant.opaque
 
@@ -61,7 +61,7 @@ def build_agents(settings: Settings, endpoints: dict[str, str]) -> list[Agent]:
     """One agent for each variant. `endpoints` has each model under test, by its full name."""
     agents = _agents(settings, endpoints)
     if settings.verbose:
-        from evalmill.execute.remote.verbose import show_turns
+        from evalmill.run.verbose import show_turns
 
         for agent in agents:
             show_turns(agent)
@@ -104,7 +104,7 @@ def _agents(settings: Settings, endpoints: dict[str, str]) -> list[Agent]:
 
 
 def _remote_agents(settings: Settings, adapter: Any, models: list[str]) -> list[Agent]:
-    from evalmill.execute.remote.agent import NamedAdapter, RemoteAgent
+    from evalmill.http_agents.agent import NamedAdapter, RemoteAgent
 
     if settings.adapter and settings.agent is not None and not is_url(settings.agent):
         raise UsageError(

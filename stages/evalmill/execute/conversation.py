@@ -12,7 +12,7 @@ from evalmill.records import Message, Task, Trace, text_of
 User = Callable[[list[Message], Context], Awaitable[str | None]]
 """Given the dialogue so far, the user's next message, or None to end it."""
 
-MOST_TURNS = 1000
+MAX_TURNS = 1000
 """Stops a user of one's own that never ends a conversation."""
 
 
@@ -70,8 +70,8 @@ def _is_same(traced: Message, said: Message) -> bool:
 
 
 async def _hear(user: User, dialogue: list[Message], ctx: Context) -> str | None:
-    if ctx.turn >= MOST_TURNS:
-        raise Fault("user", f"The simulated user had not ended the conversation after {MOST_TURNS} turns.")
+    if ctx.turn >= MAX_TURNS:
+        raise Fault("user", f"The simulated user had not ended the conversation after {MAX_TURNS} turns.")
     with ctx.off_the_clock():
         try:
             return await user(dialogue, ctx.as_role("user"))

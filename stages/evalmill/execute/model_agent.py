@@ -2,13 +2,13 @@
 
 from typing import Any
 
+from evalmill._util.redaction import is_secret_name
+from evalmill.config import Settings
 from evalmill.context import Context
 from evalmill.errors import UsageError
 from evalmill.execute.agent import Agent
 from evalmill.models import Models
 from evalmill.records import Task
-from evalmill.redaction import is_secret_name
-from evalmill.settings import Settings
 
 
 def sampling_params(settings: Settings) -> dict[str, Any]:

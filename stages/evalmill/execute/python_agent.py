@@ -7,18 +7,18 @@ from typing import Any
 
 import msgspec
 
+from evalmill._util.hooks import Hook, definition_of, describe, module_name_of, resolve, trouble_behind
+from evalmill._util.jsonio import encode, well_formed
+from evalmill._util.outages import as_outage, causes_of
+from evalmill._util.threads import in_thread
+from evalmill.config import Settings
 from evalmill.context import Context
-from evalmill.errors import AgentFault, Fault, Trouble, UsageError
+from evalmill.cost.reported import ReportedCosts
+from evalmill.errors import AgentFault, Fault, TaskError, UsageError
 from evalmill.execute.agent import Agent
-from evalmill.execute.reported import ReportedCosts
-from evalmill.hooks import Hook, definition_of, describe, module_name_of, resolve, trouble_behind
-from evalmill.jsonio import encode, well_formed
 from evalmill.models import Models
 from evalmill.models.replies import FINISH
-from evalmill.outages import as_outage, causes_of
 from evalmill.records import Reply, Task, Trace, text_of
-from evalmill.settings import Settings
-from evalmill.threads import in_thread
 
 BACKLOG = "_evalmill_backlog"
 """The attribute by which a function that queues its own work says how much it wants."""
@@ -30,7 +30,7 @@ class PythonAgent(Agent):
     turn_by_turn = True
 
     def __init__(self, code: Any, model: str | None, settings: Settings) -> None:
-        from evalmill.source import source_fingerprint
+        from evalmill._util.code_fingerprint import source_fingerprint
 
         function = resolve(code, "agent") if isinstance(code, str) else code
         if isinstance(function, list | tuple):
@@ -98,7 +98,7 @@ class PythonAgent(Agent):
             raise
 
 
-def _trouble_in(error: Exception) -> Trouble | None:
+def _trouble_in(error: Exception) -> TaskError | None:
     """A service that the agent calls with a client of its own may be down, which is no wrong answer."""
     if isinstance(error, AttributeError) and inspect.iscoroutine(error.obj):
         error.obj.close()

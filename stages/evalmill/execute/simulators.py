@@ -6,14 +6,14 @@ from typing import Any
 
 import msgspec
 
+from evalmill._util.code_fingerprint import source_fingerprint
+from evalmill._util.hooks import Hook, name_of, resolve
+from evalmill._util.jsonio import encode, well_formed
 from evalmill.context import Context
 from evalmill.errors import Fault, UsageError
-from evalmill.hooks import Hook, name_of, resolve
-from evalmill.jsonio import encode, well_formed
 from evalmill.models import qualify
 from evalmill.records import Message, Task, text_of
-from evalmill.source import source_fingerprint
-from evalmill.tools import Tool
+from evalmill.tools.tool import Tool
 
 _TRIES = 3
 

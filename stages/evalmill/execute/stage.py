@@ -7,15 +7,15 @@ from typing import Any
 import anyio
 import msgspec
 
+from evalmill._util.clock import LOOK_EVERY_S
+from evalmill._util.hooks import describe, is_stray, trouble_behind
+from evalmill._util.redaction import redact
 from evalmill.activity import Activity
-from evalmill.clock import LOOK_EVERY_S
 from evalmill.context import Context, timed_out
-from evalmill.errors import AgentFault, Halted, Trouble, UsageError
+from evalmill.errors import AgentFault, Halted, TaskError, UsageError
 from evalmill.execute.agent import Agent
 from evalmill.execute.conversation import User, converse
-from evalmill.hooks import describe, is_stray, trouble_behind
 from evalmill.records import Failure, Job, Trace, Usage, text_of
-from evalmill.redaction import redact
 from evalmill.session import Session
 from evalmill.store.checkpoint import deserves_more_time
 
@@ -89,7 +89,7 @@ class Executor:
             session.checkpoint.keep_answer(job, trace)
         return trace
 
-    async def _attempt_in_time(self, agent: Agent, ctx: Context) -> str | Trace | Trouble:
+    async def _attempt_in_time(self, agent: Agent, ctx: Context) -> str | Trace | TaskError:
         timed = self._session.timed
         with anyio.CancelScope() as scope:
             timed[scope] = ctx.activity.clock
@@ -99,8 +99,8 @@ class Executor:
                 del timed[scope]
         return ctx.activity.outage or timed_out(self._timeout_s)
 
-    async def _attempt(self, agent: Agent, ctx: Context) -> str | Trace | Trouble:
-        outcome: str | Trace | Trouble
+    async def _attempt(self, agent: Agent, ctx: Context) -> str | Trace | TaskError:
+        outcome: str | Trace | TaskError
         task = ctx.job.task
         try:
             if agent.turn_by_turn and (task.turns or self._user):
@@ -118,7 +118,7 @@ class Executor:
             ctx.activity.is_over = True
         return ctx.activity.outage or outcome
 
-    def _sort(self, error: BaseException) -> Trouble:
+    def _sort(self, error: BaseException) -> TaskError:
         """Whose fault an exception is."""
         cause = trouble_behind(error)
         if isinstance(cause, UsageError):  # A model that the agent named cannot be used.
@@ -127,7 +127,7 @@ class Executor:
         return cause or AgentFault("crash", describe(error))
 
 
-def not_set_up(ctx: Context, fault: Trouble) -> Trace:
+def not_set_up(ctx: Context, fault: TaskError) -> Trace:
     """The trace of a task whose environment could not be opened."""
     return _trace(ctx.job, Trace(failure=_failure("setup", fault)), ctx.activity, time.time(), None)
 
@@ -135,7 +135,7 @@ def not_set_up(ctx: Context, fault: Trouble) -> Trace:
 async def _with_state(trace: Trace, read_state: Callable[[], Awaitable[Any]]) -> Trace:
     try:
         state = await read_state()
-    except Trouble as fault:
+    except TaskError as fault:
         return msgspec.structs.replace(trace, failure=_failure("setup", fault))
     return trace if state is None else msgspec.structs.replace(trace, state=state)
 
@@ -144,16 +144,16 @@ def _is_verdict(trace: Trace) -> bool:
     return trace.failure is None or trace.failure.by_agent
 
 
-def _failure(stage: str, trouble: Trouble) -> Failure:
+def _failure(stage: str, trouble: TaskError) -> Failure:
     by_agent = isinstance(trouble, AgentFault)
     return Failure(stage, trouble.kind, redact(trouble.message), by_agent, trouble.attempts)
 
 
 def _trace(
-    job: Job, outcome: str | Trace | Trouble, activity: Activity, started_at: float, latency_s: float | None
+    job: Job, outcome: str | Trace | TaskError, activity: Activity, started_at: float, latency_s: float | None
 ) -> Trace:
     messages = activity.messages or job.task.messages
-    if isinstance(outcome, Trouble):
+    if isinstance(outcome, TaskError):
         outcome = Trace(failure=_failure("execute", outcome), turn_outputs=activity.turn_outputs)
     told = Trace(outcome) if isinstance(outcome, str) else outcome
     finish_reason = told.finish_reason

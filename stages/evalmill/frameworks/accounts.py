@@ -29,8 +29,8 @@ def unseen(reported: list[Call], seen: list[Call], *, are_totals: bool) -> list[
 def priced(calls: list[Call], ctx: Context) -> list[Call]:
     if not calls:
         return []
-    from evalmill.execute.remote.options import ModelOption
-    from evalmill.execute.remote.pricing import Prices
+    from evalmill.http_agents.options import ModelOption
+    from evalmill.http_agents.pricing import Prices
 
     return [*map(Prices(ModelOption(), ctx.session.settings).priced, calls)]
 

@@ -15,15 +15,15 @@ from typing import TYPE_CHECKING, Any
 
 import anyio
 
+from evalmill._util.code_fingerprint import source_fingerprint
+from evalmill._util.hooks import Hook, definition_of, name_of
+from evalmill._util.jsonio import well_formed
+from evalmill._util.outages import outage_behind
 from evalmill.context import Context
 from evalmill.errors import AgentFault, Fault, UsageError
 from evalmill.frameworks.accounts import merged, priced, unseen
 from evalmill.frameworks.runners.base import Runner, TaskTool, as_text
-from evalmill.hooks import Hook, definition_of, name_of
-from evalmill.jsonio import well_formed
-from evalmill.outages import outage_behind
 from evalmill.records import Message, Task, Trace, text_of
-from evalmill.source import source_fingerprint
 
 if TYPE_CHECKING:
     from evalmill.frameworks.relay import Relay

@@ -9,11 +9,11 @@ from typing import Any
 import orjson
 from aiohttp import web
 
-from evalmill.clock import LOOK_EVERY_S
+from evalmill._util.clock import LOOK_EVERY_S
+from evalmill._util.jsonio import encode
 from evalmill.context import Context
-from evalmill.errors import Rejected, Trouble, UsageError
+from evalmill.errors import Rejected, TaskError, UsageError
 from evalmill.frameworks.adapter import Endpoint
-from evalmill.jsonio import encode
 from evalmill.models import qualify
 from evalmill.records import Reply
 from evalmill.standin.formats import OpenAIChat
@@ -74,7 +74,7 @@ class Relay:
             return _refusal(413, f"A request may have up to {MAX_REQUEST_BYTES:,} bytes.")
         except Rejected as rejection:
             return _refusal(400, rejection.message)
-        except (Trouble, UsageError) as trouble:
+        except (TaskError, UsageError) as trouble:
             self.trouble = self.trouble or trouble
             return _refusal(400, str(trouble))
         completion = _completion(body["model"], reply)

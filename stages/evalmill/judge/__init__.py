@@ -4,12 +4,16 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from evalmill.judge import conduct, letters, llm, numerals, privacy, structured, textual
+    from evalmill.judge import choices, llm, numbers, privacy, structured, textual, trace_checks
 
     exact, contains, not_contains, regex = textual.Exact, textual.Contains, textual.NotContains, textual.Regex
-    number, choice, json, no_pii = numerals.Number, letters.Choice, structured.Json, privacy.NoPii
-    tools, forbidden_tools, tool_sequence = conduct.Tools, conduct.ForbiddenTools, conduct.ToolSequence
-    tool_call, max_cost, max_latency = conduct.ToolCalled, conduct.MaxCost, conduct.MaxLatency
+    number, choice, json, no_pii = numbers.Number, choices.Choice, structured.Json, privacy.NoPii
+    tools, forbidden_tools, tool_sequence = (
+        trace_checks.Tools,
+        trace_checks.ForbiddenTools,
+        trace_checks.ToolSequence,
+    )
+    tool_call, max_cost, max_latency = trace_checks.ToolCalled, trace_checks.MaxCost, trace_checks.MaxLatency
     judge, quality, behavior = llm.Judge, llm.Quality, llm.Behavior
     grounding, safety = llm.Grounding, llm.Safety
 
@@ -19,16 +23,16 @@ BUILT_IN = {
     "contains": "textual.Contains",
     "not_contains": "textual.NotContains",
     "regex": "textual.Regex",
-    "number": "numerals.Number",
-    "choice": "letters.Choice",
+    "number": "numbers.Number",
+    "choice": "choices.Choice",
     "json": "structured.Json",
     "no_pii": "privacy.NoPii",
-    "tools": "conduct.Tools",
-    "forbidden_tools": "conduct.ForbiddenTools",
-    "tool_sequence": "conduct.ToolSequence",
-    "tool_call": "conduct.ToolCalled",
-    "max_cost": "conduct.MaxCost",
-    "max_latency": "conduct.MaxLatency",
+    "tools": "trace_checks.Tools",
+    "forbidden_tools": "trace_checks.ForbiddenTools",
+    "tool_sequence": "trace_checks.ToolSequence",
+    "tool_call": "trace_checks.ToolCalled",
+    "max_cost": "trace_checks.MaxCost",
+    "max_latency": "trace_checks.MaxLatency",
     "judge": "llm.Judge",
     "quality": "llm.Quality",
     "behavior": "llm.Behavior",

@@ -3,8 +3,8 @@
 import re
 from collections.abc import Iterator
 
+from evalmill._util.patterns import extract
 from evalmill.judge.base import NoAnswer
-from evalmill.patterns import extract
 
 _TAG = (
     r"(?i)<(/)?(?:think|thinking|thought|reasoning|scratchpad|seed:think)>"

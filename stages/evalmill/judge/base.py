@@ -4,9 +4,9 @@ from typing import ClassVar, Self
 
 from msgspec import Struct
 
+from evalmill.config.judging import JudgeSettings
 from evalmill.errors import UsageError
 from evalmill.records import Task, Trace
-from evalmill.settings.judging import JudgeSettings
 
 Texts = str | list[str]
 

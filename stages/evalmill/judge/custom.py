@@ -5,9 +5,9 @@ from decimal import Decimal
 from numbers import Real
 from typing import TYPE_CHECKING, Any
 
+from evalmill._util.hooks import Hook
+from evalmill._util.jsonio import plain, well_formed
 from evalmill.errors import Fault, Halted
-from evalmill.hooks import Hook
-from evalmill.jsonio import plain, well_formed
 from evalmill.judge.steps import Step, verdict_of
 from evalmill.records import Score, Task, Trace, Verdict
 

@@ -6,9 +6,12 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from msgspec.structs import replace
 
+from evalmill._util.code_fingerprint import source_fingerprint
+from evalmill._util.hooks import name_of
+from evalmill._util.jsonio import encode
+from evalmill._util.patterns import compiled
+from evalmill.config.judging import JudgeSettings
 from evalmill.errors import Halted, UsageError
-from evalmill.hooks import name_of
-from evalmill.jsonio import encode
 from evalmill.judge.answers import extracted, without_reasoning
 from evalmill.judge.base import Check, NoAnswer, Rule, listed
 from evalmill.judge.custom import CustomStep
@@ -17,10 +20,7 @@ from evalmill.judge.panel import PanelStep
 from evalmill.judge.specs import build, parse, spec_of
 from evalmill.judge.steps import RuleStep, Step, combined, stopped_by
 from evalmill.judge.weighting import OUTPUT, Weighting, dimension_of, merged_weights
-from evalmill.patterns import compiled
 from evalmill.records import Task, Trace, Verdict
-from evalmill.settings.judging import JudgeSettings
-from evalmill.source import source_fingerprint
 
 if TYPE_CHECKING:
     from evalmill.context import Context
@@ -28,7 +28,7 @@ if TYPE_CHECKING:
 REVISION = 1
 """Raise it when a prompt or a built-in check changes, so that stored verdicts are made again."""
 
-_MOST_PLANS = 1024
+_MAX_PLANS = 1024
 
 AnyCheck = Check | Callable[..., Any]
 
@@ -118,7 +118,7 @@ class Grader:
             return self._common
         key = encode((task.expectations, task.scoring, task.expected is None, len(task.turns)))
         if key not in self._plans:
-            if len(self._plans) >= _MOST_PLANS:
+            if len(self._plans) >= _MAX_PLANS:
                 self._plans.clear()
             self._plans[key] = self._new_plan(task)
         return self._plans[key]

@@ -11,7 +11,7 @@ _OPENING = r'\{\s*+["}]|\[\s*+\{'
 _FENCED = r"(?s)```(?i:json)?(.*)```"
 MAX_DEPTH = 100
 _TOO_DEEP = f"It is nested more than {MAX_DEPTH} levels deep"
-_MOST_FALSE_STARTS = 100  # Each costs a pass over the text.
+_MAX_FALSE_STARTS = 100  # Each costs a pass over the text.
 
 
 def _refuse(constant: str) -> None:
@@ -34,7 +34,7 @@ def whole_json(text: str) -> Any:
 def embedded_json(text: str) -> Iterator[tuple[Any, int]]:
     """Each outermost object, or list of objects, and where it ends. The parts of a broken one are skipped."""
     position, false_starts = 0, 0
-    while false_starts < _MOST_FALSE_STARTS and (opening := re.compile(_OPENING).search(text, position)):
+    while false_starts < _MAX_FALSE_STARTS and (opening := re.compile(_OPENING).search(text, position)):
         try:
             value, position = _lenient.raw_decode(text, opening.start())
             _bounded(value)

@@ -4,13 +4,13 @@ from typing import Self
 
 from msgspec.structs import replace
 
+from evalmill.config.judging import JudgeSettings
+from evalmill.config.option import Share
 from evalmill.errors import UsageError
 from evalmill.judge import prompts
 from evalmill.judge.base import Check, Texts, expected_of, listed, require_text
 from evalmill.judge.prompts import Sections
 from evalmill.records import Task, Trace
-from evalmill.settings.judging import JudgeSettings
-from evalmill.settings.option import Share
 
 _LONGEST_RESULT = 2000  # Where conduct is judged, the calls matter more than all that they returned.
 

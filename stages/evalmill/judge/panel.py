@@ -3,6 +3,7 @@
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
+from evalmill.config.judging import JudgeSettings
 from evalmill.errors import Fault, Halted, Rejected
 from evalmill.judge import prompts
 from evalmill.judge.base import listed
@@ -11,7 +12,6 @@ from evalmill.judge.steps import Step, combined, stopped_by, verdict_of
 from evalmill.judge.textual import matches_exactly
 from evalmill.judge.verdicts import Unreadable, read_verdict
 from evalmill.records import Reply, Score, Task, Trace, Verdict
-from evalmill.settings.judging import JudgeSettings
 
 if TYPE_CHECKING:
     from evalmill.context import Context

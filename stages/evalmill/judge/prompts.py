@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from evalmill.jsonio import encode, fingerprint
+from evalmill._util.jsonio import encode, fingerprint
 from evalmill.judge.answers import without_reasoning
 from evalmill.records import Message, Task, ToolCall, Trace, text_of
 

@@ -8,8 +8,8 @@ from typing import Any
 import msgspec
 
 from evalmill import judge
+from evalmill._util.hooks import resolve
 from evalmill.errors import UsageError, did_you_mean
-from evalmill.hooks import resolve
 from evalmill.judge import BUILT_IN
 from evalmill.judge.base import Check
 from evalmill.judge.jsontext import whole_json

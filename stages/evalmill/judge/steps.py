@@ -2,11 +2,11 @@
 
 from typing import TYPE_CHECKING
 
-from evalmill.errors import Trouble
-from evalmill.hooks import describe
+from evalmill._util.hooks import describe
+from evalmill._util.redaction import redact
+from evalmill.errors import TaskError
 from evalmill.judge.base import Check, NoAnswer, Rule
 from evalmill.records import Failure, Score, Task, Trace, Verdict
-from evalmill.redaction import redact
 
 if TYPE_CHECKING:
     from evalmill.context import Context
@@ -52,7 +52,7 @@ def stopped_by(error: Exception, name: str) -> Verdict:
     if isinstance(error, NoAnswer):
         failure = Failure("judge", "no_answer", str(error), by_agent=True)
         return Verdict("failed", 0.0, [Score(0.0, False, failure.message, name)], failure)
-    if isinstance(error, Trouble):
+    if isinstance(error, TaskError):
         failure = Failure("judge", error.kind, redact(error.message), attempts=error.attempts)
     else:
         failure = Failure("judge", "check_error", redact(f"The check {name!r} raised {describe(error)}"))

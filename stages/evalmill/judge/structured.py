@@ -4,12 +4,12 @@ from collections.abc import Iterator
 from functools import cached_property
 from typing import Any, Self
 
+from evalmill._util.patterns import occurs
+from evalmill.config.judging import JudgeSettings
 from evalmill.errors import UsageError
 from evalmill.judge.base import MET, Finding, Rule, Texts, quoted, require_text
 from evalmill.judge.jsontext import embedded_json, same_json, whole_json
-from evalmill.patterns import occurs
 from evalmill.records import Task, Trace
-from evalmill.settings.judging import JudgeSettings
 
 
 class Json(Rule, frozen=True):

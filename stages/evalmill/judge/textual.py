@@ -3,6 +3,9 @@
 import re
 from typing import Self
 
+from evalmill._util.patterns import compiled, occurs
+from evalmill._util.texts import composed
+from evalmill.config.judging import JudgeSettings
 from evalmill.errors import UsageError
 from evalmill.judge.base import (
     MET,
@@ -15,10 +18,7 @@ from evalmill.judge.base import (
     require_text,
     share_met,
 )
-from evalmill.patterns import compiled, occurs
 from evalmill.records import Task, Trace
-from evalmill.settings.judging import JudgeSettings
-from evalmill.texts import composed
 
 # Compiled on first use, since every judged run imports this module.
 _BARE_NUMBER = r"-?\d[\d,.]*"

@@ -6,7 +6,7 @@ from typing import Any
 
 import orjson
 
-from evalmill.jsonio import well_formed
+from evalmill._util.jsonio import well_formed
 from evalmill.judge.answers import without_reasoning
 from evalmill.judge.jsontext import embedded_json
 

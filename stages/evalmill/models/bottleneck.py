@@ -2,8 +2,8 @@
 
 from collections.abc import Iterable
 
-from evalmill.models.channel import Channel
-from evalmill_pipeline.window import QUICK
+from evalmill.models.rate_limited import Channel
+from evalmill_pipeline.ratelimit.window import QUICK
 
 _REAL_SHARE = 0.3
 _ASK = "A higher quota from the provider would lift it."

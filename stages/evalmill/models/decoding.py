@@ -5,7 +5,7 @@ from typing import Any
 
 import msgspec
 
-from evalmill.jsonio import plain
+from evalmill._util.jsonio import plain
 
 NOT_JSON = object()
 MAX_DEPTH = 100

@@ -9,9 +9,9 @@ from urllib.parse import urlsplit
 import orjson
 from pyreqwest.http import HeaderMap, Url
 
+from evalmill._util.jsonio import encode
+from evalmill.cost.catalog import Row
 from evalmill.errors import UsageError
-from evalmill.jsonio import encode
-from evalmill.models.catalog import Row
 from evalmill.models.http import Http, check_status
 from evalmill.models.providers import STAND_IN
 from evalmill.models.replies import decode
@@ -21,7 +21,7 @@ ACCOUNT_HEADERS = {"OPENAI_ORG_ID": "openai-organization", "OPENAI_PROJECT_ID": 
 _NOT_AT_OPENAI = ("top_k", "min_p", "repetition_penalty")
 
 
-class Direct(Transport):
+class DirectTransport(Transport):
     def __init__(self, name: str, row: Row, http: Http) -> None:
         super().__init__(name, row, http)
         self._servers = ExitStack()

@@ -6,16 +6,16 @@ from contextlib import suppress
 
 import orjson
 
-from evalmill import redaction
-from evalmill.errors import Fault, Halted, Rejected, Trouble
-from evalmill.jsonio import well_formed
+from evalmill._util import redaction
+from evalmill._util.jsonio import well_formed
+from evalmill.errors import Fault, Halted, Rejected, TaskError
 from evalmill.models.headers import NO_HEADERS, retry_after
 
 _SHOWN = 600
 _READ = 20_000
 
 
-class Passing(Fault):
+class TransientError(Fault):
     """A fault that another attempt may get past."""
 
     def __init__(self, kind: str, message: str, *, wait: float | None = None, done: bool = True) -> None:
@@ -31,14 +31,14 @@ class Passing(Fault):
         return self.maybe_done and not self.message.startswith("HTTP ")
 
 
-class Unreachable(Passing):
+class Unreachable(TransientError):
     """No connection was made, so the request itself cannot be to blame."""
 
     def __init__(self, kind: str, message: str) -> None:
         super().__init__(kind, message, done=False)
 
 
-class Throttled(Passing):
+class Throttled(TransientError):
     """Refused for now, by a quota."""
 
     headers: Mapping[str, str] = NO_HEADERS
@@ -47,7 +47,7 @@ class Throttled(Passing):
 class Escape(BaseException):
     """Carries trouble past litellm's handlers, which would rewrite it, slowly, and sometimes retry."""
 
-    def __init__(self, trouble: Trouble) -> None:
+    def __init__(self, trouble: TaskError) -> None:
         self.trouble = trouble
 
 
@@ -74,7 +74,7 @@ _OVER_LIMIT = re.compile(r"Limit:? (\d[\d,]{0,20})\b.{0,40}?Requested:? ~?(\d[\d
 
 def sort_status(
     status: int, body: str, headers: Mapping[str, str] = NO_HEADERS, secrets: Iterable[str] = ()
-) -> Trouble:
+) -> TaskError:
     """The trouble that an HTTP error stands for."""
     body = body[:_READ]
     message = f"HTTP {status}: {excerpt(body, secrets)}"
@@ -88,7 +88,9 @@ def sort_status(
         return throttled
     if headers.get("x-should-retry") == "false":
         return Fault("provider_error", message)
-    return Passing("provider_error", message, wait=retry_after(headers), done=status not in (408, 503, 529))
+    return TransientError(
+        "provider_error", message, wait=retry_after(headers), done=status not in (408, 503, 529)
+    )
 
 
 def _run_fault(status: int, body: str) -> str | None:

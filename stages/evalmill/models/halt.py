@@ -3,7 +3,7 @@
 from collections.abc import Callable
 
 from evalmill.errors import Halted
-from evalmill_pipeline.retry import Alarm
+from evalmill_pipeline.ratelimit.retry import Alarm
 
 
 class Halt:

@@ -8,7 +8,7 @@ from contextlib import suppress
 from datetime import UTC, datetime
 from types import MappingProxyType
 
-from evalmill_pipeline.tickets import Reading
+from evalmill_pipeline.ratelimit.tickets import Reading
 
 NO_HEADERS: Mapping[str, str] = MappingProxyType({})
 

@@ -14,8 +14,8 @@ from pyreqwest.http import Url
 from pyreqwest.response import Response
 
 from evalmill._version import __version__
-from evalmill.errors import Fault, Halted, Trouble
-from evalmill.models.faults import Passing, Unreachable, excerpt, sort_status
+from evalmill.errors import Fault, Halted, TaskError
+from evalmill.models.faults import TransientError, Unreachable, excerpt, sort_status
 
 MAX_REPLY_BYTES = 32 << 20
 _CONNECT_SECONDS = 10
@@ -68,7 +68,7 @@ class Http:
             raise oversized()
         return response, data
 
-    def trouble(self, error: PyreqwestError) -> Trouble:
+    def trouble(self, error: PyreqwestError) -> TaskError:
         causes = getattr(error, "details", {}).get("causes")
         cause = excerpt(causes[-1]["message"] if causes else error.message)
         if isinstance(error, BuilderError):
@@ -78,7 +78,7 @@ class Http:
             return Unreachable("unreachable", f"No connection: {cause}")
         if isinstance(error, TimeoutError):
             return timed_out(self.timeout)
-        return Passing("connection", f"The connection broke: {cause}")
+        return TransientError("connection", f"The connection broke: {cause}")
 
     async def close(self) -> None:
         client, self._client = self._client, None
@@ -135,8 +135,8 @@ def usable_sockets() -> int:
     return max(1, (soft - _OTHER_FILES) * 2 // 3)
 
 
-def timed_out(seconds: float) -> Passing:
-    return Passing("timeout", f"No complete reply within {seconds:g} s (--timeout).")
+def timed_out(seconds: float) -> TransientError:
+    return TransientError("timeout", f"No complete reply within {seconds:g} s (--timeout).")
 
 
 def oversized() -> Fault:

@@ -7,15 +7,15 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from evalmill.errors import Rejected, Trouble, UsageError
-from evalmill.models.budget import Budget
-from evalmill.models.channel import Channel
-from evalmill.models.faults import Passing
+from evalmill.cost.budget import Budget
+from evalmill.cost.prices import FREE, Price
+from evalmill.errors import Rejected, TaskError, UsageError
+from evalmill.models.faults import TransientError
 from evalmill.models.halt import Halt
-from evalmill.models.prices import FREE, Price
+from evalmill.models.rate_limited import Channel
 from evalmill.models.replies import read_choice, read_usage, true_finish
-from evalmill.models.spending import Purchase, Spending
-from evalmill.models.tokens import Chat, Habits
+from evalmill.models.reservation import Reservation, Spending
+from evalmill.models.tokens import Chat, TokenEstimator
 from evalmill.models.transport import Transport
 from evalmill.records import Reply, Role, Usage
 
@@ -51,7 +51,7 @@ class Model:
         self._discard = discard
         self._channel: Channel | None = None
         self._opening = asyncio.Lock()
-        self._habits: dict[Role, Habits] = defaultdict(Habits)
+        self._habits: dict[Role, TokenEstimator] = defaultdict(TokenEstimator)
         self._spending: dict[str | None, Spending] = {}
 
     def verify(self, params: dict[str, Any]) -> None:
@@ -70,7 +70,7 @@ class Model:
 
     def estimate(self, request: dict[str, Any]) -> Usage:
         """Likely tokens and cost."""
-        chat = Chat(request, b"", "agent", Habits())
+        chat = Chat(request, b"", "agent", TokenEstimator())
         tokens_in, tokens_out = round(chat.tokens_in), round(min(chat.tokens_out, chat.habits.output))
         price = self.price_at(request.get("service_tier"))
         return Usage(tokens_in, tokens_out, cost_usd=price.cost(tokens_in, tokens_out) if price else None)
@@ -85,7 +85,7 @@ class Model:
         if ceiling and chat.tokens_in > ceiling.per_minute:
             raise Rejected("too_large", f"About {chat.tokens_in:.0f} input tokens can never fit in --tpm.")
         if self._budget and (spending := self._spending_at(self._budget, request.get("service_tier"))):
-            reply = await Purchase(spending, chat, self.transport.pack).make(channel.run, self._attempt)
+            reply = await Reservation(spending, chat, self.transport.pack).make(channel.run, self._attempt)
         else:
             reply = await channel.run(self._attempt, chat)
         return replace(reply, latency_s=chat.latency, attempts=chat.attempts)
@@ -100,7 +100,7 @@ class Model:
                 price = self.price_at(data.get("service_tier") or chat.payload["service_tier"])
             usage = chat.usage = read_usage(data, price)
             message, reason = read_choice(data, transport.secrets)
-        except (Trouble, asyncio.CancelledError) as error:
+        except (TaskError, asyncio.CancelledError) as error:
             self._note_failure(chat.role, usage, error)
             raise
         if chat.marks or chat.habits.replies < 16:  # else no quota has been seen that needs it
@@ -108,7 +108,9 @@ class Model:
         return Reply(message, true_finish(message, reason, usage, chat.cap), usage)
 
     def _note_failure(self, role: Role, usage: Usage | None, error: BaseException) -> None:
-        is_lost = error.maybe_billed if isinstance(error, Passing) else not isinstance(error, Trouble)
+        is_lost = (
+            error.maybe_billed if isinstance(error, TransientError) else not isinstance(error, TaskError)
+        )
         if usage and usage.input_tokens is not None:
             self._discard(role, usage)
         elif is_lost and self._price is not FREE:

@@ -4,9 +4,9 @@ import os
 from typing import NamedTuple
 from urllib.parse import parse_qsl, urlencode, urlsplit
 
-from evalmill import redaction
+from evalmill._util import redaction
+from evalmill.cost import catalog
 from evalmill.errors import UsageError
-from evalmill.models import catalog
 
 STAND_IN = "standin"
 

@@ -7,24 +7,24 @@ from typing import Self
 
 from anyio import CancelScope
 
+from evalmill.config.limits import LimitSettings
+from evalmill.cost import catalog
+from evalmill.cost.budget import Budget
+from evalmill.cost.prices import FREE, Price
 from evalmill.errors import Halted
-from evalmill.models import catalog
 from evalmill.models.bottleneck import name_bottleneck
-from evalmill.models.budget import Budget
-from evalmill.models.channel import Channel
-from evalmill.models.direct import Direct
+from evalmill.models.direct import DirectTransport
 from evalmill.models.halt import Halt
 from evalmill.models.http import Http, usable_sockets
+from evalmill.models.litellm_transport import LitellmTransport
 from evalmill.models.model import Model
-from evalmill.models.prices import FREE, Price
 from evalmill.models.providers import STAND_IN, provider_named, qualify
+from evalmill.models.rate_limited import Channel
 from evalmill.models.tokens import CEILING
-from evalmill.models.translated import Translated
 from evalmill.models.transport import Transport
 from evalmill.records import Role, Usage
-from evalmill.settings.limits import LimitSettings
-from evalmill_pipeline.pacing import Pacer
-from evalmill_pipeline.quotas import Ceiling
+from evalmill_pipeline.ratelimit.pacing import Pacer
+from evalmill_pipeline.ratelimit.quotas import Ceiling
 
 
 class Models:
@@ -140,7 +140,7 @@ class Models:
         row = {} if prefix == STAND_IN else catalog.describe(prefix, bare_name)
         needs_responses_api = row.get("mode") == "responses" or bare_name.startswith("responses/")
         is_direct = provider_named(prefix).direct and not (prefix == "openai" and needs_responses_api)
-        return (Direct if is_direct else Translated)(name, row, self.http)
+        return (DirectTransport if is_direct else LitellmTransport)(name, row, self.http)
 
     def _price(self, name: str, row: catalog.Row, tier: str | None) -> Price | None:
         return self.given_price(name) or (

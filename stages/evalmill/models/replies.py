@@ -3,11 +3,11 @@
 from collections.abc import Iterable
 from typing import Any
 
-from evalmill.errors import Trouble
-from evalmill.jsonio import encode
+from evalmill._util.jsonio import encode
+from evalmill.cost.prices import Price
+from evalmill.errors import TaskError
 from evalmill.models.decoding import NOT_JSON, OR_TOO_DEEP, decoded
-from evalmill.models.faults import Passing, excerpt, sort_status
-from evalmill.models.prices import Price
+from evalmill.models.faults import TransientError, excerpt, sort_status
 from evalmill.records import Message, Usage, text_of
 
 FINISH = {
@@ -26,7 +26,7 @@ _UNKNOWN = Usage()
 def decode(body: bytes, secrets: Iterable[str]) -> Any:
     data = decoded(body)
     if data is NOT_JSON and (data := decoded(text := body.decode(errors="replace"))) is NOT_JSON:
-        raise Passing("bad_reply", f"The reply is not JSON, {OR_TOO_DEEP}: {excerpt(text, secrets)}")
+        raise TransientError("bad_reply", f"The reply is not JSON, {OR_TOO_DEEP}: {excerpt(text, secrets)}")
     return data
 
 
@@ -48,7 +48,7 @@ def read_choice(data: Any, secrets: Iterable[str]) -> tuple[Message, str | None]
         raise _no_answer(data, secrets) from None
     if reason in BROKEN or choice.get("error"):
         shown = excerpt(encode(choice).decode(), secrets)
-        raise Passing("provider_error", f"The provider broke off its reply: {shown}")
+        raise TransientError("provider_error", f"The provider broke off its reply: {shown}")
     if "refusal" in message:
         return message, "content_filter"
     reason = FINISH.get(reason or "", reason)
@@ -62,16 +62,16 @@ def true_finish(message: Message, reason: str | None, usage: Usage, cap: int | N
     return reason
 
 
-def _no_answer(data: Any, secrets: Iterable[str]) -> Trouble:
+def _no_answer(data: Any, secrets: Iterable[str]) -> TaskError:
     """Gateways send their upstream's error under HTTP 200, with its status inside."""
     text = encode(data).decode()
     error = data.get("error") if isinstance(data, dict) else None
     if not error:
-        return Passing("bad_reply", f"The reply holds no answer: {excerpt(text, secrets)}")
+        return TransientError("bad_reply", f"The reply holds no answer: {excerpt(text, secrets)}")
     code = error.get("code") if isinstance(error, dict) else None
     if isinstance(code, int) and 400 <= code < 600:
         return sort_status(code, text, secrets=secrets)
-    return Passing("provider_error", f"An error under HTTP 200: {excerpt(text, secrets)}")
+    return TransientError("provider_error", f"An error under HTTP 200: {excerpt(text, secrets)}")
 
 
 def read_usage(data: Any, price: Price | None) -> Usage:

@@ -3,8 +3,8 @@
 from functools import cached_property
 from typing import Any
 
-from evalmill.models.channel import Request
 from evalmill.models.headers import INPUT_TOKENS, OUTPUT_TOKENS, REQUESTS, TOKENS, TOTAL_TOKENS
+from evalmill.models.rate_limited import Request
 from evalmill.records import Role, Usage, text_of
 
 CEILING = "--tpm"
@@ -13,7 +13,7 @@ _CHARACTERS_PER_TOKEN = 4
 _TOKENS_PER_MESSAGE = 4
 
 
-class Habits:
+class TokenEstimator:
     """What one role's calls to one model have lately used."""
 
     def __init__(self) -> None:
@@ -36,7 +36,7 @@ class Habits:
 class Chat(Request):
     usage: Usage | None = None
 
-    def __init__(self, payload: dict[str, Any], body: bytes, role: Role, habits: Habits) -> None:
+    def __init__(self, payload: dict[str, Any], body: bytes, role: Role, habits: TokenEstimator) -> None:
         self.payload = payload
         self.body = body
         self.habits = habits

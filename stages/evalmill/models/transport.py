@@ -5,9 +5,9 @@ from collections.abc import Mapping
 from typing import Any
 from urllib.parse import parse_qsl, unquote, urlsplit
 
-from evalmill import redaction
+from evalmill._util import redaction
+from evalmill.cost.catalog import Row
 from evalmill.errors import UsageError
-from evalmill.models.catalog import Row
 from evalmill.models.http import Http
 from evalmill.models.providers import provider_named, public_url
 

@@ -17,14 +17,14 @@ from typing import Any
 import anyio
 from anyio.abc import TaskGroup
 
-from evalmill.clock import Clock
+from evalmill._util.clock import Clock
+from evalmill._util.hooks import Hook, definition_of, describe, is_async
+from evalmill._util.jsonio import plain
+from evalmill._util.terminal import say
+from evalmill._util.threads import OwnThread, in_thread
 from evalmill.context import Context
-from evalmill.errors import Fault, Trouble, UsageError
-from evalmill.hooks import Hook, definition_of, describe, is_async
-from evalmill.jsonio import plain
-from evalmill.terminal import say
-from evalmill.threads import OwnThread, in_thread
-from evalmill.tools import Tool, as_tools, by_name
+from evalmill.errors import Fault, TaskError, UsageError
+from evalmill.tools.tool import Tool, as_tools, by_name
 from evalmill_pipeline.log import logger
 
 ToolSource = Callable[[], AbstractAsyncContextManager[list[Tool]]]
@@ -104,7 +104,7 @@ class Lease:
 
     def __init__(self, ctx: Context) -> None:
         self.ctx = ctx
-        self.fault: Trouble | None = None
+        self.fault: TaskError | None = None
         """Why it could not be opened."""
         self.thread = OwnThread()
         self.ready = asyncio.Event()

@@ -26,7 +26,7 @@ _ANTHROPIC_ERRORS = {
     429: "rate_limit_error",
     529: "overloaded_error",
 }
-_MOST_AT_OPENAI, _MOST_AT_ANTHROPIC = 50_000, 100_000
+_MAX_AT_OPENAI, _MAX_AT_ANTHROPIC = 50_000, 100_000
 _DAY = 86400
 
 
@@ -118,7 +118,7 @@ class Batches:
         room = self._options.batch_queue
         for code, is_at_fault in {
             "duplicate_custom_id": len(bodies) < len(lines),
-            "maximum_requests_exceeded": len(lines) > _MOST_AT_OPENAI,
+            "maximum_requests_exceeded": len(lines) > _MAX_AT_OPENAI,
             "invalid_url": any((line["method"], line["url"]) != ("POST", batch.path) for line in lines),
             "mismatched_model": len({body.get("model") for body in bodies.values()}) != 1,
             "token_limit_exceeded": room is not None and queued + len(lines) > room,
@@ -133,7 +133,7 @@ class Batches:
         if "anthropic-version" not in request.headers:
             return error(400, "invalid_request_error", "The anthropic-version header is required.")
         if not (
-            0 < len(bodies) == len(lines) <= _MOST_AT_ANTHROPIC and all(map(_ANTHROPIC_ID.fullmatch, bodies))
+            0 < len(bodies) == len(lines) <= _MAX_AT_ANTHROPIC and all(map(_ANTHROPIC_ID.fullmatch, bodies))
         ):
             return error(400, "invalid_request_error", "requests: too many, or a bad or repeated custom_id.")
         return self._accept(Batch(f"msgbatch_standin{len(self._batches)}", "/v1/messages", bodies), request)

@@ -7,11 +7,11 @@ from typing import Any
 import msgspec
 from msgspec.structs import replace
 
-from evalmill.jsonio import encode
+from evalmill._util.jsonio import encode
+from evalmill._util.redaction import conceal, reveal
 from evalmill.records import Job, Record, Reply, Role, Trace, Usage
-from evalmill.redaction import conceal, reveal
 from evalmill.store.manifest import Spend
-from evalmill_pipeline.memory import Memory
+from evalmill_pipeline.checkpoint.cache import Cache
 
 
 class PaidReply(Record, frozen=True):
@@ -60,7 +60,7 @@ def deserves_more_time(error_kind: str, latency_s: float | None, timeout_s: floa
 
 
 class Checkpoint:
-    def __init__(self, memory: Memory, spend: dict[str, Spend], pricer: Pricer | None = None) -> None:
+    def __init__(self, memory: Cache, spend: dict[str, Spend], pricer: Pricer | None = None) -> None:
         self.memory = memory
         self._pricer = pricer
         self.spend = spend

@@ -13,8 +13,8 @@ from evalmill.errors import UsageError
 from evalmill.store import schemas
 from evalmill.store.keys import row_keys
 from evalmill.store.manifest import MANIFEST, SUMMARY, Manifest, read_manifest, write_manifest
-from evalmill_pipeline.memory import Memory
-from evalmill_pipeline.parts import Parts
+from evalmill_pipeline.checkpoint.cache import Cache
+from evalmill_pipeline.checkpoint.parts import Parts
 
 LOG = "log.jsonl"
 LOCK = ".lock"
@@ -35,7 +35,7 @@ class RunFolder:
         self.history = Parts(path / "history", schemas.RESULTS, schemas.REPETITIVE)
         self.ledger = Parts(self.checkpoint / "ledger", LEDGER, small=True)
         self.batches = self.checkpoint / "batches"
-        self.memory = Memory(self.checkpoint)
+        self.memory = Cache(self.checkpoint)
         self.tables = [self.results, self.traces, self.history, self.ledger, self.memory.parts]
 
     @classmethod

@@ -5,16 +5,16 @@ from typing import Any
 import pyarrow as pa
 from xxhash import xxh3_64_intdigest
 
-from evalmill.jsonio import fingerprint
+from evalmill._util.jsonio import fingerprint
 from evalmill.records import Job, Task
-from evalmill.store.manifest import Variant
-from evalmill_pipeline.columns import integers
+from evalmill.store.manifest import VariantRecord
+from evalmill_pipeline.checkpoint.columns import integers
 
 
 class JobMaker:
     """Makes one variant's jobs."""
 
-    def __init__(self, variant: Variant, judging: dict[str, Any]) -> None:
+    def __init__(self, variant: VariantRecord, judging: dict[str, Any]) -> None:
         self.name = variant.name
         self._sees = variant.sees
         self._agent = fingerprint(variant.identity)

@@ -5,18 +5,18 @@ from typing import Any
 
 import msgspec
 
+from evalmill._util.jsonio import encode
+from evalmill._util.redaction import redact_json
 from evalmill.errors import UsageError
-from evalmill.jsonio import encode
 from evalmill.records import Usage
-from evalmill.redaction import redact_json
-from evalmill_pipeline.files import replace_file
+from evalmill_pipeline.checkpoint.files import replace_file
 
 FORMAT_VERSION = 1
 MANIFEST = "manifest.json"
 SUMMARY = "summary.json"
 
 
-class Variant(msgspec.Struct):
+class VariantRecord(msgspec.Struct):
     name: str
     total: int
     """Tasks times repeats: the rows it has once the run is complete."""
@@ -75,7 +75,7 @@ class Manifest(msgspec.Struct):
     settings: dict[str, Any]
     """Those that differ from their defaults."""
     cases: list[str]
-    variants: list[Variant]
+    variants: list[VariantRecord]
     tasks_digest: str = ""
     """Names the copy of the tasks in checkpoint/."""
     judge: dict[str, Any] = {}

@@ -12,11 +12,11 @@ import msgspec
 import pyarrow as pa
 from xxhash import xxh3_64
 
+from evalmill._util.jsonio import encode
+from evalmill._util.redaction import conceal, reveal
 from evalmill.errors import UsageError
-from evalmill.jsonio import encode
 from evalmill.records import Task
-from evalmill.redaction import conceal, reveal
-from evalmill_pipeline.files import replace_file
+from evalmill_pipeline.checkpoint.files import replace_file
 
 decode_task = msgspec.json.Decoder(Task).decode
 

@@ -13,9 +13,9 @@ from evalmill.store.checkpoint import deserves_more_time
 from evalmill.store.folder import RunFolder
 from evalmill.store.keys import row_keys
 from evalmill.store.schemas import KEY_COLUMNS
-from evalmill_pipeline.columns import integers
+from evalmill_pipeline.checkpoint.columns import integers
 
-_SMALL_SET, _MOST_SLICES = 1 << 16, 8
+_SMALL_SET, _MAX_SLICES = 1 << 16, 8
 
 
 @dataclass(frozen=True)
@@ -127,7 +127,7 @@ def _traced_rows(traces: pa.Table) -> pa.Array:
 
 def _among(keys: pa.Array, known: pa.Array) -> pa.Array:
     """A slice at a time, since a hash table takes many times the memory of its keys."""
-    step = max(_SMALL_SET, len(known) // _MOST_SLICES + 1)
+    step = max(_SMALL_SET, len(known) // _MAX_SLICES + 1)
     return reduce(pc.or_, (pc.is_in(keys, known[at : at + step]) for at in range(0, len(known) or 1, step)))
 
 

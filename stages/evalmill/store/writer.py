@@ -8,12 +8,12 @@ import anyio
 import msgspec
 import pyarrow as pa
 
+from evalmill._util.redaction import redact_json
 from evalmill.records import Job
-from evalmill.redaction import redact_json
 from evalmill.store.folder import LEDGER, RunFolder
 from evalmill.store.manifest import Manifest, write_manifest
-from evalmill_pipeline.columns import from_json_lines, integers
-from evalmill_pipeline.parts import Parts
+from evalmill_pipeline.checkpoint.columns import from_json_lines, integers
+from evalmill_pipeline.checkpoint.parts import Parts
 
 FLUSH_EVERY_S = 2.0
 """How far results/ lags, and about what a power cut can cost."""

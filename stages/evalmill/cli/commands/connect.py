@@ -2,8 +2,8 @@ import sys
 
 import click
 
+from evalmill._util.terminal import say
 from evalmill.errors import UsageError
-from evalmill.terminal import say
 
 
 @click.command("connect")
@@ -43,7 +43,7 @@ def command(
     """
     import anyio
 
-    from evalmill.running.connecting import connect
+    from evalmill.http_agents.connect import connect
 
     if sum(map(bool, (url, endpoint, ports))) > 1:
         raise UsageError("Give one URL, or else --port.")

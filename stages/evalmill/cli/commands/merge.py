@@ -3,7 +3,7 @@ from typing import Any
 import click
 
 from evalmill.cli.options import json_option, settings_options
-from evalmill.settings.gates import GateSettings
+from evalmill.config.gates import GateSettings
 
 
 @click.command("merge")
@@ -14,8 +14,8 @@ from evalmill.settings.gates import GateSettings
 def command(runs: tuple[str, ...], out: str, as_json: bool, **gates: Any) -> int:
     """Join the shards of a run into one run folder."""
     from evalmill.cli.show import show_summary
-    from evalmill.running.advice import say_how_to_finish
-    from evalmill.scale.merge import merge
+    from evalmill.distributed.merge import merge
+    from evalmill.run.advice import say_how_to_finish
 
     run = merge(runs, out, **gates)
     show_summary(run.summary, as_json=as_json)

@@ -2,10 +2,10 @@ from typing import Any
 
 import click
 
+from evalmill._util.terminal import printable
 from evalmill.cli.launch import others_output_diverted
 from evalmill.cli.options import SectionedCommand, cases_arguments, json_option, settings_options
-from evalmill.settings import GROUPS
-from evalmill.terminal import printable
+from evalmill.config import GROUPS
 
 
 @click.command("plan", cls=SectionedCommand)
@@ -16,8 +16,8 @@ def command(cases: tuple[str, ...], cases_file: tuple[str, ...], as_json: bool, 
     """Show what `run` would reuse, redo and spend, with no call."""
     import orjson
 
-    from evalmill.running.eval import Eval
-    from evalmill.running.plan import describe_plan
+    from evalmill.eval import Eval
+    from evalmill.run.plan import describe_plan
 
     with others_output_diverted():
         plan = Eval(cases + cases_file, **options).plan()

@@ -17,9 +17,9 @@ def command(folder: str, sql: str, as_json: bool, as_csv: bool) -> None:
     import sys
 
     from evalmill.aggregate.layout import Table, cell_text
-    from evalmill.aggregate.reports.csv import write_rows
     from evalmill.aggregate.run import load
     from evalmill.cli.show import show_json, show_table
+    from evalmill.reports.csv import write_rows
 
     if as_json and as_csv:
         raise click.UsageError("Give either --json or --csv.")

@@ -4,7 +4,7 @@ from typing import Any
 import click
 
 from evalmill.cli.options import json_option, settings_options
-from evalmill.settings.gates import GateSettings
+from evalmill.config.gates import GateSettings
 
 
 @click.command("report")
@@ -14,12 +14,12 @@ from evalmill.settings.gates import GateSettings
 def command(folder: str, as_json: bool, **flags: Any) -> int:
     """Summarize a run, finished or not, and exit as it would."""
     from evalmill.aggregate.gates import stored_gates
-    from evalmill.aggregate.reports import check_outputs, write_outputs
     from evalmill.aggregate.run import Run, load
     from evalmill.aggregate.summary import summarize
     from evalmill.cli.show import show_summary
-    from evalmill.running.advice import say_how_to_finish
-    from evalmill.settings.build import build
+    from evalmill.config.build import build
+    from evalmill.reports import check_outputs, write_outputs
+    from evalmill.run.advice import say_how_to_finish
     from evalmill.store.manifest import read_manifest
 
     path = load(folder).path

@@ -4,7 +4,7 @@ import click
 
 from evalmill.cli.launch import launch
 from evalmill.cli.options import SectionedCommand, cases_arguments, json_option, settings_options
-from evalmill.settings import GROUPS
+from evalmill.config import GROUPS
 
 
 @click.command("run", cls=SectionedCommand)

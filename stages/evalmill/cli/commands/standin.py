@@ -6,10 +6,10 @@ from typing import Any
 
 import click
 
+from evalmill._util.terminal import say
 from evalmill.errors import UsageError
 from evalmill.standin import StandIn
 from evalmill.standin.options import Options
-from evalmill.terminal import say
 
 _METAVARS = {int: "N", float: "X", str: "FILE"}
 _FLAGS: list[click.Parameter] = [

@@ -5,7 +5,7 @@ import threading
 
 import click
 
-from evalmill.terminal import say
+from evalmill._util.terminal import say
 
 
 @click.command("view")
@@ -24,7 +24,7 @@ def command(runs: tuple[str, ...], port: int | None, no_browser: bool) -> None:
     """
     import webbrowser
 
-    from evalmill.aggregate.viewer.server import serving
+    from evalmill.reports.viewer.server import serving
 
     stop = threading.Event()
     with serving(runs, port) as url:

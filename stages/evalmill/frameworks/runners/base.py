@@ -5,11 +5,11 @@ import weakref
 from abc import ABC, abstractmethod
 from typing import Any, ClassVar
 
+from evalmill._util.jsonio import encode
 from evalmill.context import Context
 from evalmill.errors import UsageError
-from evalmill.jsonio import encode
 from evalmill.records import Call, Message, ToolCall, Usage, text_of
-from evalmill.tools import Tool
+from evalmill.tools.tool import Tool
 
 _in_use: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
 

@@ -7,8 +7,8 @@ from llama_index.core.llms import ChatMessage
 from llama_index.core.memory import ChatMemoryBuffer
 from llama_index.core.tools import FunctionTool, ToolMetadata
 
+from evalmill._util.jsonio import plain
 from evalmill.frameworks.runners.base import Runner, TaskTool, ask
-from evalmill.jsonio import plain
 from evalmill.records import Message, text_of
 
 

@@ -5,9 +5,9 @@ from typing import Any
 
 from smolagents import ActionStep, PlanningStep, TaskStep, Timing, Tool
 
+from evalmill._util.jsonio import plain
+from evalmill._util.outages import outage_behind
 from evalmill.frameworks.runners.base import Runner, TaskTool, as_text, ask
-from evalmill.jsonio import plain
-from evalmill.outages import outage_behind
 from evalmill.records import Message, ToolCall, text_of
 
 

@@ -3,15 +3,15 @@
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+from evalmill.config import Settings
 from evalmill.errors import UsageError
 from evalmill.records import Task
-from evalmill.settings import Settings
 from evalmill.setup.cases.building import Builder
 from evalmill.setup.cases.identity import Ids
-from evalmill.setup.cases.oversights import Oversights
 from evalmill.setup.cases.roles import Roles
 from evalmill.setup.cases.selection import select
 from evalmill.setup.cases.sources import ITERABLE, open_source
+from evalmill.setup.cases.unused_fields import Oversights
 
 __all__ = ["read_tasks"]
 

@@ -10,9 +10,9 @@ from evalmill.errors import UsageError
 from evalmill.records import Task
 from evalmill.setup.cases.layout import TURNS_DIFFER, Built, Layout, Row
 from evalmill.setup.cases.messages import is_messages
-from evalmill.setup.cases.oversights import Oversights
 from evalmill.setup.cases.roles import Roles
 from evalmill.setup.cases.rows import Rows
+from evalmill.setup.cases.unused_fields import Oversights
 
 _MAX_SHAPES = 512
 _EVALVIEW_KEYS = frozenset({"name", "thresholds"})
@@ -41,7 +41,7 @@ class Builder:
     def _builder_for(self, keys: tuple[str, ...]) -> Callable[[Row], Built]:
         if _EVALVIEW_KEYS.isdisjoint(keys):
             return Layout(keys, self._rows, self._roles).build
-        from evalmill.setup.evalview.case import is_case, to_task
+        from evalmill.formats.evalview.case import is_case, to_task
 
         layout = cache(
             lambda: Layout(keys, self._rows, self._roles)

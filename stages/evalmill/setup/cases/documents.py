@@ -3,10 +3,10 @@
 from pathlib import Path
 from typing import Any
 
+from evalmill._util.terminal import say
 from evalmill.errors import UsageError
 from evalmill.setup.cases.messages import is_messages
 from evalmill.setup.cases.roles import ABSENT, ROLE_NAMES, Roles, follow, listed, normal
-from evalmill.terminal import say
 
 LIST_NAMES = frozenset(
     {"cases", "case", "test_cases", "tests", "data", "examples", "samples", "tasks", "rows", "items"}

@@ -23,7 +23,7 @@ def read_parquet(path: Path, roles: Roles) -> Iterator[Rows]:
 def _parquet_rows(path: Path) -> Iterator[dict[str, Any]]:
     from pyarrow.parquet import ParquetFile
 
-    from evalmill.setup.cases.inflation import Inflater
+    from evalmill.setup.cases.parquet_limits import Inflater
 
     with open_seekable(path) as file:
         try:

@@ -8,10 +8,10 @@ import msgspec
 from msgspec.structs import force_setattr
 from xxhash import xxh3_64_hexdigest, xxh3_128_digest
 
+from evalmill._util.texts import composed
 from evalmill.errors import UsageError
 from evalmill.records import Task
 from evalmill.setup.cases.rows import Rows
-from evalmill.texts import composed
 
 _KEY, _NUMBER = 7, 4
 _PLAIN_ENTRIES = 2**13

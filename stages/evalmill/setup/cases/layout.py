@@ -7,9 +7,10 @@ from typing import Any, TypeGuard
 
 from msgspec.structs import force_setattr
 
+from evalmill._util.jsonio import well_formed
+from evalmill._util.patterns import extract
+from evalmill._util.texts import composed
 from evalmill.errors import Fault, UsageError
-from evalmill.jsonio import well_formed
-from evalmill.patterns import extract
 from evalmill.records import Expectation, Message, Task, text_of
 from evalmill.setup.cases.images import looks_like_image
 from evalmill.setup.cases.messages import input_of, is_messages, turns_of, with_images
@@ -25,7 +26,6 @@ from evalmill.setup.cases.values import (
     tags_of,
     unpacked,
 )
-from evalmill.texts import composed
 
 Row = dict[str, Any]
 Getter = Callable[[Row], Any]

@@ -6,9 +6,9 @@ from collections.abc import Collection, Iterable
 from functools import lru_cache
 from typing import Any
 
+from evalmill._util.patterns import compiled
+from evalmill.config import Settings
 from evalmill.errors import UsageError, did_you_mean
-from evalmill.patterns import compiled
-from evalmill.settings import Settings
 from evalmill.setup.cases.template import Template
 
 FILE_NAME = "__file__"

@@ -7,8 +7,8 @@ from itertools import islice
 
 import msgspec
 
+from evalmill._util.jsonio import fingerprint
 from evalmill.errors import UsageError, did_you_mean
-from evalmill.jsonio import fingerprint
 from evalmill.records import Task
 from evalmill.setup.cases.identity import Ledger
 from evalmill.setup.cases.roles import Roles

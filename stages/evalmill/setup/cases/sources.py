@@ -11,8 +11,8 @@ from typing import Any
 import msgspec
 from msgspec.structs import asdict, replace
 
+from evalmill._util.jsonio import plain
 from evalmill.errors import UsageError, did_you_mean
-from evalmill.jsonio import plain
 from evalmill.records import Task
 from evalmill.setup.cases.documents import NoCases, note_skipped
 from evalmill.setup.cases.roles import Roles
@@ -26,8 +26,8 @@ ITERABLE = "the cases"
 _READERS = {
     **dict.fromkeys((".jsonl", ".ndjson", ".jsonlines"), "json_files.read_json_lines"),
     ".json": "json_files.read_json",
-    **dict.fromkeys((".yaml", ".yml"), "markup.read_yaml"),
-    ".toml": "markup.read_toml",
+    **dict.fromkeys((".yaml", ".yml"), "yaml_toml.read_yaml"),
+    ".toml": "yaml_toml.read_toml",
     **dict.fromkeys((".csv", ".tsv", ".tab"), "delimited.read_delimited"),
     **dict.fromkeys((".xlsx", ".xlsm"), "workbooks.read_workbook"),
     **dict.fromkeys((".parquet", ".pq"), "frames.read_parquet"),

@@ -3,8 +3,8 @@
 import re
 from collections.abc import Mapping
 
+from evalmill._util.jsonio import well_formed
 from evalmill.errors import UsageError
-from evalmill.jsonio import well_formed
 
 _PATH = r"\w(?:[\w .-]*\w)?"
 _FIELD = rf"\\(\{{+)(?= *{_PATH} *\}})|\{{\{{ *({_PATH}) *\}}\}}|\{{({_PATH})\}}"

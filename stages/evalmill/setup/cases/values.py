@@ -11,8 +11,8 @@ from typing import Any
 
 import msgspec
 
+from evalmill._util.jsonio import encode, plain, well_formed
 from evalmill.errors import UsageError
-from evalmill.jsonio import encode, plain, well_formed
 from evalmill.setup.cases.images import data_url, media_type
 from evalmill.setup.cases.rows import (
     MAX_DEPTH,
@@ -25,7 +25,7 @@ from evalmill.setup.cases.rows import (
 )
 
 _PANDAS_MISSING = ("NAType", "NaTType")
-_MOST_BITS = 14_280  # Python prints no more than 4,300 digits.
+_MAX_BITS = 14_280  # Python prints no more than 4,300 digits.
 _LONGEST_LITERAL = 100_000  # Python's parser takes hundreds of bytes for each character.
 decode_spelt = msgspec.json.Decoder(float_hook=read_float).decode
 
@@ -35,7 +35,7 @@ def tidy(value: Any, depth: int = 0) -> Any:
     kind = type(value)
     if kind is str:
         return well_formed(value)
-    if kind is int and value.bit_length() > _MOST_BITS:
+    if kind is int and value.bit_length() > _MAX_BITS:
         raise UsageError(TOO_LONG)
     if value is None or kind in (int, bool, Spelt):
         return value

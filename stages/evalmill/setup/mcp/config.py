@@ -10,10 +10,10 @@ from typing import Any, Literal
 
 import msgspec
 
+from evalmill._util.redaction import is_secret_name, redact, register, register_url
 from evalmill.errors import UsageError
-from evalmill.redaction import is_secret_name, redact, register, register_url
 
-_MOST_BYTES = 1 << 24
+_MAX_BYTES = 1 << 24
 _REFERENCE = re.compile(r"\$\{(?:env:)?(\w+)(?::-([^}]*))?\}")
 _TOKEN = re.compile(r"(\w+ )?(?=.*\d)(?=.*[A-Za-z])[\w=+-][\w.=+-]{15,}")
 
@@ -70,7 +70,7 @@ def read_servers(files: Iterable[str]) -> list[Server]:
 
 def _entries(path: Path) -> list[tuple[str, Any]]:
     try:
-        if path.stat().st_size > _MOST_BYTES:
+        if path.stat().st_size > _MAX_BYTES:
             raise ValueError("it is over 16 MB")
         document = msgspec.json.decode(path.read_text(encoding="utf-8-sig"))
     except (OSError, ValueError, RecursionError, msgspec.DecodeError) as error:

@@ -16,18 +16,18 @@ from mcp.client.stdio import stdio_client
 from mcp.client.streamable_http import streamable_http_client
 from mcp.shared.exceptions import ConnectionClosedError, MCPError, SessionNotFoundError
 
+from evalmill._util.hooks import describe
+from evalmill._util.jsonio import encode
+from evalmill._util.redaction import redact
 from evalmill.errors import Fault
-from evalmill.hooks import describe
-from evalmill.jsonio import encode
-from evalmill.redaction import redact
 from evalmill.setup.mcp.config import Server
-from evalmill.tools import ToolError
+from evalmill.tools.tool import ToolError
 
 _START_S = 120.0
 """Enough for `npx` or `uvx` to fetch a server first."""
 _PROBE_S = 10.0
-_MOST_EVENT_BYTES = 1 << 26
-_MOST_PAGES = 1000
+_MAX_EVENT_BYTES = 1 << 26
+_MAX_PAGES = 1000
 _HTTP_FAILURES = ("Server returned an error response", "Not Found", "Session terminated")
 """How the client words an HTTP error whose body is not the server's own answer."""
 
@@ -94,12 +94,12 @@ class Connection:
         client, tools, cursor = await self.ready(), list[Any](), None
         try:
             with anyio.fail_after(_START_S):
-                for _ in range(_MOST_PAGES):
+                for _ in range(_MAX_PAGES):
                     page = await client.list_tools(cursor=cursor)
                     tools += page.tools
                     if not (cursor := page.next_cursor):
                         return tools
-            self._why_down = f"its list of tools goes on for over {_MOST_PAGES} pages"
+            self._why_down = f"its list of tools goes on for over {_MAX_PAGES} pages"
         except Exception as error:
             self._why_down = f"asked for its tools, it gave {type(error).__name__}: {error}"
         raise await self._fault()
@@ -141,12 +141,12 @@ class Connection:
             if server.transport == "stdio":
                 opening = stdio_client(_guarded(server), errors)
             elif server.transport == "sse":
-                opening = sse_client(server.url, server.headers, max_sse_event_size=_MOST_EVENT_BYTES)
+                opening = sse_client(server.url, server.headers, max_sse_event_size=_MAX_EVENT_BYTES)
             else:
                 opening = streamable_http_client(
                     server.url,
                     http_client=await stack.enter_async_context(self._http_client()),
-                    max_sse_event_size=_MOST_EVENT_BYTES,
+                    max_sse_event_size=_MAX_EVENT_BYTES,
                     keep_open_on_network_error=True,
                 )
             incoming, outgoing = await stack.enter_async_context(opening)

@@ -13,15 +13,15 @@ from typing import TYPE_CHECKING, Any
 import anyio
 from anyio.abc import TaskGroup
 
+from evalmill._util.clock import LOOK_EVERY_S
+from evalmill._util.jsonio import fingerprint, plain
 from evalmill.activity import Activity
-from evalmill.clock import LOOK_EVERY_S
 from evalmill.context import Context
 from evalmill.errors import Fault, UsageError
-from evalmill.jsonio import fingerprint, plain
 from evalmill.setup.environments import ToolSource
 from evalmill.setup.mcp.config import Server, read_servers
 from evalmill.store.checkpoint import Step
-from evalmill.tools import Tool
+from evalmill.tools.tool import Tool
 
 if TYPE_CHECKING:
     from evalmill.setup.mcp.connection import Connection

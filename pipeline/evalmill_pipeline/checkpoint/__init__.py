@@ -1,0 +1,1 @@
+"""A checksummed journal, moved into Parquet parts."""

@@ -1,0 +1,157 @@
+"""A table kept as a folder of Parquet parts, which others may read at any instant.
+
+New rows join the last part, which is replaced whole under the same name until it is full. So no file
+ever vanishes under a reader, no row shows twice, and there is nothing to compact afterwards.
+"""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import suppress
+from itertools import chain
+from pathlib import Path
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from evalmill_pipeline.checkpoint.files import replace_file
+
+FULL_PART_BYTES = 16 << 20
+
+# Earlier row groups keep their bytes and offsets when a part grows, so a reader that took the old footer
+# and then reopened the file still reads it rightly. Many tiny groups read slowly, so they are folded at last.
+_MAX_ROW_GROUPS = 64
+
+_PART = f"part-{'[0-9]' * 6}.parquet"
+_UNREADABLE = (pa.ArrowException, OSError, UnicodeDecodeError)
+
+
+class Parts:
+    def __init__(
+        self, folder: Path, schema: pa.Schema, repetitive: Sequence[str] = (), small: bool = False
+    ) -> None:
+        """`repetitive` columns have few distinct values. A dictionary only slows the others down.
+
+        `small` parts suit rows that do not compress, which take twice their size in memory to write again.
+        """
+        self.folder = folder
+        self.schema = schema
+        self.damaged: set[Path] = set()
+        """Parts that `verify` could not read, and that `scan` passes over."""
+        self._repetitive = [name for name in repetitive if name in schema.names]
+        self._is_small = small
+        self._tail_number = 0
+        self._tail_groups = 0
+        self._tail_bytes = 0
+
+    def paths(self) -> list[Path]:
+        return sorted(set(self.folder.glob(_PART)) - self.damaged)
+
+    def verify(self) -> None:
+        """Read every page against its checksum. Changes nothing."""
+        visible = {path for path in self.folder.glob("[!.]*") if path.is_file()}
+        self.damaged |= visible.difference(self.paths())  # Such as a part's copy, which would count twice.
+        for path in self.paths():
+            try:
+                if not all(group.schema.equals(self.schema) for group in _groups(path)):
+                    self.damaged.add(path)
+            except (PermissionError, MemoryError):
+                raise
+            except _UNREADABLE:
+                self.damaged.add(path)
+
+    def scan(self, columns: list[str] | None = None) -> Iterator[pa.Table]:
+        return filter(len, (_read(path, columns) for path in self.paths()))
+
+    def salvage(self, quarantine: Path) -> None:
+        """Copy each damaged part to `quarantine`, and leave its sound row groups in its place."""
+        for path in sorted(self.damaged):
+            quarantine.mkdir(parents=True, exist_ok=True)
+            (quarantine / f"{self.folder.name}-{path.name}.damaged").write_bytes(path.read_bytes())
+            if path.match(_PART):
+                self._write(path, self._sound_groups(path))
+            else:
+                path.unlink()
+        self.damaged.clear()
+
+    def retain(
+        self,
+        columns: list[str],
+        keeps: Callable[[pa.Table], pa.Array],
+        on_dropped: Callable[[pa.Table], None] | None = None,
+    ) -> None:
+        """Drop the rows that `keeps`, given these columns of a part, does not mark."""
+        for path in self.paths():
+            if (rows := _read(path, columns)) and (mask := keeps(rows)).false_count:
+                import pyarrow.compute as pc
+
+                rows = _read(path)
+                if on_dropped:
+                    on_dropped(rows.filter(pc.invert(mask)))
+                self._write(path, [rows.filter(mask)] if mask.true_count else [])
+        self.open_for_append()
+
+    def open_for_append(self) -> None:
+        """Take up the last part. There is always one, since DuckDB refuses an empty folder."""
+        self.folder.mkdir(parents=True, exist_ok=True)
+        for draft in self.folder.glob(".*.tmp"):
+            draft.unlink()
+        paths = self.paths()
+        while len(paths) > 1 and not pq.read_metadata(paths[-1]).num_rows:
+            paths.pop().unlink()
+        if paths:
+            self._tail_number = int(paths[-1].stem.removeprefix("part-"))
+            sizes = [group.nbytes for group in _groups(paths[-1])]
+            self._tail_groups, self._tail_bytes = len(sizes), sum(sizes)
+        else:
+            self._write(self._tail_path(), [])
+
+    def append(self, rows: pa.Table) -> None:
+        if not rows.num_rows:
+            return
+        # Where rows come fast, writing the same ones again and again would take most of the time.
+        is_busy = rows.nbytes >= FULL_PART_BYTES // 16
+        if self._tail_bytes >= (FULL_PART_BYTES // 5 if is_busy or self._is_small else FULL_PART_BYTES):
+            self._tail_number, self._tail_groups, self._tail_bytes = self._tail_number + 1, 0, 0
+        path = self._tail_path()
+        # Read back a group at a time, so that no table's last part has to stay in memory.
+        groups: Iterable[pa.Table] = chain(_groups(path) if self._tail_groups else (), [rows])
+        is_folded = self._tail_groups >= _MAX_ROW_GROUPS
+        self._write(path, [pa.concat_tables(groups)] if is_folded else groups)
+        self._tail_groups = 1 if is_folded else self._tail_groups + 1
+        self._tail_bytes += rows.nbytes
+
+    def _tail_path(self) -> Path:
+        return self.folder / f"part-{self._tail_number:06}.parquet"
+
+    def _write(self, path: Path, groups: Iterable[pa.Table]) -> None:
+        options = {
+            "compression": "zstd",
+            "use_dictionary": self._repetitive,
+            "write_page_checksum": True,
+            "write_statistics": False,  # They would copy long texts into the footer.
+        }
+        # Not straight to a Python file: each of its many small writes would wait for a busy loop's GIL.
+        encoded = pa.BufferOutputStream()
+        with pq.ParquetWriter(encoded, self.schema, **options) as writer:
+            for group in groups:
+                writer.write_table(group)
+        with replace_file(path) as file:
+            file.write(encoded.getvalue())
+
+    def _sound_groups(self, path: Path) -> list[pa.Table]:
+        groups = []
+        with suppress(*_UNREADABLE), pq.ParquetFile(path, page_checksum_verification=True) as part:
+            for number in range(part.num_row_groups):
+                with suppress(*_UNREADABLE):
+                    groups.append(part.read_row_group(number, use_threads=False))
+        return [group for group in groups if group.schema.equals(self.schema)]
+
+
+def _read(path: Path, columns: list[str] | None = None) -> pa.Table:
+    with pq.ParquetFile(path, page_checksum_verification=True) as part:
+        return part.read(columns, use_threads=False)
+
+
+def _groups(path: Path) -> Iterator[pa.Table]:
+    with pq.ParquetFile(path, page_checksum_verification=True) as part:
+        for number in range(part.num_row_groups):
+            yield part.read_row_group(number, use_threads=False)

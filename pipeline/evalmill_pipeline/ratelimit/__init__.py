@@ -1,0 +1,1 @@
+"""Pacing and retries under limits that are learnt from replies."""

@@ -1,0 +1,257 @@
+"""What the two batch APIs have in common."""
+
+from abc import ABC, abstractmethod
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import aclosing, asynccontextmanager
+from datetime import timedelta
+from time import monotonic
+from typing import Any, NamedTuple, TypeVar
+from urllib.parse import quote, urlencode, urlsplit
+
+from pyreqwest.exceptions import PyreqwestError
+from pyreqwest.request import RequestBuilder
+from pyreqwest.response import Response
+
+from evalmill._util.jsonio import encode
+from evalmill.batch.ledger import Submission
+from evalmill.batch.results import Result, read_results
+from evalmill.errors import TaskError
+from evalmill.models.faults import TransientError, excerpt, sort_status
+from evalmill.models.http import MAX_REPLY_BYTES, Http, check_status
+from evalmill.models.rate_limited import FIRST_CONTACT_SECONDS
+from evalmill.models.replies import decode
+from evalmill.models.transport import Transport
+from evalmill_pipeline.ratelimit.retry import Alarm, retry
+
+T = TypeVar("T")
+
+QUESTION_SECONDS = 60
+TRANSFER_SECONDS = 3600
+UNREADABLE = (LookupError, TypeError, ValueError, AttributeError, ArithmeticError)
+"""What reading data of another shape raises."""
+_CLOCKS_DIFFER_BY = 86400
+
+
+class Line(NamedTuple):
+    """One request, in the provider's form."""
+
+    body: bytes
+    hints: str = ""
+    features: str = ""
+    """Those that must be switched on for the whole batch."""
+
+
+class Status(NamedTuple):
+    id: str
+    created_at: float
+    total: int
+    done: int
+    has_ended: bool
+    results: tuple[str, ...] = ()
+    """The paths that hold them."""
+    marks: tuple[Any, ...] = ()
+    """What it shows of the token or the anchor that it was sent with."""
+    refusal: TaskError | None = None
+    """Why none of it was run."""
+
+
+class Unfinished(TransientError):
+    """The batch expired or was cancelled before this request's turn. It is not billed."""
+
+    def __init__(self, why: str) -> None:
+        super().__init__("batch_expired", f"The batch ended before this request was run ({why}).", done=False)
+
+
+class Crowded(TransientError):
+    """The batch is too large, alone or beside those that are open."""
+
+    def __init__(self, message: str) -> None:
+        super().__init__("rate_limit", message, done=False)
+
+
+class BadLines(TaskError):
+    """The batch was refused for some of its requests."""
+
+    def __init__(self, by_place: dict[int, TaskError]) -> None:
+        super().__init__("bad_request", str(next(iter(by_place.values()))))
+        self.by_place = by_place
+
+
+class NotFound(TaskError):
+    pass
+
+
+class Leaving(Alarm):
+    """Rings when the run is ending, whether finished or halted."""
+
+    has_rung = False
+
+    def ring(self) -> None:
+        self.has_rung = True
+        super().ring()
+
+
+class Api(ABC):
+    path: str
+    """Of the list of batches."""
+    after: str
+    """The parameter that names where a page of that list starts."""
+    most_requests: int
+    most_bytes: int
+
+    def __init__(self, transport: Transport, http: Http, patience_s: float, leaving: Leaving) -> None:
+        self.transport = transport
+        self._http = http
+        self._patience_s = patience_s
+        self._leaving = leaving
+        self._is_reached = False
+
+    @property
+    @abstractmethod
+    def base(self) -> str: ...
+
+    @property
+    @abstractmethod
+    def headers(self) -> dict[str, str]: ...
+
+    @abstractmethod
+    async def line(self, body: bytes) -> Line:
+        """From what the transport packed."""
+
+    @abstractmethod
+    async def stage(self, lines: dict[str, Line]) -> str | None:
+        """Do all that comes before the batch is created and costs nothing. Returns the anchor."""
+
+    @abstractmethod
+    async def create(self, submission: Submission, lines: dict[str, Line]) -> Status:
+        """Ask once."""
+
+    @abstractmethod
+    def read_status(self, data: Any) -> Status: ...
+
+    @abstractmethod
+    def recognize(self, submission: Submission, status: Status) -> bool | None:
+        """Whether the batch is this submission; None if only its results can tell."""
+
+    @abstractmethod
+    def read_result(self, result: Any, hints: str) -> Any:
+        """The chat completion in a line of results. Raises the trouble that stands in its place."""
+
+    async def status(self, batch_id: str) -> Status:
+        return await self.patiently(
+            lambda: self.ask(self.request("GET", f"{self.path}/{quote(batch_id, safe='')}"), self.read_status)
+        )
+
+    async def page(self, **query: object) -> tuple[list[Status], bool]:
+        """Batches, newest first, and whether there are more."""
+
+        def read(data: Any) -> tuple[list[Status], bool]:
+            return [*map(self.read_status, data["data"])], bool(data.get("has_more"))
+
+        return await self.patiently(
+            lambda: self.ask(self.request("GET", self.path, query=urlencode(query)), read)
+        )
+
+    async def since(self, submission: Submission) -> list[Status]:
+        """The account's batches that are new enough to be this submission."""
+        found: list[Status] = []
+        while True:
+            page, has_more = await self.page(limit=100, **({self.after: found[-1].id} if found else {}))
+            for status in page:
+                if (
+                    status.id == submission.anchor
+                    or status.created_at < submission.sent_at - _CLOCKS_DIFFER_BY
+                ):
+                    return found
+                found.append(status)
+            if not (page and has_more):
+                return found
+
+    @asynccontextmanager
+    async def results(self, path: str) -> AsyncIterator[AsyncIterator[Result]]:
+        async def chunks(response: Response) -> AsyncIterator[bytes]:
+            while chunk := await response.body_reader.read(1 << 18):
+                yield chunk.to_bytes()
+
+        async with (
+            self._reply_to(self.request("GET", path, is_large=True)) as response,
+            aclosing(read_results(chunks(response), self.transport.secrets)) as results,
+        ):
+            yield results
+
+    def request(self, method: str, path: str, *, is_large: bool = False, query: str = "") -> RequestBuilder:
+        """Only ever to the configured address, whatever URL a reply names."""
+        parts = urlsplit(self.base)
+        url = parts._replace(path=parts.path + path, query="&".join(filter(None, [parts.query, query])))
+        limit = timedelta(seconds=TRANSFER_SECONDS if is_large else QUESTION_SECONDS)
+        return self._http.client.request(method, url.geturl()).headers(self.headers).timeout(limit)
+
+    def posting(self, body: bytes, *, is_large: bool = False) -> RequestBuilder:
+        request = self.request("POST", self.path, is_large=is_large)
+        return request.header("content-type", "application/json").body_bytes(body)
+
+    async def ask(self, request: RequestBuilder, read: Callable[[Any], T]) -> T:
+        async with self._reply_to(request) as response:
+            data = decode(await _content(response), self.transport.secrets)
+        try:
+            return read(data)
+        except UNREADABLE:
+            raise TransientError(
+                "bad_reply", f"This is not a batch API's reply: {self.shown(data)}"
+            ) from None
+
+    async def patiently(
+        self,
+        attempt: Callable[[], Awaitable[T]],
+        again_after: tuple[type[TransientError], ...] = (TransientError,),
+    ) -> T:
+        """Try for as long as --max-outage allows."""
+        try:
+            return await attempt()
+        except again_after as failure:
+            first = failure
+        began = monotonic()
+
+        async def deserves_another(error: Exception) -> bool:
+            patience_s = (
+                self._patience_s if self._is_reached else min(self._patience_s, FIRST_CONTACT_SECONDS)
+            )
+            if not isinstance(error, again_after) or monotonic() + (error.wait or 0) > began + patience_s:
+                return False
+            await self._leaving.sleep(error.wait or 0)
+            return not self._leaving.has_rung
+
+        return await retry(attempt, first, deserves_another, self._leaving.sleep)
+
+    def sort(self, status: int, error: Any) -> TaskError:
+        return sort_status(status, encode(error).decode(), secrets=self.transport.secrets)
+
+    def shown(self, data: Any) -> str:
+        return excerpt(encode(data).decode(), self.transport.secrets)
+
+    @asynccontextmanager
+    async def _reply_to(self, request: RequestBuilder) -> AsyncIterator[Response]:
+        """Raises the trouble that anything but a success stands for."""
+        try:
+            async with request.build_streamed() as response:
+                self._is_reached = True
+                if not 200 <= response.status < 300:
+                    self._refuse(response, await _content(response))
+                yield response
+        except PyreqwestError as error:
+            trouble = self._http.trouble(error)
+            if trouble.kind == "timeout":
+                trouble.message = "The batch API did not reply in time."
+            raise trouble from None
+
+    def _refuse(self, response: Response, content: bytes) -> None:
+        secrets = self.transport.secrets
+        if response.status in (404, 405, 410, 413, 501):
+            message = f"HTTP {response.status}: {excerpt(content.decode(errors='replace'), secrets)}"
+            raise Crowded(message) if response.status == 413 else NotFound("no_batch", message)
+        check_status(response, content, secrets)
+
+
+async def _content(response: Response) -> bytes:
+    content = await response.body_reader.read(MAX_REPLY_BYTES)
+    return content.to_bytes() if content else b""

@@ -1,0 +1,116 @@
+"""Which models can be called in batches, and at what price."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+
+from evalmill.batch.api import QUESTION_SECONDS, Api, Leaving, NotFound
+from evalmill.batch.ledger import Submission
+from evalmill.batch.openai import OpenAI
+from evalmill.batch.state import Office
+from evalmill.cost.prices import BATCH_SHARE, Price
+from evalmill.errors import TaskError, UsageError
+from evalmill.models.direct import DirectTransport
+from evalmill.models.http import Http
+from evalmill.models.model import Model
+from evalmill.models.registry import Models
+from evalmill.models.reservation import Spending, most_input
+from evalmill.models.tokens import Chat
+from evalmill.models.transport import Transport
+
+_UNKNOWN_LONGEST_REPLY = 32_768
+
+
+@dataclass
+class Terms:
+    """On which one model is called."""
+
+    api: Api
+    price: Price | None
+    spending: Spending | None
+
+    def most_usd(self, chat: Chat) -> float:
+        """For a later invocation's --max-cost, where this one has none."""
+        if self.price is None:
+            return 0.0
+        tokens_in = most_input(chat)
+        per_input, per_output = self.price.dearest(tokens_in)
+        longest: int = chat.cap or self.api.transport.row.get("max_output_tokens") or _UNKNOWN_LONGEST_REPLY
+        return tokens_in * per_input + longest * per_output
+
+
+class Offers:
+    def __init__(self, models: Models, office: Office, patience_s: float, tasks: int) -> None:
+        self.http = Http(QUESTION_SECONDS)
+        self._models = models
+        self._office = office
+        self._patience_s = patience_s
+        self._share = 2 * max(8, tasks)
+        """How many calls the budget should stretch to at once: an answer and a verdict for each task."""
+        self._known: dict[str, Terms] = {}
+
+    async def of(self, model: Model) -> Terms:
+        if model.name not in self._known:
+            await model.transport.load()
+            try:
+                terms = self._open(model)
+                model.verify({})
+            except UsageError as error:
+                raise self._office.halt("usage", str(error)) from None
+            self._known.setdefault(model.name, terms)
+        return self._known[model.name]
+
+    async def of_submitted(self, submission: Submission) -> Terms:
+        """Raises UsageError if this invocation cannot reach the batch."""
+        model = self._models.get(submission.model)
+        if model.endpoint != submission.endpoint:
+            raise UsageError(f"It is at {submission.endpoint}, and the base URL now points elsewhere.")
+        await model.transport.load()
+        model.transport.check_access()
+        return self._open(model)
+
+    def _open(self, model: Model) -> Terms:
+        office, transport, price = self._office, model.transport, batch_price(model.price_at)
+        api = check_offered(transport)(transport, self.http, self._patience_s, office.leaving)
+        if not (office.budget and price and any(price.dearest(1 << 31))):
+            return Terms(api, price, None)
+        longest = transport.row.get("max_output_tokens")
+        return Terms(api, price, Spending(office.budget, price, longest, share=self._share))
+
+
+def check_offered(transport: Transport) -> type[Api]:
+    if transport.prefix == "anthropic":
+        from evalmill.batch.anthropic import Anthropic
+
+        return Anthropic
+    if transport.prefix == "openai" and isinstance(transport, DirectTransport):
+        return OpenAI
+    raise UsageError(
+        f"--batch cannot call {transport.name}: it works with anthropic/ models, and with openai/ models "
+        "that take chat completions. Choose one of those, or leave --batch out."
+    )
+
+
+async def probe(transports: Iterable[Transport]) -> None:
+    """Raise UsageError for an address with no batch API. Other faults are met, and waited out, by the run."""
+    http = Http(QUESTION_SECONDS)
+    try:
+        for transport in {(one.prefix, one.url): one for one in transports}.values():
+            try:
+                await check_offered(transport)(transport, http, 0, Leaving()).page(limit=1)
+            except TaskError as trouble:
+                if isinstance(trouble, NotFound) or trouble.kind == "bad_reply":
+                    raise UsageError(no_batch_api(transport, trouble)) from None
+    finally:
+        await http.close()
+
+
+def no_batch_api(transport: Transport, trouble: TaskError) -> str:
+    return f"{transport.name} has no batch API at {transport.endpoint} ({trouble}). Leave --batch out."
+
+
+def batch_price(price_at: Callable[[str | None], Price | None]) -> Price | None:
+    """The listed batch price, or else the usual share of the ordinary one."""
+    ordinary, listed = price_at(None), price_at("batch")
+    if ordinary and listed and listed.rates(0) != ordinary.rates(0):
+        return listed
+    return ordinary and ordinary.times(BATCH_SHARE)

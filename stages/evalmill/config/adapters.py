@@ -1,0 +1,73 @@
+"""Adapters by name. This is imported before it is known whether one is needed, so it loads none."""
+
+from importlib import import_module
+from typing import Any
+
+from msgspec.structs import replace
+
+from evalmill._util.hooks import resolve
+from evalmill.errors import UsageError, did_you_mean
+from evalmill.records import Task
+
+ENTRY_POINTS = "evalmill.adapters"
+NOTHING_TO_TEST = "There is nothing to test. Give --model PROVIDER/NAME, or --agent."
+AT_OPENAI = ("openai-responses", "openai-assistants")
+BUILT_IN = {
+    "http": "rest.Rest",
+    "streaming": "rest.Streaming",
+    "langgraph": "langgraph.LangGraph",
+    "langserve": "langserve.LangServe",
+    "crewai": "crewai.CrewAI",
+    "openai-responses": "responses.Responses",
+    "openai-assistants": "responses.assistant",
+}
+
+_ALIASES = {"rest": "http", "tapescope": "streaming", "jsonl": "streaming", "sse": "streaming"}
+# EvalView's adapters for bare models, by the provider that takes their place.
+_MODELS = {"claude": "anthropic", **{name: name for name in ("anthropic", "ollama", "cohere", "mistral")}}
+
+
+def usual_name(adapter: Any) -> Any:
+    """A built-in adapter's name however it is spelt, and anything else as it is."""
+    name = adapter.strip().lower().replace("_", "-") if isinstance(adapter, str) else ""
+    return _ALIASES.get(name) or (name if name in BUILT_IN else adapter)
+
+
+def is_built_in(adapter: Any) -> bool:
+    return isinstance(adapter, str) and adapter in BUILT_IN
+
+
+def has_execute(code: Any) -> bool:
+    """Whether it is an adapter in EvalView's form, rather than an agent to be called."""
+    return callable(getattr(code, "execute", None)) and (isinstance(code, type) or not callable(code))
+
+
+def with_context(task: Task) -> Task:
+    """A row's `context` object is what an adapter sends beside the query."""
+    context = task.metadata.get("context")
+    return replace(task, context=context) if isinstance(context, dict) and not task.context else task
+
+
+def find_adapter(adapter: Any) -> Any:
+    if is_built_in(adapter):
+        module, _, name = BUILT_IN[adapter].partition(".")
+        return getattr(import_module(f"evalmill.http_agents.{module}"), name)
+    if not isinstance(adapter, str):
+        return adapter
+    return resolve(adapter, "adapter") if ":" in adapter else _installed(adapter)
+
+
+def _installed(name: str) -> Any:
+    from importlib.metadata import entry_points
+
+    installed = entry_points(group=ENTRY_POINTS)
+    if name in installed.names:
+        return resolve(installed[name].value.partition("[")[0].strip(), "adapter")
+    if provider := _MODELS.get(name.lower()):
+        raise UsageError(
+            f"A model needs no adapter. In place of `adapter: {name}`, give --model {provider}/NAME."
+        )
+    raise UsageError(
+        f"There is no adapter {name!r}. {did_you_mean(name, [*BUILT_IN, *installed.names])} "
+        "Name one of your own as module:attribute."
+    )

@@ -1,0 +1,25 @@
+from dataclasses import dataclass
+
+from evalmill.config.option import option
+
+
+@dataclass(frozen=True, kw_only=True)
+class FolderSettings:
+    """The run folder"""
+
+    out: str | None = option(
+        None,
+        "The run's folder, continued if it exists. Default: a new one in runs/.",
+        "RUN",
+        path=True,
+        once=True,
+    )
+    fresh: bool = option(False, "Set the folder's earlier work aside, and start over.", once=True)
+    reuse: bool = option(False, "Reuse a finished run's answers from an agent with no version.", once=True)
+
+
+@dataclass(frozen=True, kw_only=True)
+class DisplaySettings:
+    """Options"""
+
+    quiet: bool = option(False, "Show no progress.", once=True)

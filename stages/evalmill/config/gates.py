@@ -1,0 +1,33 @@
+from dataclasses import dataclass
+
+from evalmill.config.option import Share, option
+
+
+@dataclass(frozen=True, kw_only=True)
+class GateSettings:
+    """Gates and reports"""
+
+    min_pass_rate: Share | None = option(
+        None, "The pass rate below which the exit code is 1. Default: 1, or none with --baseline.", "X"
+    )
+    baseline: str | None = option(
+        None, "Exit 1 if the results are significantly worse than this run's.", "RUN[:VARIANT]", path=True
+    )
+    until_decided: bool = option(
+        False, "Take tasks in random order, and stop once the gate or the ranking is settled.", once=True
+    )
+    by: tuple[str, ...] = option((), "Break the results down by this metadata key.", "KEY")
+    outputs: tuple[str, ...] = option(
+        (),
+        "Write a report: .json, .md, .xml (JUnit), .csv or .html.",
+        "FILE",
+        flag="output",
+        path=True,
+        once=True,
+    )
+
+    @property
+    def required_pass_rate(self) -> float:
+        if self.min_pass_rate is not None:
+            return self.min_pass_rate
+        return 0.0 if self.baseline else 1.0

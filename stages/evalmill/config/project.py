@@ -1,0 +1,178 @@
+"""A project's files and the user's own options, laid over each other."""
+
+import os
+from collections.abc import Mapping
+from difflib import get_close_matches
+from pathlib import Path
+from typing import Any
+
+from evalmill._util.terminal import say
+from evalmill.config import Settings
+from evalmill.config.adapters import AT_OPENAI, is_built_in, usual_name
+from evalmill.config.addresses import expand, is_url, origin_of, parse_headers
+from evalmill.config.build import fields_of, validated
+from evalmill.config.file import read_config
+from evalmill.config.secrets import sources_of
+from evalmill.errors import UsageError
+from evalmill.formats.evalview import config_options, find_config
+
+OWN_CONFIGS = (Path("eval.yaml"), Path("eval.yml"))
+EVALVIEW_CONFIG = Path(".evalview", "config.yaml")
+
+_EVALVIEW_CASES = (Path("tests", "test-cases"), Path(".evalview", "test-cases"))
+THE_AGENTS = ("agent", "adapter", "headers", "adapter_options")
+_CHOOSING = {"agent", "adapter", "models"}
+
+Options = dict[str, Any]
+
+
+def is_path(source: Any) -> bool:
+    return isinstance(source, str | os.PathLike)
+
+
+def apply_project(sources: list[Any], given: Options) -> tuple[list[Any], Options]:
+    """The cases to read, and the options that apply to them."""
+    layers: list[tuple[Path | None, Options]] = [(None, tidied(given))]
+    if not (config := _named_config(sources)) and not _CHOOSING & layers[0][1].keys():
+        config = _usual_config(sources)
+    if config:
+        path, cases, options = config
+        sources = [source for source in sources if not is_path(source) or Path(source) != path] or cases
+        layers.insert(0, (path, tidied(options)))
+    paths = [Path(source) for source in sources if is_path(source)]
+    is_chosen = any(_CHOOSING & options.keys() for _, options in layers)
+    if evalview := find_config(paths) or (None if is_chosen or not paths else find_config([Path()])):
+        say(f"Using {os.path.relpath(evalview)}.")
+        layers.insert(0, (evalview, _evalview_options(evalview)))
+    merged: Options = {}
+    for _, options in layers:
+        merged = _laid_over(merged, options)
+    return sources, merged | {"secret_sources": sources_of(merged, layers)}
+
+
+def options_in(path: Path) -> Options:
+    """Of a config file of either kind."""
+    if path.parts[-2:] == EVALVIEW_CONFIG.parts:
+        return tidied(config_options(path))
+    return tidied(config[1]) if (config := read_config(path)) else {}
+
+
+def tidied(options: Mapping[str, Any]) -> Options:
+    """With the agent's settings each in one form, so that they can be compared and merged."""
+    tidy = dict(options)
+    if endpoint := tidy.pop("endpoint", None):
+        if not is_url(endpoint):
+            raise UsageError("--endpoint takes a URL, such as http://localhost:8000/agent.")
+        if tidy.setdefault("agent", endpoint) != endpoint:
+            raise UsageError("--agent and --endpoint both name the agent. Keep one of them.")
+    if "headers" in tidy:
+        tidy["headers"] = parse_headers(tidy["headers"])
+    if "adapter_options" in tidy:
+        tidy["adapter_options"] = validated(fields_of(Settings)["adapter_options"], tidy["adapter_options"])
+    if "adapter" in tidy:
+        tidy["adapter"] = usual_name(tidy["adapter"])
+    return tidy
+
+
+def usual_sources() -> list[Any]:
+    if config := next(filter(Path.is_file, OWN_CONFIGS), None):
+        own = read_config(config)
+        if not own or own[0]:
+            return [config]
+    return [*filter(None, [config, next(filter(Path.is_dir, [*_stated_folders(), *_EVALVIEW_CASES]), None)])]
+
+
+def _stated_folders() -> list[Path]:
+    if not EVALVIEW_CONFIG.is_file():
+        return []
+    import yaml
+
+    config_options(EVALVIEW_CONFIG)  # Says what is wrong with the file, if anything is.
+    stated = (yaml.safe_load(EVALVIEW_CONFIG.read_bytes()) or {}).get("test_dir")
+    return [Path(str(stated)), EVALVIEW_CONFIG.parent / str(stated)] if stated else []
+
+
+def _named_config(sources: list[Any]) -> tuple[Path, list[Any], Options] | None:
+    """Case files named beside a config file replace its own."""
+    # Few files, or else they are all cases: reading each of a thousand twice would be slow.
+    paths = map(Path, filter(is_path, sources if len(sources) <= 8 else sources[:1]))
+    configs = {path: config for path in paths if (config := _config_at(path))}
+    if len(configs) > 1:
+        raise UsageError(f"{' and '.join(map(str, configs))} are each a config file. Name only one.")
+    return next(((path, *config) for path, config in configs.items()), None)
+
+
+def _config_at(path: Path) -> tuple[list[Any], Options] | None:
+    if path.parts[-2:] == EVALVIEW_CONFIG.parts and path.is_file():
+        root = path.parent.parent
+        return [folder for usual in _EVALVIEW_CASES if (folder := root / usual).is_dir()][
+            :1
+        ], _evalview_options(path)
+    return read_config(path)
+
+
+def _usual_config(sources: list[Any]) -> tuple[Path, list[Any], Options] | None:
+    """Where nothing says what to test, the working folder's config may, as it does after `connect`."""
+    if not (sources and all(map(is_path, sources))) or find_config([*map(Path, sources)]):
+        return None
+    for path in OWN_CONFIGS:
+        if (config := read_config(path)) and (_CHOOSING | {"endpoint"}) & config[1].keys():
+            say(f"Using {path}.")
+            own_rows = ("fields",) if config[0] == [path] else ()
+            return path, [], {name: value for name, value in config[1].items() if name not in own_rows}
+    return None
+
+
+def _evalview_options(path: Path) -> Options:
+    """EvalView ignores a key that it does not know. So do we, with a word, unless it looks like a slip."""
+    options = tidied(config_options(path))
+    if isinstance(url := options.get("agent"), str) and not is_url(url):
+        raise UsageError(f"{path}: `endpoint` must be a URL, such as http://localhost:8000/agent.")
+    if "adapter_options" in options and is_built_in(options.get("adapter", "http")):
+        from evalmill.http_agents.options import Options as Known
+
+        known = (*Known.__struct_fields__, "adapter", "endpoint", "headers", "timeout")
+        for name in [*options["adapter_options"]]:
+            if not (nearest := get_close_matches(name, known, n=1, cutoff=0.75)):
+                say(f"{path}: `{name}` has no meaning here, and is ignored.")
+                del options["adapter_options"][name]
+            elif nearest != [name]:
+                raise UsageError(f"{path}: there is no `{name}`. Did you mean {nearest[0]!r}?")
+    return options
+
+
+def _laid_over(lower: Options, upper: Options) -> Options:
+    if _replaces_agent(lower, upper):
+        dropped = (*THE_AGENTS, "timeout")
+        lower = {name: value for name, value in lower.items() if name not in dropped}
+    elif lower.get("headers") and _is_elsewhere(lower, upper):
+        say(
+            "The config's headers are for another server, and are not sent. Give any that this one needs with --header."
+        )
+        lower = {name: value for name, value in lower.items() if name != "headers"}
+    merged = lower | upper
+    for name in lower.keys() & upper.keys():
+        if isinstance(lower[name], dict):  # KEY=VALUE flags add to the file's.
+            added = validated(fields_of(Settings)[name], upper[name])
+            replaced = {key.lower() for key in added} if name == "headers" else ()
+            merged[name] = {
+                key: value for key, value in lower[name].items() if key.lower() not in replaced
+            } | added
+    return merged
+
+
+def _replaces_agent(lower: Options, upper: Options) -> bool:
+    """Whether a model or Python code is to be tested in place of the agent that a file describes."""
+    if not (is_url(lower.get("agent")) or lower.keys() & THE_AGENTS[1:]):
+        return False
+    adapter = upper.get("adapter", lower.get("adapter"))
+    if "agent" in upper and not is_url(upper["agent"]):
+        return True
+    if lower.keys() & THE_AGENTS[:2] and (adapter in AT_OPENAI) != (lower.get("adapter") in AT_OPENAI):
+        return True
+    return "models" in upper and not {"agent", "adapter"} & upper.keys() and adapter not in AT_OPENAI
+
+
+def _is_elsewhere(lower: Options, upper: Options) -> bool:
+    urls = [options.get("agent") for options in (lower, upper)]
+    return all(map(is_url, urls)) and len({origin_of(expand(str(url))) for url in urls}) > 1

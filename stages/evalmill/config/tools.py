@@ -1,0 +1,32 @@
+from dataclasses import dataclass
+from typing import Any
+
+from evalmill.config.option import Count, Positive, option
+
+
+@dataclass(frozen=True, kw_only=True)
+class ToolSettings:
+    """Tools, environments and users"""
+
+    tools: tuple[Any, ...] = option(
+        (), "A function that the agent may call, or a list of them.", "MODULE:ATTR", flag="tool", code=True
+    )
+    mcp_servers: tuple[str, ...] = option(
+        (), "A JSON file of MCP servers, whose tools the agent may call.", "FILE", path=True
+    )
+    max_turns: Count = option(20, "The most model calls in one tool loop.", "N")
+    tool_timeout: Positive = option(60.0, "Seconds that one tool call may take.", "SECONDS")
+    environment: Any = option(None, "Makes each task's environment.", "MODULE:ATTR", code=True)
+    max_environments: Count | None = option(
+        None, "The most environments open at once. Default: --concurrency for each variant, or 64.", "N"
+    )
+    user: Any = option(None, "A simulated user, who answers the agent.", "MODULE:ATTR", code=True)
+    callbacks: tuple[Any, ...] = option(
+        (), "Hears of run, task, stage and agent events.", "MODULE:ATTR", flag="callback", code=True
+    )
+
+    @property
+    def tool_limits(self) -> dict[str, Any]:
+        """Those that shape an answer, where they are not the defaults."""
+        limits = {name: getattr(self, name) for name in ("max_turns", "tool_timeout")}
+        return {name: value for name, value in limits.items() if value != getattr(ToolSettings, name)}

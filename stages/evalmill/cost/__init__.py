@@ -1,0 +1,1 @@
+"""Prices, the budget, and what a run has spent."""

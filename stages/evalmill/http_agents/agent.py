@@ -1,0 +1,195 @@
+"""An agent that is reached through an adapter."""
+
+import os
+from contextlib import nullcontext
+from itertools import count
+from typing import Any
+
+from msgspec.structs import replace
+
+from evalmill._util.hooks import definition_of, describe
+from evalmill._util.jsonio import encode
+from evalmill._util.terminal import say
+from evalmill.config import Settings
+from evalmill.config.adapters import AT_OPENAI, find_adapter, is_built_in, usual_name, with_context
+from evalmill.config.addresses import options_digest, url_digest
+from evalmill.context import Context
+from evalmill.errors import Fault, TaskError, UsageError
+from evalmill.execute.agent import Agent
+from evalmill.execute.model_agent import sampling_params
+from evalmill.http_agents.adapter import Adapter
+from evalmill.http_agents.data import first, objects
+from evalmill.http_agents.http_turn import Line
+from evalmill.http_agents.options import NOT_SHAPING
+from evalmill.http_agents.routes import Routes, default_url
+from evalmill.http_agents.turn import Answer, Ask
+from evalmill.http_agents.turn_budget import Allowance
+from evalmill.models import Models
+from evalmill.models.faults import excerpt
+from evalmill.records import Call, Task, Trace, text_of
+
+_MAX_UNREAD = 20
+"""Each is paid for, so a run stops once this many have come before any answer."""
+
+
+class RemoteAgent(Agent):
+    opaque = True
+    turn_by_turn = True
+    shows_requests = True
+
+    def __init__(self, settings: Settings, adapter: Any, url: str, model: str | None = None) -> None:
+        adapter = usual_name(adapter or ("http" if url else None))
+        url = default_url(adapter, url)
+        options = settings.adapter_options | (_as_options(settings, model) if adapter in AT_OPENAI else {})
+        self._routes = Routes(settings, adapter, url, options)
+        self._has_user = settings.user is not None
+        self._provider_models: set[str] = set()
+        self._allowance: Allowance | None = None
+        self._has_explained = False
+        self._threads, self._numbers = os.urandom(12).hex(), count()
+        self.sees = ("context", "turns", "route", *(["metadata"] if b"metadata" in encode(options) else []))
+        self.name = adapter or "agent"
+        shaping = {"adapter": adapter, "version": settings.version, "endpoint": url and url_digest(url)}
+        if adapter and not is_built_in(adapter):
+            from evalmill._util.code_fingerprint import source_fingerprint
+
+            code = find_adapter(adapter)
+            self.name = (
+                adapter if isinstance(adapter, str) and ":" not in adapter else definition_of(code).__name__
+            )
+            shaping |= {"adapter": self.name, "source": source_fingerprint(code)}
+        self.name += f"@{model}" if model else ""
+        shaping["adapter_options"] = options_digest(_shaping(options, adapter))
+        self.identity = {name: value for name, value in shaping.items() if value}
+
+    def admit(self, task: Task) -> None:
+        route = self._routes.of(task)
+        if route.provider_model:
+            self._provider_models.add(route.provider_model)
+        if not isinstance(task.input, str):
+            _require_text(task)
+        route.adapter.admit(_ask(task, ""))
+        for turn in task.turns[1:]:
+            route.adapter.admit(
+                _ask(replace(task, input=turn.input, context=task.context | turn.context), "")
+            )
+
+    def verify(self, models: Models) -> None:
+        for name in self._provider_models:
+            models.get(name).verify({})
+
+    async def answer(self, task: Task, ctx: Context) -> Trace:
+        route, activity, scratch = self._routes.of(task), ctx.activity, ctx.scratch
+        line = Line(route.server, ctx, route.prices)
+        ask = _ask(task, scratch.get("thread_id") or f"{self._threads}{next(self._numbers):08x}")
+        ask.session = scratch.get("session")
+        ask.is_last = ctx.turn + 1 >= len(task.turns) and not self._has_user
+        activity.messages += task.messages[len(task.history) :]
+        if budget := ctx.session.models.budget:
+            stated = route.adapter.options.max_turn_cost
+            self._allowance = self._allowance or Allowance(budget, ctx.session, stated)
+        async with self._allowance.turn(line) if self._allowance else nullcontext():
+            answer = await _noted(route.adapter, ask, line)
+        if activity.calls[-1].usage.cost_usd is None and not self._has_explained:
+            self._explain_unknown_cost(ctx)
+        activity.messages.append({"role": "assistant", "content": answer.output})
+        scratch["thread_id"], scratch["session"] = ask.thread_id, answer.session or ask.session
+        first_token_s = scratch.setdefault("first_token_s", answer.first_token_s)
+        return Trace(answer.output, finish_reason=answer.finish_reason, first_token_s=first_token_s)
+
+    def _explain_unknown_cost(self, ctx: Context) -> None:
+        is_limited = any(stated.check == "max_cost" for stated in ctx.task.expectations) or any(
+            str(spec).startswith(("max_cost", "{'max_cost", "MaxCost"))
+            for spec in ctx.session.settings.checks
+        )
+        if is_limited:
+            self._has_explained = True
+            say(
+                f"Case {ctx.task.id!r} cannot pass its `max_cost`, since the agent's cost is unknown; nor can others "
+                "like it. Have the agent report `cost`, or its input and output tokens and a model with a price "
+                "(--adapter-option model=NAME, --price), or else remove `max_cost`."
+            )
+
+
+class NamedAdapter(RemoteAgent):
+    """An adapter that is named as the agent. Like a Python agent, it answers whatever server a case names."""
+
+    def __init__(self, settings: Settings, adapter: Any) -> None:
+        super().__init__(settings, adapter, "")
+        self.sees = ("context", "turns", "metadata")
+
+    def admit(self, task: Task) -> None:
+        super().admit(replace(task, route={}))
+
+    async def answer(self, task: Task, ctx: Context) -> Trace:
+        return await super().answer(with_context(replace(task, route={})), ctx)
+
+
+async def _noted(adapter: Adapter, ask: Ask, line: Line) -> Answer:
+    """What the turn used is traced and counted, whether or not it gives an answer."""
+    ctx, server = line.ctx, line.server
+    try:
+        if not (ask.is_last or ctx.turn):  # A resume must carry on under the same id.
+            ask.thread_id, _ = await line.once("thread", ask.own_thread_id)
+        answer = await _taken(adapter, ask, line)
+    except TaskError as trouble:
+        trouble.message = excerpt(trouble.message, server.secrets)
+        server.unread += trouble.kind == "bad_reply"
+        if server.unread >= _MAX_UNREAD and server.is_main and not server.has_answered:
+            ctx.session.models.halt("bad_reply", f"No reply so far could be read. {trouble.message}")
+        trouble.attempts = line.retries + 1
+        if calls := adapter.usage_in(await line.last_told()):
+            line.note(Answer(calls=calls))
+        elif any(call.role == "agent" for call in ctx.activity.calls) and not server.is_provider:
+            ctx.activity.calls.append(Call())  # The earlier turns' cost is not the whole.
+        raise
+    line.note(answer)
+    server.has_answered = True
+    return answer
+
+
+async def _taken(adapter: Adapter, ask: Ask, line: Line) -> Answer:
+    try:
+        return await adapter.take(ask, line)
+    except (TypeError, ValueError, LookupError, AttributeError, RecursionError) as error:
+        # Left alone, our own failure to read a reply would count as the agent's crash.
+        raise Fault(
+            "bad_reply", f"The agent's reply could not be read: {describe(error)}. See it with --verbose."
+        ) from None
+
+
+def _ask(task: Task, thread_id: str) -> Ask:
+    context = task.context
+    if isinstance(task.input, str) and not task.history and "conversation_history" not in context:
+        return Ask(task.input, context, [], task, thread_id)
+    said = [*objects(context.get("conversation_history")), *task.messages]
+    *history, asked = [
+        {"role": first(message, "role") or "user", "content": text_of(message)} for message in said
+    ]
+    return Ask(asked["content"], context, history, task, thread_id)
+
+
+def _require_text(task: Task) -> None:
+    messages = task.messages
+    if messages[-1].get("role") != "user":
+        raise UsageError("Its input must end with the user's message, which is what the agent is asked.")
+    if any(part.get("type") != "text" for message in messages for part in objects(message.get("content"))):
+        raise UsageError(
+            "Its input holds more than text, and an adapter sends only text. Use a Python agent."
+        )
+
+
+def _as_options(settings: Settings, model: str | None) -> dict[str, Any]:
+    """The options for a model apply to one that is called through Responses too."""
+    params = sampling_params(settings)
+    stated = {"model": model, "instructions": settings.system, "max_tokens": params.pop("max_tokens", None)}
+    stated["params"] = settings.adapter_options.get("params", {}) | params or None
+    return {name: value for name, value in stated.items() if value is not None}
+
+
+def _shaping(options: dict[str, Any], adapter: Any) -> dict[str, Any]:
+    """To the other built-in adapters, `model` only says how to price tokens."""
+    shaping = {name: value for name, value in options.items() if name not in (*NOT_SHAPING, "model")}
+    if (model := options.get("model")) and (adapter in AT_OPENAI or not is_built_in(adapter or "http")):
+        shaping["model"] = first(model, "name") or model
+    return shaping

@@ -1,0 +1,195 @@
+"""The `openai-responses` adapter, which also runs configs written for the Assistants API."""
+
+from functools import partial
+from typing import Any
+
+from evalmill.errors import AgentFault, Fault, UsageError
+from evalmill.http_agents.adapter import Adapter
+from evalmill.http_agents.data import Data, as_text, first, objects
+from evalmill.http_agents.failures import BadReply, is_failed
+from evalmill.http_agents.http_turn import Line
+from evalmill.http_agents.messages import content_of, finish_reason_of
+from evalmill.http_agents.options import Options
+from evalmill.http_agents.pricing import hosted_fees
+from evalmill.http_agents.toolcalls import as_id, in_chat_form, parsed
+from evalmill.http_agents.turn import Answer, Ask
+from evalmill.http_agents.usage import reported
+from evalmill.records import ToolCall
+
+_RESULTS = {"code_interpreter": "code_interpreter_call.outputs", "file_search": "file_search_call.results"}
+_OURS = ("model", "input", "stream", "background", "previous_response_id", "conversation")
+
+ASSISTANTS_ARE_GONE = """OpenAI has shut the Assistants API down, and its assistants can no longer be read. \
+evalmill runs this config on the Responses API, once it says what the assistant was. Add {missing} to it \
+(in an eval.yaml, under adapter_options):
+
+model: MODEL_NAME
+instructions: The assistant's instructions
+tools: [code_interpreter]  # Or file_search, with vector_store_ids: [vs_...], or function definitions"""
+
+
+class Responses(Adapter):
+    def __init__(self, url: str, options: Options) -> None:
+        super().__init__(url, options)
+        self.model = options.named_model.name.removeprefix("openai/")
+        if not self.model:
+            raise UsageError("The openai-responses adapter needs a model. Give --model openai/NAME.")
+        for name in options.params.keys() & _OURS:
+            raise UsageError(
+                f"The parameter {name!r} cannot be set, since evalmill sets it itself. Remove it."
+            )
+        self._target = self.at(f"{self.path.removesuffix('/responses')}/responses")
+        self._tools = [_tool(given, options) for given in options.tools]
+        stated = {
+            "instructions": options.instructions or options.system_prompt,
+            "max_output_tokens": options.max_tokens,
+            "temperature": options.temperature,
+            "top_p": options.top_p,
+            "include": [_RESULTS[tool["type"]] for tool in self._tools if tool["type"] in _RESULTS] or None,
+        }
+        self._common = {name: value for name, value in stated.items() if value is not None} | options.params
+        self._keeps_threads = options.params.get("store") is not False
+        self.has_side_effects = any(tool["type"] == "mcp" for tool in self._tools)
+
+    def admit(self, ask: Ask) -> None:
+        self._tools_for(ask, [])
+        named, ours = ask.context.get("assistant_id"), self.options.assistant_id
+        if named and ours and named != ours:
+            raise UsageError(
+                f"It names the assistant {named}, but the config describes {ours}. Give the case its own "
+                "`assistant_id`, `model`, `instructions` and `tools` under `adapter_config`."
+            )
+
+    async def take(self, ask: Ask, line: Line) -> Answer:
+        """Each response is remembered, so that a resume goes on from the last."""
+        ctx, session = line.ctx, ask.session or {"input": ask.history}
+        body = {"model": self.model, **self._common}
+        if tools := self._tools_for(ask, ctx.tools.schemas if ctx.activity.tools else []):
+            body["tools"] = tools
+        news, limit = ask.messages[-1:], ctx.session.settings.max_turns
+        containers = ctx.scratch.setdefault("containers", set())
+        for number in range(1, limit + 1):
+            sent = body | session | {"input": [*session.get("input", ()), *news]}
+            reply, _ = await line.once(("response", number), partial(self._respond, sent, line))
+            answer, functions = _read(reply, self.model)
+            answer.calls[:0] = hosted_fees(objects(reply["output"]), self.model, containers)
+            session = self._session_after(sent, reply)
+            if not functions or answer.finish_reason:
+                answer.session = session
+                return answer
+            answer.steps.append(
+                {"role": "assistant", "content": answer.output, "tool_calls": [*map(in_chat_form, functions)]}
+            )
+            line.note(answer)
+            if number < limit:
+                done = await ctx.tools.call_all(functions)
+                ctx.record(
+                    *({"role": "tool", "tool_call_id": call.id, "content": call.text} for call in done)
+                )
+                news = [
+                    {"type": "function_call_output", "call_id": call.id, "output": call.text} for call in done
+                ]
+                body.pop("tool_choice", None)  # A forced call would be forced for ever.
+        raise AgentFault(
+            "turn_limit", f"The model was still calling tools after {limit} turns (--max-turns)."
+        )
+
+    async def _respond(self, body: Data, line: Line) -> Any:
+        reply = await line.post(self._target, body)
+        if first(reply, "error") or first(reply, "status") not in (None, "completed", "incomplete"):
+            raise Fault(
+                "provider_error", f"The response did not complete: {as_text(first(reply, 'error') or reply)}"
+            )
+        if not isinstance(first(reply, "output"), list):
+            raise BadReply("The reply is not a response: it has no `output`.", reply)
+        return reply
+
+    def _session_after(self, sent: Data, reply: Data) -> Data:
+        if self._keeps_threads and reply.get("id") and reply.get("store") is not False:
+            return {"previous_response_id": reply["id"]}
+        return {"input": [*sent["input"], *reply["output"]]}
+
+    def _tools_for(self, ask: Ask, runnable: list[Data]) -> list[Data]:
+        """A case may declare functions, but no tool that OpenAI would run."""
+        declared = [given | {"type": "function"} for given in objects(ask.context.get("tools"))]
+        tools = [*self._tools, *(_tool(given, self.options) for given in [*declared, *runnable])]
+        return [*{tool.get("name") or place: tool for place, tool in enumerate(tools)}.values()]
+
+
+def assistant(url: str, options: Options) -> Responses:
+    has = {
+        "`model`": options.named_model.name,
+        "`instructions`": (options.instructions, options.system_prompt) != (None, None),
+    }
+    if missing := [name for name, is_given in has.items() if not is_given]:
+        raise UsageError(ASSISTANTS_ARE_GONE.format(missing=f"{', '.join(missing)} and any `tools`"))
+    return Responses(url, options)
+
+
+def _tool(given: str | Data, options: Options) -> Data:
+    """In the Responses API's form, from that of Assistants, of chat completions or of an EvalView case."""
+    tool: Data = {"type": given} if isinstance(given, str) else {"type": "function"} | given
+    resources = options.tool_resources
+    if tool["type"] == "code_interpreter":
+        files = resources.get("code_interpreter", {}).get("file_ids")
+        return {"container": {"type": "auto"} | ({"file_ids": files} if files else {})} | tool
+    if tool["type"] in ("file_search", "retrieval"):
+        stores = options.vector_store_ids or resources.get("file_search", {}).get("vector_store_ids")
+        tool = (
+            {"vector_store_ids": stores}
+            | (tool.pop("file_search", None) or {})
+            | tool
+            | {"type": "file_search"}
+        )
+        if not tool["vector_store_ids"]:
+            raise UsageError("The file_search tool needs `vector_store_ids: [vs_...]` beside `tools`.")
+    if tool["type"] != "function":
+        return tool
+    function = tool["function"] if isinstance(tool.get("function"), dict) else tool
+    if not isinstance(function.get("name"), str):
+        raise UsageError(f"A function under `tools` has no name: {as_text(given)[:200]}")
+    return {
+        "type": "function",
+        "name": function["name"],
+        "description": function.get("description") or "",
+        "parameters": first(function, "parameters", "input_schema") or {"type": "object", "properties": {}},
+        "strict": bool(function.get("strict")),  # Unlike the older APIs, this one is strict unless told.
+    }
+
+
+def _read(reply: Data, model: str) -> tuple[Answer, list[ToolCall]]:
+    """What a response holds, and the functions that it asks us to call."""
+    answer = Answer(calls=[reported(reply.get("usage"), None, reply.get("model") or model)])
+    functions: list[ToolCall] = []
+    texts: list[str] = []
+    for item in objects(reply["output"]):
+        kind = str(item.get("type"))
+        if kind == "function_call":
+            functions.append(
+                ToolCall(str(item.get("name")), parsed(item.get("arguments")), id=as_id(item.get("call_id")))
+            )
+        elif kind.endswith("_call"):
+            answer.tool_calls.append(_hosted_call(kind, item))
+            answer.steps += [{"role": "assistant", "content": text} for text in texts]
+            texts = []  # What came before a tool is not yet the answer.
+        elif kind == "message":
+            refusals = [str(part["refusal"]) for part in objects(item.get("content")) if part.get("refusal")]
+            answer.finish_reason = "content_filter" if refusals else answer.finish_reason
+            texts.append(content_of(item) + "".join(refusals))
+    answer.output = "\n\n".join(texts)
+    if reply.get("status") == "incomplete":
+        answer.finish_reason = finish_reason_of(reply.get("incomplete_details")) or "length"
+    return answer, functions
+
+
+def _hosted_call(kind: str, item: Data) -> ToolCall:
+    arguments = {"input": item.get("code"), "queries": item.get("queries"), "action": item.get("action")}
+    error = item.get("error") or ("The tool failed." if is_failed(item.get("status")) else None)
+    return ToolCall(
+        as_text(item.get("name") or kind.removesuffix("_call")),
+        parsed(item.get("arguments"))
+        or {name: value for name, value in arguments.items() if value is not None},
+        first(item, "outputs", "results", "output"),
+        as_text(error) if error else None,
+        as_id(item.get("id")),
+    )

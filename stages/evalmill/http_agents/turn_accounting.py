@@ -1,0 +1,166 @@
+"""One turn's work at one server: paced, timed, remembered, costed, and never done twice unasked."""
+
+import asyncio
+from collections.abc import Awaitable, Callable
+from contextlib import aclosing, suppress
+from time import monotonic
+from typing import Any, TypeVar
+
+import anyio
+import msgspec
+from msgspec.structs import replace
+
+from evalmill.context import Context, timed_out
+from evalmill.errors import AgentFault, Halted, Rejected, TaskError
+from evalmill.execute.agent import DEFAULT_CONCURRENCY
+from evalmill.http_agents.data import objects
+from evalmill.http_agents.events import events_in
+from evalmill.http_agents.pricing import Prices, book
+from evalmill.http_agents.server import Declined, Moved, Server
+from evalmill.http_agents.turn import Answer
+from evalmill.models import http
+from evalmill.models.decoding import NOT_JSON, decoded
+from evalmill.models.faults import TransientError
+from evalmill.models.rate_limited import Request
+from evalmill.records import Call
+
+T = TypeVar("T")
+
+_NOT_RESENT = "The agent may have acted on the request, so it was not sent again (see --resend)."
+
+
+class Meter:
+    def __init__(self, server: Server, ctx: Context, prices: Prices) -> None:
+        self._prices = prices
+        self._noted_s = ctx.activity.clock.elapsed_s
+        self.server = server
+        self.ctx = ctx
+        self.retries = 0
+        self.heard: bytes | bytearray = b""
+        """The last reply, until its usage has been noted."""
+        self.paid: list[Call] = []
+        """The turn's calls, but for those that an earlier invocation made."""
+        self.unpriced = 0
+        """Requests that the agent may have worked on, and whose whole cost is not known."""
+        self._is_new = True
+        self._work_s = 0.0
+        """Of the step under way, during which the task's clock stands still."""
+
+    async def once(self, what: Any, produce: Callable[[], Awaitable[T]], kind: Any = Any) -> tuple[T, bool]:
+        """A step's outcome, and whether it was taken now rather than by an earlier invocation."""
+        ctx, is_new = self.ctx, False
+
+        async def take() -> tuple[Any, float]:
+            nonlocal is_new
+            is_new, self._work_s, before = True, 0.0, self.retries
+            self._is_new = True
+            try:
+                return (await produce(), self.retries - before), self._work_s
+            except TaskError:
+                ctx.activity.clock.add(self._work_s)
+                raise
+
+        value, retries = await ctx.remember((ctx.job.answer_key, ctx.turn, what), take)
+        self._is_new = is_new
+        if is_new:
+            return value, True
+        self.retries += retries
+        return msgspec.convert(value, kind), False
+
+    def note(self, answer: Answer) -> None:
+        """Trace its steps, its tool calls and its usage, which is unknown unless it says."""
+        ctx, activity = self.ctx, self.ctx.activity
+        if answer.steps or answer.tool_calls:
+            ctx.record(*answer.steps, *answer.tool_calls)
+        *calls, last = [*map(self._prices.priced, answer.calls)] or [Call()]
+        elapsed_s = activity.clock.elapsed_s
+        is_only = all(call.usage.input_tokens == 0 for call in calls)  # Any others are fees.
+        latency_s = elapsed_s - self._noted_s if is_only else last.latency_s
+        calls.append(replace(last, attempts=last.attempts + self.retries, latency_s=latency_s))
+        priced = [call for call in calls if call.usage.cost_usd is not None]
+        self.paid += calls if self._is_new else []
+        if priced and self._is_new:
+            book(ctx, priced, self.paid)
+            self.unpriced = max(0, self.unpriced - (len(priced) == len(calls)))
+        # What is booked must not be counted again when the answer is stored.
+        activity.calls += [replace(call, reported=call.usage.cost_usd is None) for call in calls]
+        self.retries, self._noted_s, self.heard = 0, elapsed_s, b""
+
+    async def last_told(self) -> list[dict[str, Any]]:
+        """The last reply, or its events, as far as they are JSON objects."""
+        told = [decoded(content := bytes(self.heard))]
+        if content and told[0] is NOT_JSON:
+            with suppress(TaskError):
+                async with aclosing(events_in(content)) as framed:
+                    async for event in framed:
+                        told += [{"event": event.name} | data for data in objects([event.data])]
+        return objects(told)
+
+    async def wait(self, seconds: float) -> None:
+        """Between polls, while the agent works."""
+        left_s = self._left_s()
+        await anyio.sleep(min(seconds, left_s))
+        self._work_s += seconds
+        if seconds >= left_s:
+            raise self._timed_out()
+
+    async def paced(
+        self, work: Callable[[Request], Awaitable[T]], harmless: bool = False, limit_s: float | None = None
+    ) -> T:
+        """Do what sends one request, under the server's quota."""
+        ctx, server = self.ctx, self.server
+        request = Request(continues=bool(ctx.turn or self._work_s))
+        request.resend = harmless or server.resend
+        is_work = limit_s is None and not harmless
+        is_agents_time = limit_s is None and not server.is_provider
+        limit_s = limit_s or (server.limit_s if server.is_provider else self._left_s())
+        latency_s = 0.0
+
+        async def attempt(request: Request) -> T | Exception:
+            nonlocal latency_s
+            started, may_cost = monotonic(), is_work
+            try:
+                async with asyncio.timeout(limit_s):
+                    return await work(request)
+            except TimeoutError:
+                failure: TransientError = http.timed_out(limit_s)
+            except TransientError as passing:
+                failure = passing
+                may_cost &= passing.maybe_billed if server.is_provider else passing.maybe_done
+            except (Halted, Rejected):
+                may_cost = False
+                raise
+            except (TaskError, Declined, Moved) as outcome:  # As a value, since the server did answer.
+                may_cost &= isinstance(outcome, TaskError)
+                return outcome
+            finally:
+                self.unpriced += may_cost
+                latency_s = monotonic() - started
+            request.resend &= not (is_agents_time and failure.kind == "timeout")
+            raise failure
+
+        channel = ctx.session.models.channel(server.name, concurrency=DEFAULT_CONCURRENCY)
+        try:
+            outcome = await channel.run(attempt, request)
+        except TransientError as failure:
+            if is_agents_time and failure.kind == "timeout":
+                latency_s = max(latency_s, limit_s)
+                raise self._timed_out() from None
+            if failure.maybe_done and not request.resend:
+                failure.message = f"{failure.message.removesuffix('.')}. {_NOT_RESENT}"
+            raise
+        finally:
+            self._work_s += latency_s
+            self.retries += max(0, request.attempts - 1)
+        if isinstance(outcome, Exception):
+            raise outcome
+        return outcome
+
+    def _left_s(self) -> float:
+        return max(0.0, self.server.limit_s - self.ctx.activity.clock.elapsed_s - self._work_s)
+
+    def _timed_out(self) -> AgentFault:
+        fault = timed_out(self.server.limit_s)
+        if self.server.limit_s < self.ctx.session.settings.timeout:
+            fault.kind = "case_timeout"  # A longer --timeout would not give it more time.
+        return fault

@@ -1,0 +1,161 @@
+"""Checks on what the agent did: its tool calls, its cost and its time."""
+
+from collections import Counter
+from contextlib import suppress
+from typing import Annotated, Any, Literal, Self
+
+from msgspec import Meta
+from msgspec.structs import replace
+
+from evalmill._util.jsonio import encode, plain
+from evalmill.config.judging import JudgeSettings
+from evalmill.errors import UsageError, did_you_mean
+from evalmill.judge.base import MET, Finding, Rule, Texts, listed, quoted, share_met
+from evalmill.judge.jsontext import same_json, whole_json
+from evalmill.records import Task, ToolCall, Trace
+
+Limit = Annotated[float, Meta(ge=0, le=1e300)]
+
+# The same as EvalView's, so that its cases keep their meaning.
+_CATEGORIES = {
+    "file_read": "bash text_editor read_file read view cat view_file str_replace_editor",
+    "file_write": "bash text_editor write_file write edit_file create_file str_replace_editor",
+    "file_list": "bash list_directory list_dir ls find directory_tree analyze",
+    "search": "bash grep ripgrep rg search search_files code_search find_in_files analyze",
+    "shell": "bash shell terminal execute run_command exec developer",
+    "web": "web_search browse fetch_url http_request curl wget",
+    "git": "bash git git_commit git_push git_pull git_status github",
+    "python": "bash python python_repl execute_python ipython jupyter",
+}
+
+
+def _called(trace: Trace) -> list[str]:
+    return [call.name for call in trace.tool_calls]
+
+
+def _require_names(check: Rule, *names: Texts) -> None:
+    if not any(names):
+        raise UsageError(f"The check {check.kind!r} names no tool. Write it as {check.kind}=search,fetch.")
+
+
+class Tools(Rule, frozen=True):
+    """Each named tool was called, and some tool of each category."""
+
+    kind = "tools"
+    names: Texts = []  # noqa: RUF012
+    categories: Texts = []  # noqa: RUF012
+    members: dict[str, list[str]] = {}  # noqa: RUF012
+    """The tools of each category, where they are not the usual ones."""
+
+    def prepare(self, settings: JudgeSettings) -> Self:
+        _require_names(self, self.names, self.categories)
+        known = {name: tools.split() for name, tools in _CATEGORIES.items()}
+        known |= settings.tool_categories | self.members
+        for name in listed(self.categories):
+            if name not in known:
+                raise UsageError(
+                    f"There is no tool category {name!r}. {did_you_mean(name, known)} "
+                    "Define your own under tool_categories in the config file."
+                )
+        return replace(self, members={name: known[name] for name in listed(self.categories)})
+
+    def find(self, answer: str, task: Task, trace: Trace) -> Finding:
+        called, names = set(_called(trace)), dict.fromkeys(listed(self.names))
+        missing = [name for name in names if name not in called]
+        missing += [f"any {name} tool" for name, tools in self.members.items() if called.isdisjoint(tools)]
+        return share_met(missing, len(names) + len(self.members), "Not called")
+
+
+class ForbiddenTools(Rule, frozen=True):
+    kind = "forbidden_tools"
+    names: Texts
+
+    def prepare(self, settings: JudgeSettings) -> Self:
+        _require_names(self, self.names)
+        return self
+
+    def find(self, answer: str, task: Task, trace: Trace) -> Finding:
+        forbidden = set(map(_loosely, listed(self.names)))
+        used = [name for name in dict.fromkeys(_called(trace)) if _loosely(name) in forbidden]
+        return (0.0, f"Called: {', '.join(map(quoted, used))}") if used else MET
+
+
+def _loosely(name: str) -> str:
+    return name.casefold().replace("-", "").replace("_", "")
+
+
+class ToolSequence(Rule, frozen=True):
+    kind = "tool_sequence"
+    names: Texts
+    mode: Literal["subsequence", "exact", "unordered"] = "subsequence"
+
+    def prepare(self, settings: JudgeSettings) -> Self:
+        if self.mode != "exact":  # There, no names means that no tool may be called.
+            _require_names(self, self.names)
+        return self
+
+    def find(self, answer: str, task: Task, trace: Trace) -> Finding:
+        wanted, called = listed(self.names), _called(trace)
+        total = len(wanted)
+        if self.mode == "exact":
+            matched, total = sum(map(str.__eq__, wanted, called)), max(total, len(called))
+        elif self.mode == "unordered":
+            matched = (Counter(wanted) & Counter(called)).total()
+        else:
+            remaining = iter(called)
+            matched = sum(name in remaining for name in wanted)
+        if matched == total:
+            return MET
+        return matched / total, f"Called {called[:20]}; expected {wanted} ({self.mode})."
+
+
+class ToolCalled(Rule, frozen=True):
+    """Some call of this tool had these arguments, and maybe others."""
+
+    kind = "tool_call"
+    tool: str
+    arguments: dict[str, Any] = {}  # noqa: RUF012
+
+    def find(self, answer: str, task: Task, trace: Trace) -> Finding:
+        given = [_arguments(call) for call in trace.tool_calls if call.name == self.tool]
+        for arguments in given:
+            if all(key in arguments and same_json(arguments[key], to) for key, to in self.arguments.items()):
+                return MET
+        if not given:
+            return 0.0, f"Not called: {self.tool!r}"
+        return 0.0, f"{self.tool!r} was called only with {encode(given).decode()[:300]}"
+
+
+def _arguments(call: ToolCall) -> dict[str, Any]:
+    arguments = plain(call.arguments)
+    if isinstance(arguments, str):
+        with suppress(ValueError):
+            arguments = whole_json(arguments)
+    return arguments if isinstance(arguments, dict) else {}
+
+
+_NO_COST = " Have the agent report its cost, or its tokens and a model with a --price, or remove max_cost."
+
+
+class MaxCost(Rule, frozen=True):
+    kind = "max_cost"
+    usd: Limit
+
+    def find(self, answer: str, task: Task, trace: Trace) -> Finding:
+        return _within(trace.usage.cost_usd, self.usd, "cost", "USD", _NO_COST)
+
+
+class MaxLatency(Rule, frozen=True):
+    kind = "max_latency"
+    seconds: Limit
+
+    def find(self, answer: str, task: Task, trace: Trace) -> Finding:
+        return _within(trace.latency_s, self.seconds, "latency", "s")
+
+
+def _within(used: float | None, limit: float, what: str, unit: str, fix: str = "") -> Finding:
+    if used is None:
+        return 0.0, f"The {what} is unknown, so it cannot be shown to be within {limit:g} {unit}.{fix}"
+    if round(used, 12) <= limit:  # 0.1 + 0.2 is within 0.3.
+        return MET
+    return 0.0, f"The {what} was {used:g} {unit}, over the limit of {limit:g}."

@@ -1,0 +1,227 @@
+"""One model's calls under a budget: the most each can cost, and what it turned out to cost."""
+
+import asyncio
+import math
+from collections.abc import Awaitable, Callable
+
+from evalmill.cost.budget import Budget
+from evalmill.cost.prices import Price
+from evalmill.errors import TaskError
+from evalmill.models.faults import TransientError
+from evalmill.models.tokens import Chat
+from evalmill.records import Reply, Role, Usage
+
+_HIDDEN_TOKENS = 64
+_HIDDEN_TOOL_TOKENS = 1024
+_ATTACHMENT_TOKENS = 40_000
+_GATEWAY_TOKENS = 50_000
+_FIRST_CAP, _LEAST_CAP = 4096, 256
+_SHARE = 16
+
+
+class Spending:
+    """A request with no `max_tokens` could cost anything up to the model's longest reply.
+
+    When that is too great a share of what is left, the request gets a cap of ours, well above any reply so
+    far. A reply that our cap cuts off is no answer: it is asked for again with more room, or the run halts.
+    """
+
+    def __init__(
+        self,
+        budget: Budget,
+        price: Price,
+        longest_possible: int | None,
+        *,
+        share: int = _SHARE,
+        least_prompt: int | None = None,
+        discard: Callable[[Role, Usage], None] | None = None,
+    ) -> None:
+        self.share = share
+        self.discard = discard
+        """Hears of each reply that our cap cuts off. Without it, calls go in batches, which keep their own record."""
+        self.budget = budget
+        self.price = price
+        self.longest_possible = longest_possible
+        self.longest = self.replies = 0
+        self.dearest = 0.0
+        self.first_call = asyncio.Lock() if discard and price.dearest(1 << 31)[0] else None
+        """Calls take turns until a reply shows how many tokens a gateway adds to each prompt."""
+        self._surely_added = 0
+        self._likely_added = least_prompt or math.inf
+
+    @property
+    def added(self) -> float:
+        """Input tokens to allow for, beyond those of the request."""
+        return max(self._surely_added, 0 if self._likely_added == math.inf else self._likely_added)
+
+    def learn(self, usage: Usage, most_in: int, likely_in: float) -> None:
+        self.first_call = None
+        self.dearest = max(self.dearest, usage.cost_usd or 0)
+        if usage.input_tokens is not None:
+            self._surely_added = max(self._surely_added, usage.input_tokens - most_in)
+            # The slack in a long prompt's bound would hide what a short one will be billed for.
+            self._likely_added = min(self._likely_added, usage.input_tokens - likely_in - _HIDDEN_TOKENS)
+
+    def reply_cap(self, affordable: float, is_last: bool, must_exceed: int) -> int | None:
+        """Tokens to allow a reply, out of those that the free budget pays for; None if they are too few."""
+        usual = max(_FIRST_CAP if self.replies < 10 else _LEAST_CAP, 4 * self.longest)
+        if self.longest_possible:
+            usual = min(self.longest_possible, max(usual, int(min(affordable / self.share, 1e9))))
+        if usual <= affordable:
+            return usual
+        return int(affordable) if is_last and affordable >= max(self.longest, must_exceed + 1) else None
+
+
+class Reservation:
+    """One call's dealings with the budget, over all its attempts."""
+
+    def __init__(self, spending: Spending, chat: Chat, pack: Callable[[dict[str, object]], bytes]) -> None:
+        self._spending = spending
+        self._chat = chat
+        self._pack = pack
+        self._asked = chat.cap
+        self._tokens_in = most_input(chat)
+        self.held: float | None = None
+        self._margin = 0.0
+        """Reserved beyond `held`, for what a gateway may add to a first call."""
+        self._our_cap: int | None = None
+        self._cut_at = 0
+        self._turn: asyncio.Lock | None = None
+
+    async def make(
+        self,
+        run: Callable[[Callable[[Chat], Awaitable[Reply]], Chat], Awaitable[Reply]],
+        attempt: Callable[[Chat], Awaitable[Reply]],
+    ) -> Reply:
+        async def metered(chat: Chat) -> Reply:
+            chat.usage = None
+            try:
+                return await (self._at_risk(attempt) if self._spending.discard else attempt(chat))
+            except TaskError as trouble:
+                self._failed(trouble)
+                raise
+
+        self._chat.prepare = self._reserve
+        try:
+            while True:
+                reply = await run(metered, self._chat)
+                if self._accept(reply):
+                    return reply
+        finally:
+            self._chat.prepare = None
+            self._settle(0, recorded=False)
+
+    async def _at_risk(self, attempt: Callable[[Chat], Awaitable[Reply]]) -> Reply:
+        """If the process is killed or leaves meanwhile, the call counts like a reply lost with its connection."""
+        budget, held = self._spending.budget, self.held or 0
+        risk = min(held, self._spending.dearest or held)
+        budget.at_risk += risk
+        try:
+            budget.before_send()
+            return await attempt(self._chat)
+        except asyncio.CancelledError:
+            self._settle(risk, recorded=False)
+            raise
+        finally:
+            budget.at_risk -= risk
+
+    def _failed(self, trouble: TaskError) -> None:
+        usage = self._chat.usage
+        if usage and usage.cost_usd is not None:
+            self._spending.learn(usage, self._tokens_in, self._chat.guess)
+            self._settle(usage.cost_usd, recorded=True)
+        elif isinstance(trouble, TransientError) and trouble.maybe_billed:
+            likely = None if trouble.kind == "timeout" else self._spending.dearest
+            self._settle(likely or None, recorded=False)
+        elif self._turn:  # Another call may go first while this one backs off.
+            self._settle(0, recorded=False)
+
+    async def _reserve(self) -> None:
+        if self.held is not None:
+            return
+        if turn := self._spending.first_call:
+            await turn.acquire()
+            if self._spending.first_call:
+                self._turn = turn
+            else:
+                turn.release()
+        chat = self._chat
+        ask = self._ask_with_margin if self._turn else self._ask
+        self.held = await self._spending.budget.reserve(chat.rank, ask) - self._margin
+        if not self._asked and chat.cap != self._our_cap:
+            chat.cap = self._our_cap
+            chat.body = self._pack({**chat.payload, "max_tokens": chat.cap} if chat.cap else chat.payload)
+
+    def _ask_with_margin(self, free: float, is_last: bool) -> float | None:
+        """Where the budget is too small for the whole margin, the call goes alone, with all that is left."""
+        wanted = _GATEWAY_TOKENS * self._spending.price.dearest(_GATEWAY_TOKENS)[0]
+        if free < 2 * wanted and not is_last:
+            return None
+        most = self._ask(free - min(wanted, free / 2), is_last)
+        if most is None and is_last:
+            most = self._ask(free, is_last)
+        if most is None:
+            return None
+        self._margin = min(wanted, free - most)
+        return most + self._margin
+
+    def _ask(self, free: float, is_last: bool) -> float | None:
+        spending = self._spending
+        tokens_in = self._tokens_in + math.ceil(spending.added)
+        per_input, per_output = spending.price.dearest(tokens_in)
+        for_input = tokens_in * per_input
+        if for_input > free:
+            return None
+        if not per_output:
+            return for_input
+        affordable = (free - for_input) / per_output
+        cap = self._asked or spending.reply_cap(affordable, is_last, self._cut_at)
+        if cap is None or cap > affordable:
+            return None
+        self._our_cap = None if self._asked or cap == spending.longest_possible else cap
+        return for_input + cap * per_output
+
+    def _accept(self, reply: Reply) -> bool:
+        spending, usage = self._spending, reply.usage
+        cap, tokens_out = self._our_cap, usage.output_tokens
+        is_cut = is_cut_by(cap, reply)
+        self._cut_at = cap if cap and is_cut else 0
+        spending.replies += 1
+        spending.longest = max(spending.longest, tokens_out or 0, self._cut_at)
+        spending.learn(usage, self._tokens_in, self._chat.guess)
+        if is_cut and spending.discard:
+            spending.discard(self._chat.role, usage)
+        self._settle(usage.cost_usd, recorded=usage.cost_usd is not None)
+        return not is_cut
+
+    def _settle(self, cost: float | None, *, recorded: bool) -> None:
+        """A cost of None is unknown, so the whole reservation is taken as spent."""
+        held, margin = self.held, self._margin
+        self.held, self._margin = None, 0.0
+        if self._turn:
+            self._turn.release()
+            self._turn = None
+        if held is not None:
+            cost = held if cost is None else cost if recorded else min(cost, held)
+            self._spending.budget.unrecorded += 0 if recorded else cost
+            self._spending.budget.settle(held + margin, cost)
+
+
+def is_cut_by(cap: int | None, reply: Reply) -> bool:
+    """A reply well short of the cap was cut by something else, such as the context's size."""
+    tokens_out = reply.usage.output_tokens
+    return bool(cap and reply.finish_reason == "length" and (tokens_out is None or tokens_out >= 0.9 * cap))
+
+
+def most_input(chat: Chat) -> int:
+    """No token is shorter than a byte. Providers add some of their own, and fetch what is attached by URL."""
+    payload = chat.payload
+    parts = (
+        part
+        for message in payload["messages"]
+        if type(message.get("content")) is list
+        for part in message["content"]
+    )
+    attachments = sum(isinstance(part, dict) and part.get("type", "text") != "text" for part in parts)
+    hidden = _HIDDEN_TOOL_TOKENS if "tools" in payload or "response_format" in payload else _HIDDEN_TOKENS
+    return len(chat.body) + hidden + attachments * _ATTACHMENT_TOKENS

@@ -1,0 +1,43 @@
+"""The parts outside the core, by kind and name. Each is imported when it is first asked for."""
+
+from pkgutil import resolve_name
+from typing import Any
+
+_BUILT_IN: dict[str, dict[str, str]] = {
+    "adapters": {
+        "http": "evalmill.http_agents.rest:Rest",
+        "streaming": "evalmill.http_agents.rest:Streaming",
+        "langgraph": "evalmill.http_agents.langgraph:LangGraph",
+        "langserve": "evalmill.http_agents.langserve:LangServe",
+        "crewai": "evalmill.http_agents.crewai:CrewAI",
+        "openai-responses": "evalmill.http_agents.responses:Responses",
+        "openai-assistants": "evalmill.http_agents.responses:assistant",
+    },
+    "agents": {
+        "http": "evalmill.http_agents.agent:remote_agents",
+    },
+    "callers": {
+        "batch": "evalmill.batch.caller",
+    },
+    "formats": {
+        "evalview": "evalmill.formats.evalview",
+    },
+    "reports": {
+        "files": "evalmill.reports",
+        "html": "evalmill.reports.html",
+    },
+    "runners": {
+        "ray": "evalmill.distributed.ray.driver:ray_runner",
+    },
+    "servers": {
+        "standin": "evalmill.standin:StandIn",
+    },
+}
+
+
+def built_in(kind: str) -> list[str]:
+    return list(_BUILT_IN[kind])
+
+
+def load(kind: str, name: str) -> Any:
+    return resolve_name(_BUILT_IN[kind][name])

@@ -1,0 +1,81 @@
+"""JUnit XML: a suite for each variant, and a test case for each result."""
+
+from collections.abc import Iterator
+from html import escape
+from typing import BinaryIO
+
+from evalmill.aggregate.layout import counted, one_line, printable
+from evalmill.aggregate.run import Run
+from evalmill.aggregate.side import Side
+from evalmill.reports.rows import Row, row_name, stream_rows, why
+
+_TEXT_LENGTH = 4000
+_OF_ALL = "variant, task_id, repeat, status, category, latency_s"
+_OF_THE_REST = ("input", "expected", "output", "scores", "error_kind", "error_message")
+_COLUMNS = ", ".join([_OF_ALL, *(f"if(status = 'passed', NULL, {name}) AS {name}" for name in _OF_THE_REST)])
+
+
+def write(run: Run, file: BinaryIO) -> None:
+    file.writelines(f"{line}\n".encode() for line in _lines(run))
+
+
+def _lines(run: Run) -> Iterator[str]:
+    summary = run.summary
+    suites = [_counts(variant, summary) for variant in summary["variants"]]
+    totals = {key: sum(suite[key] for suite in suites) for key in ("tests", "failures", "errors", "skipped")}
+    yield '<?xml version="1.0" encoding="utf-8"?>'
+    yield f"<testsuites {_attributes(name='evalmill', **totals)}>"
+    for variant, counts in zip(summary["variants"], suites, strict=True):
+        yield f"<testsuite {_attributes(name=variant['variant'], **counts)}>"
+        yield _properties(variant, summary)
+        for row in stream_rows(Side(run.path, variant["variant"]), columns=_COLUMNS):
+            yield _case(row, summary)
+        if variant["pending"]:
+            yield _pending(variant, summary)
+        yield "</testsuite>"
+    yield "</testsuites>"
+
+
+def _counts(variant: Row, summary: Row) -> dict[str, int]:
+    pending = int(variant["pending"] > 0)
+    skipped = pending * summary["stopped_early"]
+    return {
+        "tests": variant["total"] - variant["pending"] + pending,
+        "failures": variant["failed"],
+        "errors": variant["errors"] + pending - skipped,
+        "skipped": skipped,
+    }
+
+
+def _properties(variant: Row, summary: Row) -> str:
+    values = {key: variant[key] for key in ("pass_rate", "interval", "pending", "cost_usd", "stand_in")}
+    values |= {
+        gate["gate"]: gate["message"] for gate in summary["gates"] if gate["variant"] == variant["variant"]
+    }
+    listed = (_attributes(name=name, value="unknown" if it is None else it) for name, it in values.items())
+    return f"<properties>{''.join(f'<property {each} />' for each in listed)}</properties>"
+
+
+def _case(row: Row, summary: Row) -> str:
+    group = f"{row['variant']}.{row['category']}" if row["category"] else row["variant"]
+    named = _attributes(name=row_name(row, summary), classname=group)
+    time = "" if row["latency_s"] is None else f' time="{row["latency_s"]:.3f}"'
+    if row["status"] == "passed":
+        return f"<testcase {named}{time} />"
+    tag = "error" if row["status"] == "error" else "failure"
+    texts = {"Why": why(row), "Input": row["input"], "Expected": row["expected"], "Output": row["output"]}
+    body = "\n".join(f"{name}: {printable(text, _TEXT_LENGTH)}" for name, text in texts.items() if text)
+    finding = _attributes(type=row["error_kind"] or "failed", message=one_line(texts["Why"], 300))
+    return f"<testcase {named}{time}><{tag} {finding}>{escape(body, quote=False)}</{tag}></testcase>"
+
+
+def _pending(variant: Row, summary: Row) -> str:
+    """Pending tasks have no rows, and without this case an unfinished run could look all green."""
+    tag = "skipped" if summary["stopped_early"] else "error"
+    named = _attributes(name="(pending)", classname=variant["variant"])
+    return f'<testcase {named}><{tag} message="{counted(variant["pending"], "result")} pending" /></testcase>'
+
+
+def _attributes(**values: object) -> str:
+    """Written as text, since an ElementTree for each case costs more than all the rest."""
+    return " ".join([f'{name}="{escape(one_line(str(value)))}"' for name, value in values.items()])

@@ -1,0 +1,69 @@
+"""A run's summary, arranged for the top of the page."""
+
+from collections import defaultdict
+from pathlib import Path
+
+from evalmill.aggregate.figures import is_stand_in
+from evalmill.aggregate.layout import Data, dollars, number, percent, seconds, span
+from evalmill.aggregate.summary import summarize
+from evalmill.aggregate.summary_page import summary_page
+from evalmill.reports.viewer.cells import Row, page_data
+
+_MAX_CATEGORIES = 500
+_COVERAGE = ("passed", "failed", "errors", "pending")
+
+
+def overview(folder: Path) -> Row:
+    summary = summarize(folder)
+    variants = summary["variants"]
+    return {
+        **page_data(summary_page(summary, most_groups=100), without=("Results", "By category")),
+        "coverage": {key: sum(each[key] for each in variants) for key in _COVERAGE},
+        "stand_in": summary["stand_in"],
+        "variants": [_variant(each) for each in variants],
+        "causes": sorted({cause["kind"] for each in variants for cause in each["causes"]} - {None}),
+        "repeated": any(len(each["pass_at_k"]) > 1 for each in variants),
+        **_categories(variants),
+    }
+
+
+def _rate(figures: Data) -> Row:
+    scored = figures["passed"] + figures["failed"]
+    return {
+        **{key: figures[key] for key in ("pass_rate", "interval", "errors")},
+        "percent": percent(figures["pass_rate"]),
+        "span": span(figures["interval"]),
+        "count": f"{figures['passed']:,}/{scored:,}",
+    }
+
+
+def _variant(figures: Data) -> Row:
+    called = [model for role in figures["usage"].values() for model in role["models"]]
+    facts = {
+        "mean score": number(figures["mean_score"], ".3f"),
+        "median latency": seconds(figures["latency_s"]["p50"]),
+        "total cost": dollars(figures["total_cost_usd"], figures["known_cost_usd"]),
+    }
+    return {
+        **{key: figures[key] for key in ("variant", "rank", "stand_in", *_COVERAGE)},
+        **_rate(figures),
+        "bounds": span(figures["bounds"]) if figures["errors"] or figures["pending"] else None,
+        "facts": facts,
+        "used_stand_in": figures["stand_in"] or any(map(is_stand_in, called)),
+    }
+
+
+def _categories(variants: list[Data]) -> Row:
+    """The weakest first."""
+    groups: dict[str, dict[str, Data]] = defaultdict(dict)
+    for variant in variants:
+        for name, figures in variant["categories"].items():
+            groups[name][variant["variant"]] = figures
+    names = sorted(
+        groups, key=lambda name: (min(each["pass_rate"] or 0 for each in groups[name].values()), name)
+    )
+    shown = [
+        {"name": name, "rates": [{"variant": key, **_rate(each)} for key, each in groups[name].items()]}
+        for name in names[:_MAX_CATEGORIES]
+    ]
+    return {"categories": shown, "category_count": len(names)}

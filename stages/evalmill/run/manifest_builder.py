@@ -1,0 +1,119 @@
+"""The manifest of a run: all that is needed to repeat or continue it."""
+
+import os
+import platform
+import subprocess
+import sys
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import Any
+
+import pyarrow
+
+from evalmill._util.hooks import name_of, note_folder_of, project_folders
+from evalmill._util.jsonio import fingerprint, plain
+from evalmill._util.redaction import redact
+from evalmill._version import __version__
+from evalmill.config import Settings
+from evalmill.config.addresses import is_url
+from evalmill.config.build import fields_of, non_defaults, option_of
+from evalmill.config.secrets import sealed
+from evalmill.judge.prompts import request
+from evalmill.run.prepared_run import PreparedRun
+from evalmill.run.reuse import Reuse
+from evalmill.store.manifest import FORMAT_VERSION, Invocation, Manifest
+
+UNIMPORTABLE = "<in script>"
+"""Marks, in a manifest's settings, code that only the program that started the run can supply."""
+
+
+def now() -> str:
+    return datetime.now(UTC).isoformat(timespec="milliseconds")
+
+
+def next_manifest(work: PreparedRun, folder: Path, reuse: Reuse, previous: Manifest | None) -> Manifest:
+    """This invocation's settings, over the history that the folder keeps."""
+    grader, order = work.grader, work.order
+    settings = sealed(non_defaults(work.settings)) | ({"checks": grader.specs} if grader.specs else {})
+    unnamed: list[Any] = []
+    for name, field in fields_of(Settings).items():
+        if name in settings and option_of(field).code:
+            settings[name] = _with_code_named(settings[name], unnamed)
+    manifest = Manifest(
+        FORMAT_VERSION,
+        plain(settings),
+        [redact(name) for name in order.case_names],
+        work.variants,
+        judge={
+            "models": grader.models,
+            "self_judged": grader.self_judged,
+            "template": request("{question}", "{sections}\n"),
+            "identity": plain(work.judging),
+        },
+        endpoints=(order.continues.endpoints if order.continues else {}) | work.endpoints,
+        components=plain(work.components) or (order.continues.components if order.continues else {}),
+        import_paths=_import_paths(folder, order.continues),
+        script=_script() if unnamed else order.continues.script if order.continues else None,
+    )
+    if previous and work.settings.fresh:
+        manifest.set_aside_usd = previous.set_aside_usd + sum(s.priced_usd for s in previous.spend.values())
+    elif previous:
+        under_way = {fingerprint(variant.identity) for variant in manifest.variants}
+        manifest.finished_opaque = [known for known in previous.finished_opaque if known not in under_way]
+        manifest.spend, manifest.set_aside_usd = previous.spend, previous.set_aside_usd
+        manifest.unrecorded_usd = previous.unrecorded_usd
+        manifest.invocations = [*previous.invocations]
+    manifest.invocations.append(Invocation(order.command, now(), _versions(), _git(), reuse.as_data()))
+    return manifest
+
+
+def _with_code_named(value: Any, unnamed: list[Any]) -> Any:
+    """Python objects as `module:attribute`. Those that another process could not import go on `unnamed`."""
+    if isinstance(value, list | tuple):
+        return [_with_code_named(item, unnamed) for item in value]
+    if isinstance(value, str | dict):
+        return redact(value) if isinstance(value, str) and not is_url(value) else value
+    module_name = name_of(value).partition(":")[0]
+    module = sys.modules.get(module_name)
+    names = [name for name, known in vars(module).items() if known is value] if module else []
+    if module_name == "__main__" or not (module and names):
+        unnamed.append(value)
+        return f"{UNIMPORTABLE}{name_of(value)}"
+    note_folder_of(module)
+    return f"{module_name}:{names[0]}"
+
+
+def _import_paths(run: Path, continued: Manifest | None) -> list[str]:
+    """Each as seen from the run, for a project that is copied, and then in full, for a run that is moved."""
+    paths = [path for home in project_folders for path in (os.path.relpath(home, run.resolve()), str(home))]
+    return list(dict.fromkeys([*paths, *(continued.import_paths if continued else ())]))
+
+
+def _script() -> str:
+    file = getattr(sys.modules["__main__"], "__file__", None)
+    return os.path.relpath(file) if file else "the notebook or program that started it"
+
+
+def _versions() -> dict[str, str]:
+    from importlib.metadata import version
+
+    return {
+        "evalmill": __version__,
+        "python": platform.python_version(),
+        "platform": f"{sys.platform}-{platform.machine()}",
+        "pyarrow": pyarrow.__version__,
+        "litellm": version("litellm"),  # The source of the prices
+    }
+
+
+def _git() -> dict[str, Any] | None:
+    """The working folder's commit. Remotes are left out, since their URLs often hold a token."""
+    command = ["git", "--no-optional-locks", "status", "--porcelain=v2", "--branch", "--untracked-files=no"]
+    try:
+        lines = subprocess.run(command, capture_output=True, timeout=2, check=True).stdout.splitlines()
+    except (OSError, subprocess.SubprocessError):
+        return None
+    return {
+        "commit": lines[0].split()[-1].decode(),
+        "dirty": any(not line.startswith(b"#") for line in lines),
+    }

@@ -1,0 +1,149 @@
+"""What an invocation takes over from the folder's earlier work, and why it does not take the rest."""
+
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
+
+from evalmill._util.jsonio import fingerprint
+from evalmill._util.terminal import say
+from evalmill.cost.spend_history import has_new_prices
+from evalmill.errors import UsageError
+from evalmill.run.prepared_run import PreparedRun
+from evalmill.setup.jobs import make_job
+from evalmill.store.folder import RunFolder
+from evalmill.store.manifest import Manifest, VariantRecord
+
+if TYPE_CHECKING:
+    from evalmill.store.survey import Survey
+
+_REASONS = {
+    "errors": "to retry after an error",
+    "rejudged": "to judge again from their saved answers",
+    "unjudged": "to judge from their saved answers",
+    "agent_changed": "to run again, since the agent changed",
+    "input_changed": "to run again, since their input changed",
+    "new": "new or not yet done",
+}
+_JUDGE_SETTINGS = {
+    **dict.fromkeys(("judge_models", "default_judge", "judge_endpoints"), "judge_model"),
+    "grading_revision": "the built-in checks",
+}
+"""What users call the parts of a judge's identity."""
+
+
+@dataclass(frozen=True)
+class Reuse:
+    total: int
+    survey: "Survey | None" = None
+    """None where there is no earlier work."""
+    changed: list[str] = field(default_factory=list)
+    """The settings that differ from the last invocation's."""
+    damaged: list[str] = field(default_factory=list)
+
+    @property
+    def is_kept(self) -> bytes:
+        return self.survey.is_kept if self.survey else b""
+
+    @property
+    def kept(self) -> int:
+        return len(self.survey.kept_rows) if self.survey else 0
+
+    @property
+    def unanswered(self) -> int:
+        return self.survey.unanswered if self.survey else self.total
+
+    def counts(self) -> dict[str, int]:
+        """The kept rows, by status."""
+        passed, errors = (self.survey.has_passed.count(1), self.survey.kept_errors) if self.survey else (0, 0)
+        return {"passed": passed, "failed": self.kept - passed - errors, "error": errors}
+
+    def as_data(self) -> dict[str, Any]:
+        return {
+            "kept": self.kept,
+            "redone": self.survey.redone if self.survey else {"new": self.total},
+            "removed": self.survey.removed if self.survey else 0,
+            "changed": self.changed,
+            "damaged": self.damaged,
+        }
+
+
+def describe_reuse(reuse: dict[str, Any]) -> str:
+    counts = [f"{reuse['kept']:,} reused", *(f"{n:,} {_REASONS[why]}" for why, n in reuse["redone"].items())]
+    if reuse["removed"]:
+        counts.append(f"{reuse['removed']:,} no longer part of the run")
+    lines = [f"Results: {'; '.join(counts)}."]
+    if reuse["changed"]:
+        lines.append(f"Changed: {', '.join(reuse['changed'])}.")
+    if reuse["damaged"]:
+        lines.append(
+            f"Damaged: {', '.join(reuse['damaged'])}. All that is sound is kept, and the rest is redone."
+        )
+    return "\n".join(lines)
+
+
+def find_reuse(work: PreparedRun, folder: RunFolder, previous: Manifest | None) -> Reuse:
+    """Changes nothing on disk."""
+    total = sum(variant.total for variant in work.variants)
+    if previous is None or work.settings.fresh:
+        return Reuse(total)
+    from evalmill.store.survey import survey
+
+    damaged = folder.inspect()
+    changes = {variant.name: _agent_changes(variant, work.variants, previous) for variant in work.variants}
+    # A user's check may rest on files or services that we cannot see, and running it again is cheap.
+    recheck = work.order.command == "rejudge" or (
+        work.order.command != "resume" and previous.finished and work.grader.runs_user_code
+    )
+    is_repriced = has_new_prices(work.settings, previous)  # Rows are made again from the stored replies.
+    changed_variants = {name for name, settings in changes.items() if settings}
+    can_answer = work.agents[0].can_answer
+    timeout_s = work.settings.timeout if can_answer else 0
+    jobs = map(make_job, work.tickets())
+    found = survey(folder, jobs, changed_variants, timeout_s, recheck or is_repriced, can_answer)
+    if found.lost and work.order.command == "rejudge" and not can_answer:
+        raise UsageError(
+            f"The checkpoint in {folder.path} has lost {found.lost:,} of the answers, so nothing was changed. "
+            "Use `evalmill run` with the new checks, which asks for those again."
+        )
+    _refuse_doubtful_answers(work, folder, previous, found.with_answers)
+    if len(found.missing_rows):
+        folder.memory.load(found.missing_rows)
+    changed = {name for names in changes.values() for name in names} | ({"price"} if is_repriced else set())
+    judging = _differences(previous.judge.get("identity", {}), work.judging)
+    if not work.grader.models:
+        judging.discard("default_judge")
+    changed |= {_JUDGE_SETTINGS.get(name, name) for name in judging}
+    return Reuse(total, found, sorted(changed), damaged)
+
+
+def _agent_changes(variant: VariantRecord, variants: list[VariantRecord], previous: Manifest) -> set[str]:
+    """Against its namesake, or else against a variant that it replaces."""
+    names = {other.name for other in variants}
+    namesakes = [old for old in previous.variants if old.name == variant.name]
+    replaced = [old for old in previous.variants if old.name not in names]
+    if namesakes:
+        return _differences(namesakes[0].identity, variant.identity)
+    return (_differences(replaced[0].identity, variant.identity) or {"agent"}) if replaced else set()
+
+
+def _differences(old: dict[str, Any], new: dict[str, Any]) -> set[str]:
+    return {
+        name for name in old.keys() | new.keys() if fingerprint(old.get(name)) != fingerprint(new.get(name))
+    }
+
+
+def _refuse_doubtful_answers(
+    work: PreparedRun, folder: RunFolder, previous: Manifest, with_answers: set[str]
+) -> None:
+    if work.order.continues or work.settings.reuse or work.settings.version:
+        return
+    for variant in work.variants:
+        if variant.name in with_answers and fingerprint(variant.identity) in previous.finished_opaque:
+            raise UsageError(
+                f"{folder.path} holds a finished run of {variant.name}, and evalmill cannot see whether that agent "
+                "has changed since. Pass --reuse to keep its answers, or --fresh to run it again "
+                "(in Python, reuse=True or fresh=True). An agent with a --version is reused until that changes."
+            )
+    if doubtful := [v.name for v in work.variants if v.opaque and v.name in with_answers]:
+        say(
+            f"Going on from the stored answers of {', '.join(doubtful)}. If it has changed since, pass --fresh."
+        )

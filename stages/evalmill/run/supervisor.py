@@ -1,0 +1,186 @@
+"""The pipeline at work on a prepared folder: keeping its results, and stopping it in good order."""
+
+import os
+import signal
+from itertools import compress
+from time import monotonic, thread_time
+from typing import TYPE_CHECKING
+
+import anyio
+
+from evalmill._util.jsonio import fingerprint
+from evalmill._util.redaction import redact
+from evalmill._util.terminal import say
+from evalmill.aggregate.sequential import Decider
+from evalmill.cost.spend_history import SpendHistory
+from evalmill.errors import Halted
+from evalmill.records import Job, Result, Status
+from evalmill.run.bottleneck import find_bottleneck
+from evalmill.run.flow import Flow, alongside
+from evalmill.run.interrupts import GRACE_S, Interrupts
+from evalmill.run.manifest_builder import now
+from evalmill.run.prepared_run import PreparedRun
+from evalmill.run.progress import Progress, Tally
+from evalmill.run.reuse import Reuse
+from evalmill.session import Session
+from evalmill.setup.jobs import make_job
+from evalmill.store.folder import RunFolder
+from evalmill.store.manifest import Manifest, write_manifest
+from evalmill.store.rows import result_line, trace_lines
+from evalmill.store.writer import Writer
+from evalmill_pipeline.log import logger
+
+if TYPE_CHECKING:
+    from evalmill.distributed.ray.worker_pool import WorkerPool
+
+_LOOK_EVERY_S = 0.02
+_QUICK_STOP_S = 0.5
+_STOPS_BY_CHOICE = ("budget", "decided", "interrupted")
+
+
+class Supervisor:
+    def __init__(
+        self,
+        work: PreparedRun,
+        folder: RunFolder,
+        manifest: Manifest,
+        reuse: Reuse,
+        accounts: SpendHistory,
+        interrupts: Interrupts,
+        decider: Decider | None,
+        crew: "WorkerPool | None" = None,
+    ) -> None:
+        self._work = work
+        self._folder = folder
+        self._manifest = manifest
+        self._reuse = reuse
+        self._interrupts = interrupts
+        self._decider = decider
+        self._models = work.models
+        self._models.expected_calls = (reuse.total - reuse.kept) // len(manifest.variants)
+        self._writer = Writer(folder, manifest)
+        self._tally = Tally(reuse.total, reuse.counts(), manifest.spend)
+        self._accounts = accounts
+        checkpoint = accounts.open(manifest)
+        session = Session(work.models, checkpoint)
+        if work.settings.batch or any(folder.batches.glob("*.json")):
+            from evalmill.batch.stages import open_batches
+
+            session.batches = open_batches(work, folder, checkpoint, self._writer, reuse.total - reuse.kept)
+        self._batches = session.batches
+        if crew:
+            from evalmill.distributed.ray.driver import RayFlow
+
+            self._flow: Flow = RayFlow(work, session, reuse, self._aggregate, crew)
+        else:
+            self._flow = Flow(work, session, reuse.is_kept, self._aggregate)
+        self._abandon = anyio.CancelScope()
+
+    async def run(self) -> None:
+        started, cpu_before, calls_before = monotonic(), thread_time(), self._calls()
+        self._interrupts.is_heard = True
+        chores = [self._watch_for_stop, self._writer.keep_flushing]
+        if not self._work.settings.quiet:
+            waiting_for = self._batches.waiting_for if self._batches else str
+            chores.append(Progress(self._tally, self._flow.pipeline.stats, waiting_for).show)
+        try:
+            self._replay_to_decider()
+            if (self._reuse.kept < self._reuse.total or self._batches) and not self._models.halted:
+                async with alongside(*chores):
+                    with self._abandon:
+                        await self._flow.run(agents_have_work=self._reuse.unanswered > 0)
+        finally:
+            with anyio.CancelScope(shield=True):
+                await self._writer.flush()
+            self._conclude(monotonic() - started, thread_time() - cpu_before, self._calls() - calls_before)
+
+    async def _aggregate(self, result: Result) -> None:
+        job, verdict = result.job, result.verdict
+        self._writer.add(job, result_line(result), trace_lines(result))
+        self._tally.counts[verdict.status] += 1
+        if verdict.status == "error" and (failure := verdict.failure):
+            facts = {"stage": failure.stage, "kind": failure.kind, "message": redact(failure.message)}
+            logger().error("task error", variant=job.variant, task_id=job.task.id, repeat=job.repeat, **facts)
+        if self._decider:
+            self._observe(job, verdict.status)
+        if self._writer.is_full:
+            await self._writer.make_room()
+
+    def _observe(self, job: Job, status: Status) -> None:
+        if self._decider and (
+            decision := self._decider.observe(job.position, job.variant, job.task.id, status)
+        ):
+            self._manifest.decision, self._decider = decision, None
+            self._models.halt("decided", "The question is settled, so the remaining tasks were not run.")
+
+    def _replay_to_decider(self) -> None:
+        if self._decider and (survey := self._reuse.survey) and not survey.kept_errors:
+            for ticket, has_passed in compress(
+                zip(self._work.tickets(), survey.has_passed, strict=True), survey.is_kept
+            ):
+                self._observe(make_job(ticket), "passed" if has_passed else "failed")
+
+    async def _watch_for_stop(self) -> None:
+        signals = self._interrupts.signals
+        while not (signals or self._halted()):
+            self._accounts.update()
+            await anyio.sleep(_LOOK_EVERY_S)
+        self._flow.pipeline.drain()
+        # Whatever else stops a run, the calls in flight are paid for and may all land.
+        await self._wait_for_signals(1, _QUICK_STOP_S)
+        if not (signals or self._work.settings.quiet) and (halted := self._halted()):
+            cause = halted.kind.replace("_", " ")
+            say(f"Stopping ({cause}). Waiting for the calls in flight, to keep their replies.")
+        await self._wait_for_signals(1)
+        self._models.halt("interrupted", f"Interrupted by {signal.Signals(signals[0]).name}.")
+        say(f"Stopping. Calls in flight have {GRACE_S:g} s to land; press Ctrl-C again to leave now.")
+        await self._wait_for_signals(2, GRACE_S)
+        self._abandon.cancel()
+
+    async def _wait_for_signals(self, count: int, at_most_s: float | None = None) -> None:
+        with anyio.move_on_after(at_most_s):
+            while len(self._interrupts.signals) < count:
+                await anyio.sleep(_LOOK_EVERY_S)
+
+    def _halted(self) -> Halted | None:
+        if error := self._writer.disk_error:
+            cause = os.strerror(error.errno) if error.errno else error
+            self._models.halt(
+                "disk", f"Cannot write to {self._folder.path}: {cause}. Make room, then resume."
+            )
+        return self._models.halted
+
+    def _calls(self) -> int:
+        return sum(role.calls for role in self._manifest.spend.values())
+
+    def _conclude(self, wall_s: float, cpu_s: float, calls: int) -> None:
+        manifest, tally, halted = self._manifest, self._tally, self._halted()
+        stages = self._flow.pipeline.stats()
+        self._accounts.close()
+        manifest.finished = (
+            tally.done == tally.total and not tally.counts["error"] and not self._writer.disk_error
+        )
+        if manifest.finished:
+            manifest.finished_opaque += [fingerprint(v.identity) for v in manifest.variants if v.opaque]
+        this = manifest.invocations[-1]
+        this.finished_at, this.wall_s, this.calls = now(), round(wall_s, 3), calls
+        this.stages = [
+            {"name": stage.name, "done": stage.done, "concurrency": stage.concurrency}
+            | {name: round(getattr(stage, name), 3) for name in ("busy_s", "starved_s", "blocked_s")}
+            for stage in stages
+        ]
+        is_broken = (halted and halted.kind not in _STOPS_BY_CHOICE) or 2 * tally.counts["error"] > stages[
+            -1
+        ].done
+        if not is_broken:
+            is_batched = bool(self._batches and calls and self._work.settings.batch)
+            this.bottleneck = find_bottleneck(self._models, stages, wall_s, cpu_s, is_batched=is_batched)
+        if halted and not manifest.finished:
+            this.stopped = {"kind": halted.kind, "message": redact(halted.message)}
+            logger().warning("stopped", **this.stopped)
+        try:
+            write_manifest(self._folder.path, manifest)
+        except OSError:
+            if not halted:
+                raise
+            say(halted.message)

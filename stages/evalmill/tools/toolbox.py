@@ -1,0 +1,222 @@
+"""A task's tools: calling one so that it is traced, and the loop in which a model calls them."""
+
+import functools
+from collections.abc import Iterable, Iterator, Mapping
+from time import monotonic
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import anyio
+import msgspec
+from msgspec.structs import replace
+
+from evalmill._util.hooks import trouble_behind
+from evalmill._util.jsonio import plain, well_formed
+from evalmill._util.redaction import redact
+from evalmill.errors import AgentFault, Halted, TaskError, UsageError, did_you_mean
+from evalmill.records import Message, Reply, ToolCall
+from evalmill.tools.tool import Tool, ToolError, as_tools, by_name
+
+if TYPE_CHECKING:
+    from evalmill.context import Context
+
+_MAX_AT_ONCE = 32
+
+
+class _Outcome(NamedTuple):
+    """Checkpoints store it."""
+
+    result: Any
+    error: str | None
+    latency_s: float
+    timeout_s: float | None = None
+
+
+class Tools(Mapping[str, Tool]):
+    """The tools that one agent has, by name."""
+
+    def __init__(self, ctx: "Context", tools: Mapping[str, Tool]) -> None:
+        self._ctx = ctx
+        self._tools = tools
+
+    def __getitem__(self, name: str) -> Tool:
+        return self._tools[name]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._tools)
+
+    def __len__(self) -> int:
+        return len(self._tools)
+
+    @property
+    def schemas(self) -> list[dict[str, Any]]:
+        """In OpenAI's form, for a request's `tools`."""
+        return [tool.schema for tool in self._tools.values()]
+
+    def select(self, chosen: Iterable[Any]) -> "Tools":
+        """Those that are named, and any other functions that are given."""
+        tools = []
+        for each in [chosen] if isinstance(chosen, str) else chosen:
+            if isinstance(each, str) and each not in self._tools:
+                raise UsageError(f"The agent asks for a tool {each!r}. {did_you_mean(each, self._tools)}")
+            tools += [self._tools[each]] if isinstance(each, str) else as_tools(each)
+        return Tools(self._ctx, by_name(tools))
+
+    async def call(self, name: str, arguments: Any = None, id: str | None = None) -> ToolCall:
+        """Call a tool, with a mapping or its JSON text. What goes wrong with the call is in `error`."""
+        [call] = await self.call_all([ToolCall(name, arguments, id=id)])
+        return call
+
+    def call_sync(self, name: str, arguments: Any = None, id: str | None = None) -> ToolCall:
+        """`call`, for a sync agent."""
+        return self._ctx.wait_for(functools.partial(self.call, name, arguments, id))
+
+    async def loop(
+        self,
+        model: str,
+        messages: str | list[Message],
+        system: str | None,
+        max_turns: int | None,
+        params: dict[str, Any],
+    ) -> Reply:
+        ctx, limit = self._ctx, max_turns or self._ctx.session.settings.max_turns
+        conversation = [{"role": "user", "content": messages}] if isinstance(messages, str) else [*messages]
+        if system is not None and conversation[:1] != [opening := {"role": "system", "content": system}]:
+            conversation.insert(0, opening)
+        if not self._tools:
+            return await ctx.chat(model, conversation, **params)
+        params = params | {"tools": [*params.get("tools", ()), *self.schemas]}
+        for turn in range(1, limit + 1):
+            reply = await ctx.chat(model, conversation, **params)
+            if not reply.message.get("tool_calls") or reply.finish_reason in ("length", "content_filter"):
+                return reply
+            if turn < limit:
+                conversation += await self._answer_calls(reply.message, len(conversation))
+                if ctx.role == "agent":  # Now, in case the next call never comes back.
+                    ctx.activity.note_conversation(ctx.agent, [*conversation])
+                params.pop("tool_choice", None)  # A forced call would be forced for ever.
+        raise AgentFault(
+            "turn_limit", f"The model was still calling tools after {limit} turns (--max-turns)."
+        )
+
+    async def _answer_calls(self, message: Message, place: int) -> list[Message]:
+        asked = [
+            each | {"id": each.get("id") or f"call_{place}_{number}"}
+            for number, each in enumerate(message["tool_calls"])
+        ]
+        functions = [each.get("function") or {} for each in asked]
+        calls = await self.call_all(
+            [
+                ToolCall(str(function.get("name")), function.get("arguments"), id=each["id"])
+                for each, function in zip(asked, functions, strict=True)
+            ]
+        )
+        results = [{"role": "tool", "tool_call_id": call.id, "content": call.text} for call in calls]
+        return [message | {"tool_calls": asked}, *results]
+
+    async def call_all(self, asked: list[ToolCall]) -> list[ToolCall]:
+        """In parallel, except that stateful tools keep their order, so that a resume rebuilds the same state."""
+        calls = list(map(self._parsed, asked))
+        traced: list[ToolCall | None] = [None] * len(calls)
+        try:
+            if len(calls) == 1:
+                await self._in_turn([0], calls, traced)
+            else:
+                await self._in_lanes(calls, traced)
+        finally:
+            self._ctx.activity.tool_calls += (done := list(filter(None, traced)))
+        return done
+
+    async def _in_lanes(self, calls: list[ToolCall], traced: list[ToolCall | None]) -> None:
+        in_order = [
+            place for place, call in enumerate(calls) if self._is_stateful(self._tools.get(call.name))
+        ]
+        free = sorted(set(range(len(calls))).difference(in_order))
+        troubles: list[TaskError] = []
+
+        async def take(places: list[int]) -> None:
+            try:
+                await self._in_turn(places, calls, traced)
+            except TaskError as trouble:  # The other calls are left to land.
+                troubles.append(trouble)
+
+        async with anyio.create_task_group() as group:
+            for places in filter(None, [*(free[n::_MAX_AT_ONCE] for n in range(_MAX_AT_ONCE)), in_order]):
+                group.start_soon(take, places)
+        if troubles:
+            raise troubles[0]
+
+    async def _in_turn(self, places: list[int], calls: list[ToolCall], traced: list[ToolCall | None]) -> None:
+        for place in places:
+            traced[place] = replace(calls[place], error="It did not finish.")
+            traced[place] = await self._carry_out(calls[place])
+
+    def _parsed(self, call: ToolCall) -> ToolCall:
+        arguments, error = call.arguments or {}, None
+        if isinstance(arguments, str):
+            try:
+                arguments = msgspec.json.decode(well_formed(arguments).strip() or "{}")
+            except (msgspec.DecodeError, RecursionError) as fault:
+                error = f"Invalid arguments. {fault}"
+        if call.name not in self._tools:
+            error = f"There is no tool {call.name!r}. The tools are: {', '.join(self._tools)}."
+        elif not (error or isinstance(arguments, dict)):
+            error = "Invalid arguments. They must be a JSON object."
+        ctx = self._ctx
+        return ToolCall(call.name, plain(arguments), None, error, call.id, None, ctx.agent, ctx.turn)
+
+    def _is_stateful(self, tool: Tool | None) -> bool:
+        if tool is None or tool.stateful is not None:
+            return bool(tool and tool.stateful)
+        return self._ctx.environment is not None and (bool(tool.injected) or tool.key is None)
+
+    async def _carry_out(self, call: ToolCall) -> ToolCall:
+        if call.error:
+            return call
+        ctx, tool = self._ctx, self._tools[call.name]
+        if tool.key is not None and not (self._is_stateful(tool) or "ctx" in tool.injected):
+            outcome = await self._remembered(tool, call.arguments)
+        elif ctx.planning or ctx.activity.is_over:
+            raise Halted("abandoned", "This task has ended.")
+        else:
+            outcome = await self._run(tool, call.arguments)
+        return replace(call, result=outcome.result, error=outcome.error, latency_s=outcome.latency_s)
+
+    async def _remembered(self, tool: Tool, arguments: dict[str, Any]) -> _Outcome:
+        """A timeout stands only for as long as the limit has not been raised."""
+
+        async def produce() -> tuple[_Outcome, float]:
+            outcome = await self._run(tool, arguments)
+            return outcome, outcome.latency_s
+
+        tried_s = None
+        while True:
+            outcome = _Outcome(*await self._ctx.remember([tool.key, arguments, tried_s], produce))
+            if (tried_s := outcome.timeout_s) is None or tried_s >= self._limit_s:
+                return outcome
+
+    @property
+    def _limit_s(self) -> float:
+        settings = self._ctx.session.settings
+        return min(settings.tool_timeout, settings.timeout)
+
+    async def _run(self, tool: Tool, arguments: dict[str, Any]) -> _Outcome:
+        # One that takes `ctx` may wait for quota, so it is the task's clock that limits it.
+        started, limit_s = monotonic(), None if "ctx" in tool.injected else self._limit_s
+        try:
+            await tool.get_ready(self._ctx)
+            started = monotonic()
+            with anyio.move_on_after(limit_s):
+                return _Outcome(plain(await tool.run(arguments, self._ctx)), None, monotonic() - started)
+        except (Exception, SystemExit) as error:
+            return _Outcome(None, self._told_to_model(error, tool), monotonic() - started)
+        told = f"Timeout: the tool had not answered after {limit_s:g} s."
+        return _Outcome(None, told, monotonic() - started, limit_s)
+
+    def _told_to_model(self, error: BaseException, tool: Tool) -> str:
+        cause = trouble_behind(error)
+        if isinstance(cause, AgentFault):
+            raise cause
+        if cause:
+            raise self._ctx.blame(error, "tool", f"The tool {tool.name!r}")
+        text = str(error) if isinstance(error, ToolError) else f"{type(error).__name__}: {error}"
+        return well_formed(redact(text))
