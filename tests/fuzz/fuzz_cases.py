@@ -14,10 +14,10 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import yaml
 
+from evalmill._util.yamlio import load_yaml
 from evalmill.errors import UsageError
 from evalmill.records import Task
 from evalmill.setup.cases import json_files
-from evalmill.setup.cases.yaml_toml import load_yaml
 from fuzz.targets import target
 from support.cases import FORMATS, read, save, workbook, write
 

@@ -70,7 +70,7 @@ def _contents(path: Path) -> tuple[list[Any], dict[str, Any]]:
 def _holds_config(path: Path) -> bool:
     if path.suffix.lower() not in (".yaml", ".yml") or not path.is_file() or path.stat().st_size > _MAX_BYTES:
         return False
-    from evalmill.setup.cases.yaml_toml import load_yaml
+    from evalmill._util.yamlio import load_yaml
 
     text = path.read_bytes()
     if re.match(rb"(?:\s|#.*+|---)*+(?:- |\[)", text):  # a list

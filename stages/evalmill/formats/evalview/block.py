@@ -4,8 +4,8 @@ import math
 from collections.abc import Collection
 from typing import Any
 
+from evalmill._util.spelt import data
 from evalmill.errors import UsageError, did_you_mean
-from evalmill.setup.cases.values import data
 
 _FLAGS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
 

@@ -2,12 +2,12 @@
 
 from typing import Any
 
+from evalmill._util.spelt import data
 from evalmill.errors import UsageError
 from evalmill.formats.evalview.block import Block
 from evalmill.formats.evalview.config import agent_options
 from evalmill.formats.evalview.expected import EXPECTED, expectations_of, limits_of
 from evalmill.records import Task, Turn
-from evalmill.setup.cases.values import data
 
 _DECISIVE = ("turns", "expected", "thresholds", "checks", "adapter", "endpoint", "adapter_config")
 _READ = (*_DECISIVE, "name", "tags", "input", "headers", "tools", "meta")

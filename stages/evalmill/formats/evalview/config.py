@@ -6,9 +6,9 @@ from pathlib import Path
 from typing import Any
 
 from evalmill._util.redaction import is_secret_name, register
+from evalmill._util.spelt import data
 from evalmill.errors import UsageError
 from evalmill.formats.evalview.block import Block
-from evalmill.setup.cases.values import data
 
 _CONFIG = Path(".evalview", "config.yaml")
 _CASE_SUFFIXES = (".yaml", ".yml", ".toml")
@@ -51,7 +51,7 @@ def _nearest(source: Path) -> Path | None:
 
 
 def config_options(path: Path) -> dict[str, Any]:
-    from evalmill.setup.cases.yaml_toml import load_yaml
+    from evalmill._util.yamlio import load_yaml
 
     document = load_yaml(path)
     try:

@@ -8,10 +8,11 @@ from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
+from evalmill._util.input_files import lines_of, open_text
+from evalmill._util.input_limits import MAX_CASE_SIZE, MB, TOO_LARGE
 from evalmill.errors import UsageError
-from evalmill.setup.cases.files import lines_of, open_text
 from evalmill.setup.cases.roles import Roles, listed
-from evalmill.setup.cases.rows import MAX_CASE_SIZE, MB, TOO_LARGE, Rows
+from evalmill.setup.cases.rows import Rows
 from evalmill.setup.cases.tables import HEAD, Cells, Header, Line, NoHeader, find_header, records
 
 Dialect = dict[str, Any]

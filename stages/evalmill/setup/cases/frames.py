@@ -6,10 +6,12 @@ from typing import Any
 
 import pyarrow as pa
 
+from evalmill._util.input_files import open_seekable
+from evalmill._util.input_limits import MB
+from evalmill._util.spelt import stored_float
 from evalmill.errors import UsageError
-from evalmill.setup.cases.files import open_seekable
 from evalmill.setup.cases.roles import Roles
-from evalmill.setup.cases.rows import MB, Rows, stored_float
+from evalmill.setup.cases.rows import Rows
 from evalmill.setup.cases.values import tidy
 
 _BATCH = 1024

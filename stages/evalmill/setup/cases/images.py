@@ -5,8 +5,8 @@ from base64 import b64encode
 from pathlib import Path
 from typing import Any
 
+from evalmill._util.input_limits import MB
 from evalmill.errors import UsageError
-from evalmill.setup.cases.rows import MB
 
 MAX_IMAGE_SIZE = 20 * MB
 

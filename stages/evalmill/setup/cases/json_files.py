@@ -7,11 +7,13 @@ from itertools import count
 from pathlib import Path
 from typing import IO, Any
 
+from evalmill._util.input_files import lines_of, open_text
+from evalmill._util.input_limits import MAX_CASE_SIZE, MB, TOO_DEEP, TOO_LARGE, TOO_LONG
+from evalmill._util.spelt import read_float
 from evalmill.errors import UsageError
 from evalmill.setup.cases.documents import LIST_NAMES, cases_in, holds_cases, several_lists
-from evalmill.setup.cases.files import lines_of, open_text
 from evalmill.setup.cases.roles import Roles, normal, split_path
-from evalmill.setup.cases.rows import MAX_CASE_SIZE, MB, TOO_DEEP, TOO_LARGE, TOO_LONG, Rows, read_float
+from evalmill.setup.cases.rows import Rows
 from evalmill.setup.cases.values import decode_spelt, tidy
 
 Numbered = Iterator[tuple[int, Any]]

@@ -9,6 +9,7 @@ from msgspec.structs import force_setattr
 
 from evalmill._util.jsonio import well_formed
 from evalmill._util.patterns import extract
+from evalmill._util.spelt import data
 from evalmill._util.texts import composed
 from evalmill.errors import Fault, UsageError
 from evalmill.records import Expectation, Message, Task, text_of
@@ -18,7 +19,6 @@ from evalmill.setup.cases.roles import ABSENT, FILE_NAME, Roles, follow, key_for
 from evalmill.setup.cases.rows import Rows
 from evalmill.setup.cases.values import (
     as_text,
-    data,
     expected_in_cell,
     not_text,
     repeat_of,

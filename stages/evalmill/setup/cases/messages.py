@@ -3,10 +3,11 @@
 from pathlib import Path
 from typing import Any
 
+from evalmill._util.spelt import data
 from evalmill.errors import UsageError, did_you_mean
 from evalmill.records import Message, Turn
 from evalmill.setup.cases.images import image_part
-from evalmill.setup.cases.values import as_text, data, not_text, unpacked
+from evalmill.setup.cases.values import as_text, not_text, unpacked
 
 _ROLES = {role: role for role in ("system", "developer", "user", "assistant", "tool", "function")}
 _ROLES |= {"human": "user", "ai": "assistant"}

@@ -8,8 +8,8 @@ from typing import IO, Any
 import pyarrow as pa
 from pyarrow.parquet import ParquetFile
 
+from evalmill._util.input_limits import MAX_CASE_SIZE, MB
 from evalmill.errors import UsageError
-from evalmill.setup.cases.rows import MAX_CASE_SIZE, MB
 
 ALWAYS_ALLOWED = 256 * MB
 MAX_INFLATION = 2000

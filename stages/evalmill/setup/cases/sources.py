@@ -12,12 +12,13 @@ import msgspec
 from msgspec.structs import asdict, replace
 
 from evalmill._util.jsonio import plain
+from evalmill._util.spelt import data
 from evalmill.errors import UsageError, did_you_mean
 from evalmill.records import Task
 from evalmill.setup.cases.documents import NoCases, note_skipped
 from evalmill.setup.cases.roles import Roles
 from evalmill.setup.cases.rows import Rows
-from evalmill.setup.cases.values import data, tidy
+from evalmill.setup.cases.values import tidy
 
 ITERABLE = "the cases"
 """What a message calls a source that has no name."""

@@ -11,18 +11,11 @@ from typing import Any
 
 import msgspec
 
+from evalmill._util.input_limits import MAX_FILE_DEPTH, TOO_DEEP, TOO_LONG
 from evalmill._util.jsonio import encode, plain, well_formed
+from evalmill._util.spelt import Spelt, data, read_float, stored_float
 from evalmill.errors import UsageError
 from evalmill.setup.cases.images import data_url, media_type
-from evalmill.setup.cases.rows import (
-    MAX_DEPTH,
-    MAX_FILE_DEPTH,
-    TOO_DEEP,
-    TOO_LONG,
-    Spelt,
-    read_float,
-    stored_float,
-)
 
 _PANDAS_MISSING = ("NAType", "NaTType")
 _MAX_BITS = 14_280  # Python prints no more than 4,300 digits.
@@ -75,18 +68,6 @@ def moment_text(value: datetime.datetime | datetime.time) -> str:
     if value.tzinfo:
         return str(value)
     return str(value).removesuffix(":00" if isinstance(value, datetime.time) else " 00:00:00")
-
-
-def data(value: Any, depth: int = 0) -> Any:
-    """The value with numbers as numbers, however they were spelt."""
-    kind = type(value)
-    if kind is not dict and kind is not list:
-        return value.value if kind is Spelt else value
-    if depth >= MAX_DEPTH:
-        raise UsageError(TOO_DEEP)
-    if kind is list:
-        return [item if type(item) is str else data(item, depth + 1) for item in value]
-    return {key: item if type(item) is str else data(item, depth + 1) for key, item in value.items()}
 
 
 def as_text(value: Any) -> str:

@@ -14,11 +14,12 @@ from openpyxl import load_workbook
 from openpyxl.utils import column_index_from_string
 from openpyxl.utils.escape import unescape
 
+from evalmill._util.input_files import check_expansion, open_seekable
+from evalmill._util.input_limits import MB
 from evalmill.errors import UsageError, did_you_mean
 from evalmill.setup.cases.documents import note_skipped
-from evalmill.setup.cases.files import check_expansion, open_seekable
 from evalmill.setup.cases.roles import ROLE_NAMES, Roles, key_for, normal
-from evalmill.setup.cases.rows import MB, Rows
+from evalmill.setup.cases.rows import Rows
 from evalmill.setup.cases.tables import HEAD, Cells, Line, NoHeader, find_header, records
 from evalmill.setup.cases.values import moment_text
 

@@ -11,8 +11,8 @@ from itertools import islice
 from pathlib import Path
 from typing import IO, Any
 
+from evalmill._util.input_limits import MAX_CASE_SIZE, MB, TOO_LARGE
 from evalmill.errors import UsageError
-from evalmill.setup.cases.rows import MAX_CASE_SIZE, MB, TOO_LARGE
 
 MAX_EXPANSION = 500
 """How many times its own size a compressed file may unpack to, once past MAX_CASE_SIZE."""
