@@ -5,13 +5,13 @@ import time
 from collections.abc import AsyncIterator, Callable
 from dataclasses import dataclass, field
 
+from evalmill._util.halt import Halt
 from evalmill._util.jsonio import fingerprint
 from evalmill.batch.api import Leaving, Line
 from evalmill.batch.ledger import Keeper, Ledger, Slip, Submission
 from evalmill.cost.budget import Budget
 from evalmill.errors import TaskError
 from evalmill.models.faults import TransientError
-from evalmill.models.halt import Halt
 from evalmill.records import Reply, Usage
 
 _FIRST_POLL_S, _LONGEST_POLL_S = 0.2, 60.0

@@ -6,7 +6,7 @@ from heapq import heappop, heappush
 from itertools import count
 from time import monotonic
 
-from evalmill.models.halt import Halt
+from evalmill._util.halt import Halt
 
 _ROUNDING = 1e-9
 _REAL_SHARE = 0.3

@@ -7,11 +7,11 @@ from typing import Any
 
 from msgspec.structs import replace
 
+from evalmill._util.halt import Halt
 from evalmill.cost.budget import Budget
 from evalmill.cost.prices import FREE, Price
 from evalmill.errors import Rejected, TaskError, UsageError
 from evalmill.models.faults import TransientError
-from evalmill.models.halt import Halt
 from evalmill.models.rate_limited import Channel
 from evalmill.models.replies import read_choice, read_usage, true_finish
 from evalmill.models.reservation import Reservation, Spending

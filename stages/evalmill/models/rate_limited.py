@@ -4,10 +4,10 @@ import math
 from collections.abc import Awaitable, Callable, Mapping
 from typing import TypeVar
 
+from evalmill._util.halt import Halt
 from evalmill.config.limits import LimitSettings
 from evalmill.errors import Halted, Rejected, TaskError
 from evalmill.models.faults import Throttled, TransientError, Unreachable
-from evalmill.models.halt import Halt
 from evalmill.models.headers import NO_HEADERS, read_quotas
 from evalmill.records import Role
 from evalmill_pipeline.log import logger

@@ -7,6 +7,7 @@ from typing import Self
 
 from anyio import CancelScope
 
+from evalmill._util.halt import Halt
 from evalmill.config.limits import LimitSettings
 from evalmill.cost import catalog
 from evalmill.cost.budget import Budget
@@ -14,7 +15,6 @@ from evalmill.cost.prices import FREE, Price
 from evalmill.errors import Halted
 from evalmill.models.bottleneck import name_bottleneck
 from evalmill.models.direct import DirectTransport
-from evalmill.models.halt import Halt
 from evalmill.models.http import Http, usable_sockets
 from evalmill.models.litellm_transport import LitellmTransport
 from evalmill.models.model import Model
