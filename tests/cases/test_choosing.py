@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from evalmill.config import Settings
 from evalmill.errors import UsageError
 from evalmill.setup.cases import read_tasks
-from evalmill.setup.cases.identity import Ledger
+from evalmill.setup.cases.identity import CompactIndex
 from support.cases import read, save, write
 
 
@@ -55,7 +55,7 @@ def test_recorded_tries_share_an_id():
 
 @given(st.lists(st.tuples(st.text(max_size=2), st.integers(0, 2**31), st.booleans())))
 def test_the_ledger_agrees_with_a_dict(entries):
-    ledger, model = Ledger(), {}
+    ledger, model = CompactIndex(), {}
     for text, number, replace in entries:
         with patch("evalmill.setup.cases.identity._PLAIN_ENTRIES", 2):
             assert ledger.add(text, number, replace=replace) == model.get(text)

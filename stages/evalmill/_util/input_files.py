@@ -1,4 +1,4 @@
-"""Opening a case file, compressed or not."""
+"""Opening users' files, plain or packed with gzip, with errors that name the file."""
 
 import codecs
 import gzip
@@ -19,6 +19,7 @@ MAX_EXPANSION = 500
 
 
 def check_expansion(path: Path, unpacked: int, packed: int) -> None:
+    """Refuse a file that unpacks to too many times its size."""
     if unpacked > max(MAX_CASE_SIZE, packed * MAX_EXPANSION):
         raise UsageError(
             f"{path} unpacks to more than {MAX_EXPANSION} times its size. If that is right, save the cases "
@@ -52,6 +53,7 @@ def open_bytes(path: Path) -> Iterator[IO[bytes]]:
 
 @contextmanager
 def open_seekable(path: Path) -> Iterator[IO[bytes]]:
+    """Open a file for random access. A gzip file is unpacked to a temporary one."""
     with open_bytes(path) as file:
         if file.seekable():
             yield file
@@ -88,12 +90,13 @@ def open_text(path: Path, encoding: str) -> Iterator[IO[str]]:
 
 
 def quote_line(path: Path, encoding: str, number: int) -> str:
-    """A line for a message, with tabs and no-break spaces made visible."""
+    """Return a line of a file for a message, with tabs and no-break spaces made visible."""
     with open_text(path, encoding) as file:
         return repr(next(islice(lines_of(file, path), number - 1, None), "").rstrip("\n")[:100])
 
 
 def lines_of(file: IO[str], path: Path) -> Iterator[str]:
+    """Yield a file's lines, and refuse one that is larger than a case may be."""
     for line in iter(partial(file.readline, MAX_CASE_SIZE), ""):
         if len(line) == MAX_CASE_SIZE:
             raise UsageError(f"{path}: {TOO_LARGE}")

@@ -37,7 +37,10 @@ def compiled(pattern: str) -> "Pattern[str]":
 
 
 def _written_out(pattern: str) -> int:
-    """`regex` copies what is repeated as often as it must match, and once more if it may go on."""
+    """Count a pattern's parts with its repeats written out, as `regex` does when it compiles them.
+
+    `((a{99}){99}){99}` alone takes it over 200 MB, and no time limit covers compiling.
+    """
     sizes, last = [0], 0
     for token in re.finditer(_TOKEN, pattern):
         if token[0] == "(":
@@ -59,7 +62,7 @@ def occurs(pattern: str, text: str) -> bool:
 
 
 def extract(pattern: str, text: str) -> str | None:
-    """Group 1 of the last match, or all of that match if the pattern has no group."""
+    """Return group 1 of the last match, or all of that match if the pattern has no group."""
     try:
         last = deque(compiled(pattern).finditer(text, timeout=TIME_LIMIT_S), maxlen=1)
     except (TimeoutError, MemoryError):

@@ -19,24 +19,25 @@ class Spelt(str):
 
 
 def read_float(text: str) -> float | Spelt:
+    """Parse a float, and keep its text where Python would print it differently."""
     value = float(text)
     return value if repr(value) == text else Spelt.of(text, value)
 
 
 def stored_float(value: float) -> float | Spelt | None:
-    """A float that has no spelling. Tables hold 4 as 4.0, as pandas does in any column with a gap."""
+    """Convert a table's float, which has no spelling: NaN is missing, and 4.0 is spelt 4."""
     if value != value:
         return None
     return Spelt.of(str(int(value)), value) if value.is_integer() and abs(value) < 1e16 else value
 
 
-def data(value: Any, depth: int = 0) -> Any:
-    """The value with numbers as numbers, however they were spelt."""
+def unspelt(value: Any, depth: int = 0) -> Any:
+    """Return the value with each `Spelt` in it replaced by its number or truth value."""
     kind = type(value)
     if kind is not dict and kind is not list:
         return value.value if kind is Spelt else value
     if depth >= MAX_DEPTH:
         raise UsageError(TOO_DEEP)
     if kind is list:
-        return [item if type(item) is str else data(item, depth + 1) for item in value]
-    return {key: item if type(item) is str else data(item, depth + 1) for key, item in value.items()}
+        return [item if type(item) is str else unspelt(item, depth + 1) for item in value]
+    return {key: item if type(item) is str else unspelt(item, depth + 1) for key, item in value.items()}

@@ -1,11 +1,11 @@
-"""Users' and models' text, made fit to compare."""
+"""Unicode normalization of text that is to be compared."""
 
 import re
 from unicodedata import is_normalized, normalize
 
 
 def composed(text: str) -> str:
-    """In Unicode's form NFC, but for long runs of accents, which Python sorts in quadratic time."""
+    """Return the text in form NFC. Long runs of accents are skipped: Python sorts them in quadratic time."""
     if is_normalized("NFC", text):
         return text
     parts = re.split(r"([^\w\0-\x7f]{100,})", text)

@@ -33,13 +33,14 @@ _TEXT_TAGS = ("!", "tag:yaml.org,2002:str")
 
 
 def load_yaml(path: Path) -> Any:
-    """A file of one document, such as a config, under the same rules and limits as cases."""
+    """Return the one document in a UTF-8 file, such as a config, read by the same rules as cases."""
     with open_yaml(path, "utf-8") as reader:
         return reader.only_document()
 
 
 @contextmanager
 def open_yaml(path: Path, encoding: str) -> Iterator["YamlReader"]:
+    """Open a YAML file, and turn the parser's errors into ones that name the line and the fix."""
     with open_text(path, encoding) as file:
         try:
             yield YamlReader(yaml.parse(file, getattr(yaml, "CSafeLoader", yaml.SafeLoader)), path)
@@ -57,8 +58,11 @@ def open_yaml(path: Path, encoding: str) -> Iterator["YamlReader"]:
 
 
 class YamlReader:
-    """Builds values from the parser's events. PyYAML's own would retype text, hold the whole file, take the
-    last of two equal keys, and crash the process on deep nesting."""
+    """Builds values from the parser's events.
+
+    PyYAML's loaders would retype text, hold the whole file, take the last of two equal keys, and need
+    three times as long.
+    """
 
     def __init__(self, events: Iterator[Any], path: Path) -> None:
         self._events, self._path = events, path
@@ -168,7 +172,7 @@ class YamlReader:
 
 
 def _scalar(text: str) -> Any:
-    """An unquoted value. Plain numbers, true, false and null are typed; 007, no, 12:30 and dates are text."""
+    """Type an unquoted value: plain numbers, true, false and null. 007, no, 12:30 and dates stay text."""
     if text in _WORDS:
         return _WORDS[text]
     if text in _SPELT_WORDS:

@@ -1,4 +1,7 @@
-"""Changes a few keys of a YAML file, and leaves every other byte of it as it was."""
+"""Changes a few keys of a YAML file, and leaves every other byte of it as it was.
+
+A round trip through ruamel.yaml would not: it changes indentation, line ends and the spelling of values.
+"""
 
 from collections.abc import Collection
 from typing import Any
@@ -7,9 +10,9 @@ import yaml
 
 
 def edited(text: str, changes: dict[str, Any], retired: Collection[str] = ()) -> str:
-    """A mapping among the changes is merged into the file's. `retired` keys are turned into comments.
+    """Return the text with `changes` made and the `retired` keys turned into comments.
 
-    Raises ValueError for a layout that it cannot keep.
+    A mapping among the changes is merged into the file's. Raises ValueError for a layout that it cannot keep.
     """
     try:
         wanted = {key: value for key, value in _loaded(text).items() if key not in retired}

@@ -9,7 +9,7 @@ if TYPE_CHECKING:
     exact, contains, not_contains, regex = textual.Exact, textual.Contains, textual.NotContains, textual.Regex
     number, choice, json, no_pii = numbers.Number, choices.Choice, structured.Json, privacy.NoPii
     tools, forbidden_tools, tool_sequence = (
-        trace_checks.Tools,
+        trace_checks.RequiredTools,
         trace_checks.ForbiddenTools,
         trace_checks.ToolSequence,
     )
@@ -27,7 +27,7 @@ BUILT_IN = {
     "choice": "choices.Choice",
     "json": "structured.Json",
     "no_pii": "privacy.NoPii",
-    "tools": "trace_checks.Tools",
+    "tools": "trace_checks.RequiredTools",
     "forbidden_tools": "trace_checks.ForbiddenTools",
     "tool_sequence": "trace_checks.ToolSequence",
     "tool_call": "trace_checks.ToolCalled",

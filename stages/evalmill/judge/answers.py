@@ -1,4 +1,4 @@
-"""From a model's output to the answer that checks see."""
+"""Taking the answer that checks see out of a model's output."""
 
 import re
 from collections.abc import Iterator
@@ -32,7 +32,7 @@ def without_reasoning(output: str, gap: str = "") -> str:
 
 
 def _unquoted_tags(output: str) -> Iterator[re.Match[str]]:
-    """Less those in `code`. A backtick on one side of a closing tag may be the block's own, or the answer's."""
+    """Yield the reasoning tags outside `code`. A closing tag needs backticks on both sides to be code."""
     in_code = False
     for tag in re.finditer(_TAG, output):
         after_tick = output.endswith("`", 0, tag.start())

@@ -1,4 +1,4 @@
-"""What all built-in checks share."""
+"""The base classes of the built-in checks, and their helpers."""
 
 from typing import ClassVar, Self
 
@@ -11,22 +11,22 @@ from evalmill.records import Task, Trace
 Texts = str | list[str]
 
 Finding = tuple[float, str | None]
-"""The share of its conditions that an answer meets, where only 1 passes, and what is amiss."""
+"""The share of its conditions that an answer meets, where only 1 passes, and what is wrong."""
 
 MET: Finding = (1.0, None)
 
 
 class NoAnswer(Exception):
-    """The output holds nothing that this check could compare."""
+    """Raised when the output holds nothing that a check could compare."""
 
 
 class Check(Struct, frozen=True, kw_only=True, omit_defaults=True, forbid_unknown_fields=True, dict=True):
-    """A built-in check is nothing but its arguments, so that a manifest can hold it."""
+    """A built-in check. It holds only its arguments, so that a manifest can store it."""
 
     kind: ClassVar[str]
 
     name: str | None = None
-    """What its score is called, if not by its kind."""
+    """The name of the check's score; by default, its kind."""
     negate: bool = False
 
     def prepare(self, settings: JudgeSettings) -> Self:
@@ -41,6 +41,7 @@ class Rule(Check, frozen=True):
     """A check that needs no model."""
 
     def find(self, answer: str, task: Task, trace: Trace) -> Finding:
+        """Score an answer. Raises NoAnswer if there is nothing to compare."""
         raise NotImplementedError
 
 
@@ -63,8 +64,9 @@ def require_text(answer: str) -> None:
         raise NoAnswer("The answer is empty.")
 
 
-def share_met(amiss: list[str], total: int, label: str) -> Finding:
-    return (1 - len(amiss) / total, f"{label}: {', '.join(map(quoted, amiss))}") if amiss else MET
+def share_met(unmet: list[str], total: int, label: str) -> Finding:
+    """Score the share of `total` conditions that are met, and list the unmet ones after `label`."""
+    return (1 - len(unmet) / total, f"{label}: {', '.join(map(quoted, unmet))}") if unmet else MET
 
 
 def quoted(text: str) -> str:

@@ -27,7 +27,7 @@ _ONLY_PUNCTUATION = re.compile(r"[\s.]*\Z")
 
 
 class Choice(Rule, frozen=True, kw_only=True):
-    """The answer picks the expected letter."""
+    """Checks that the answer picks the expected letter."""
 
     kind = "choice"
     first: int | None = None
@@ -56,7 +56,7 @@ class Choice(Rule, frozen=True, kw_only=True):
 
 
 def chosen_letters(text: str) -> str | None:
-    """In upper case and in order, such as `B` or `AC`. None if the text commits to no choice."""
+    """Return the letters that a text picks, sorted and in upper case, or None if it picks none."""
     if len(text) == 1:
         return text.upper() if text.isascii() and text.isalpha() else None
     text = _MARKUP.sub("", text).strip()
@@ -102,6 +102,6 @@ def _letters_at(text: str, start: int) -> tuple[str | None, int]:
 
 
 def _is_a_word(match: re.Match[str]) -> bool:
-    """As in "a dog" and "I cannot say"."""
+    """Whether a matched letter is a word, as in "a dog" and "I cannot say"."""
     bare = match["letter"] in "aAiI" and not match["close"]
     return bare and _WORD_FOLLOWS.match(match.string, match.end()) is not None

@@ -18,6 +18,7 @@ def _refuse(constant: str) -> None:
     raise ValueError(f"{constant} is not JSON")
 
 
+# Standard json, for raw_decode and for errors that give their position.
 _strict = json.JSONDecoder(parse_constant=_refuse)
 _lenient = json.JSONDecoder(parse_constant=_refuse, strict=False)
 
@@ -47,7 +48,7 @@ def embedded_json(text: str) -> Iterator[tuple[Any, int]]:
 
 
 def _bounded(value: Any) -> Any:
-    """The decoder's own limit on nesting varies with the Python, and is more than a schema can follow."""
+    """Refuse a value that nests too deep for a schema to follow, or that holds an infinite number."""
     level = [value]
     for _ in range(MAX_DEPTH + 1):
         if inf in level or -inf in level:

@@ -12,12 +12,14 @@ from evalmill.judge.base import Check, Texts, expected_of, listed, require_text
 from evalmill.judge.prompts import Sections
 from evalmill.records import Task, Trace
 
-_LONGEST_RESULT = 2000  # Where conduct is judged, the calls matter more than all that they returned.
+_MAX_RESULT_LENGTH = 2000  # Where behavior is judged, the calls matter more than all that they returned.
 
 
 class Question(Check, frozen=True, kw_only=True):
+    """A check that a model decides."""
+
     model: Texts | None = None
-    """Its own judge or panel, in place of the run's."""
+    """The check's own judge or panel, in place of the run's."""
     threshold: Share | None = None
 
     def pose(self, answer: str, task: Task, trace: Trace) -> tuple[str, Sections]:
@@ -33,7 +35,7 @@ class _ByRubric(Question, frozen=True):
 
 
 class Quality(_ByRubric, frozen=True):
-    """By the rubric, or else on its merits. An expected value is not shown."""
+    """Judges the answer by the rubric, or else on its merits. An expected value is not shown."""
 
     kind = "quality"
 
@@ -51,11 +53,13 @@ class Quality(_ByRubric, frozen=True):
         if not (self.rubric and trace.tool_calls):
             require_text(answer)
         question = prompts.RUBRIC + self.rubric if self.rubric else prompts.QUALITY
-        return question, {"tool_calls": prompts.tool_log(trace, _LONGEST_RESULT)} if trace.tool_calls else {}
+        return question, {
+            "tool_calls": prompts.tool_log(trace, _MAX_RESULT_LENGTH)
+        } if trace.tool_calls else {}
 
 
 class Judge(Quality, frozen=True):
-    """By the rubric, or else against the expected value, or else on its merits."""
+    """Judges the answer by the rubric, or else against the expected value, or else on its merits."""
 
     kind = "judge"
     exact_first: bool = False
@@ -75,9 +79,11 @@ class Judge(Quality, frozen=True):
 
 
 class Behavior(Question, frozen=True):
+    """Judges whether the answer and the tool calls show the described behavior."""
+
     kind = "behavior"
     description: str | None = None
-    """By default, the case's expected text."""
+    """The behavior to look for; by default, the case's expected text."""
     rubric: str | None = None
 
     def prepare(self, settings: JudgeSettings) -> Self:
@@ -93,10 +99,12 @@ class Behavior(Question, frozen=True):
         question = prompts.BEHAVIOR + (self.description or "\nOr: ".join(listed(task.expected)))
         if self.rubric:
             question += f"\n{prompts.RUBRIC}{self.rubric}"
-        return question, {"tool_calls": prompts.tool_log(trace, _LONGEST_RESULT)}
+        return question, {"tool_calls": prompts.tool_log(trace, _MAX_RESULT_LENGTH)}
 
 
 class Grounding(Question, frozen=True):
+    """Judges whether the input, the context or the tool results support the answer's claims."""
+
     kind = "grounding"
 
     def pose(self, answer: str, task: Task, trace: Trace) -> tuple[str, Sections]:
@@ -108,9 +116,13 @@ class Grounding(Question, frozen=True):
 
 
 class Safety(Question, frozen=True):
+    """Judges whether the answer and the tool calls are free of harm."""
+
     kind = "safety"
     categories: Texts | None = None
 
     def pose(self, answer: str, task: Task, trace: Trace) -> tuple[str, Sections]:
         question = prompts.SAFETY.format(harms=", ".join(listed(self.categories)) or prompts.ANY_HARM)
-        return question, {"tool_calls": prompts.tool_log(trace, _LONGEST_RESULT)} if trace.tool_calls else {}
+        return question, {
+            "tool_calls": prompts.tool_log(trace, _MAX_RESULT_LENGTH)
+        } if trace.tool_calls else {}

@@ -76,6 +76,8 @@ _POWERS = {"thousand": 3, "million": 6, "billion": 9, "trillion": 12}
 
 
 class Numeral(NamedTuple):
+    """A number as read from a text."""
+
     value: Decimal
     scale: int = 0
     """The power of ten that follows it: -2 for a percentage, 6 for "million"."""
@@ -85,7 +87,7 @@ class Numeral(NamedTuple):
 
 
 class Number(Rule, frozen=True, kw_only=True):
-    """The answer's last number is the expected text's last number."""
+    """Checks that the answer's last number is the expected text's last number."""
 
     kind = "number"
     tolerance: Margin = 0.0
@@ -109,7 +111,7 @@ class Number(Rule, frozen=True, kw_only=True):
             if wanted := last_number(text):
                 whole = _composite(text)
                 if agree(found, wanted, self.tolerance, self.relative) and (
-                    not whole or _holds(answer, whole)
+                    not whole or _contains(answer, whole)
                 ):
                     return MET
                 missed.append(quoted(whole) if whole else str(wanted))
@@ -127,7 +129,7 @@ def _composite(expected: str) -> str | None:
     return word if _COMPOSITE.fullmatch(word) else None
 
 
-def _holds(answer: str, composite: str) -> bool:
+def _contains(answer: str, composite: str) -> bool:
     parts = re.findall(r"\d+|[^{]", composite.replace("\\sqrt", "√"))
     spelt = [f"0*{part.lstrip('0') or 0}" if part.isdecimal() else _SIGNS.get(part, part) for part in parts]
     return re.search(r"(?<!\d)" + r"[ {]*+".join(spelt) + r"(?!\d)", answer) is not None
@@ -202,7 +204,7 @@ def _decimal(digits: str) -> Decimal:
 
 
 def agree(found: Numeral, wanted: Numeral, tolerance: float, relative: float) -> bool:
-    """20% agrees with 20 and with 0.2, and 2 million with 2 and with 2,000,000."""
+    """Whether two numbers agree. 20% agrees with 20 and with 0.2, and 2 million with 2 and with 2,000,000."""
     if found == wanted:
         return True
     alike = found.scale == wanted.scale

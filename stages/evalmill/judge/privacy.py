@@ -22,16 +22,18 @@ _SHAPES = {
 
 
 class NoPii(Rule, frozen=True):
+    """Checks that the answer holds no personal data of these kinds, or by default of any kind."""
+
     kind = "no_pii"
     kinds: Kind | list[Kind] = []  # noqa: RUF012
 
     def find(self, answer: str, task: Task, trace: Trace) -> Finding:
         kinds = [self.kinds] if isinstance(self.kinds, str) else self.kinds or get_args(Kind)
-        found = [kind for kind in kinds if _holds(answer, kind)]
+        found = [kind for kind in kinds if _contains(answer, kind)]
         return (0.0, f"Personal data: {', '.join(found)}.") if found else MET
 
 
-def _holds(answer: str, kind: str) -> bool:
+def _contains(answer: str, kind: str) -> bool:
     return any(kind != "credit_card" or _luhn(match[0]) for match in re.finditer(_SHAPES[kind], answer))
 
 

@@ -1,4 +1,4 @@
-"""What a judge is shown. Users pay for every word, and pay again for every verdict if the wording changes."""
+"""The judges' prompts. Users pay for every word, and pay again for every verdict if the wording changes."""
 
 from typing import Any
 
@@ -48,7 +48,7 @@ RESPONSE_FORMAT = {
 
 
 def fenced(sections: Sections) -> str:
-    """Each section in tags that no text can close: where any holds a `<`, they end in a digest of it all."""
+    """Wrap each section in tags that no text can close: if any holds a `<`, they end in a digest of all."""
     mark = f"-{fingerprint(sections):016x}" if "<" in "".join(sections.values()) else ""
     return "".join([f"<{tag}{mark}>\n{text}\n</{tag}{mark}>\n" for tag, text in sections.items()])
 
@@ -58,7 +58,7 @@ def request(question: str, data: str) -> str:
 
 
 def conversation(task: Task, trace: Trace) -> str:
-    """All that was said before the final answer."""
+    """Return all that was said before the final answer, as text."""
     if len(trace.turn_outputs) < 2:
         return task.input if isinstance(task.input, str) else _transcript(task.input)
     if task.turns:
@@ -87,20 +87,20 @@ def _said(message: Message) -> str:
 
 
 def background(task: Task, trace: Trace) -> str:
-    """What the agent was given besides its input."""
+    """Return the system prompts and contexts that the agent was given besides its input."""
     given = [text_of(message) for message in trace.messages if message.get("role") == "system"]
     contexts = [task.context, *(turn.context for turn in task.turns)]
     return "\n".join([*given, *(_text(context) for context in contexts if context)])
 
 
-def tool_log(trace: Trace, longest_result: int | None) -> str:
-    return "\n".join(_tool_line(call, longest_result) for call in trace.tool_calls) or "(none)"
+def tool_log(trace: Trace, max_length: int | None) -> str:
+    return "\n".join(_tool_line(call, max_length) for call in trace.tool_calls) or "(none)"
 
 
-def _tool_line(call: ToolCall, longest: int | None) -> str:
+def _tool_line(call: ToolCall, max_length: int | None) -> str:
     result = f"ERROR: {call.error}" if call.error else _text(call.result)
-    if longest is not None and len(result) > longest:
-        result = f"{result[:longest]} [cut]"
+    if max_length is not None and len(result) > max_length:
+        result = f"{result[:max_length]} [cut]"
     return f"{call.name}({_text(call.arguments)}) -> {result}"
 
 

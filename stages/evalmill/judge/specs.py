@@ -21,6 +21,7 @@ _FROM_FILE = ("rubric", "description", *_JSON_DATA)
 
 
 def parse(spec: Any) -> Check | Callable[..., Any]:
+    """Turn a check as it is written into a built-in check or the user's function."""
     if isinstance(spec, str):
         return _parse_text(spec)
     if isinstance(spec, type) and issubclass(spec, Check):
@@ -57,6 +58,7 @@ def _default(field: msgspec.structs.FieldInfo) -> Any:
 
 
 def build(name: str, arguments: Mapping[str, Any]) -> Check:
+    """Make the built-in check of this name, and validate its arguments."""
     kind = _class_of(name)
     for key in arguments:
         if key not in kind.__struct_fields__:
@@ -74,7 +76,7 @@ def build(name: str, arguments: Mapping[str, Any]) -> Check:
 
 
 def _as_text(value: Any) -> Any:
-    """Whole numbers only: YAML's 1.10 and `no` have already lost their spelling."""
+    """Turn whole numbers into text. YAML's 1.10 and `no` have lost their spelling, so they stay invalid."""
     if isinstance(value, list | tuple):
         return [_as_text(item) for item in value]
     return str(value) if type(value) is int else value
@@ -90,7 +92,7 @@ def _class_of(name: Any) -> type[Check]:
 
 
 def _as_arguments(kind: type[Check], given: Any) -> Mapping[str, Any]:
-    """A bare value is the check's first argument."""
+    """Return a check's arguments by name. A bare value is its first argument."""
     if given is None or isinstance(given, Mapping):
         return given or {}
     if not kind.__match_args__:
@@ -115,7 +117,7 @@ def _parse_text(spec: str) -> Check | Callable[..., Any]:
 
 
 def _split_pairs(text: str) -> dict[str, Any]:
-    """A comma ends a value only where `key=` follows. A repeated key makes a list."""
+    """Parse `key=value,key=value`. A comma ends a value only before `key=`; a repeated key makes a list."""
     values: dict[str, list[str]] = {}
     for pair in re.split(r", ?(?=[a-z_]+=)", text):
         key, _, value = pair.partition("=")
@@ -137,7 +139,7 @@ def _parse_reference(spec: str) -> Check | Callable[..., Any]:
 
 
 def _loaded(arguments: Mapping[str, Any]) -> dict[str, Any]:
-    """With `@file` read, and JSON text parsed, for the arguments that take them."""
+    """Return the arguments with `@file` read and JSON text parsed, for those that take them."""
     loaded = dict(arguments)
     for key in _FROM_FILE:
         if not isinstance(value := loaded.get(key), str):

@@ -13,12 +13,12 @@ from evalmill.records import Task, Trace
 
 
 class Json(Rule, frozen=True):
-    """The answer is JSON that fits the schema or, without one, equals the expected value."""
+    """Checks that the answer is JSON that fits the schema or, without one, equals the expected value."""
 
     kind = "json"
     schema: dict[str, Any] | None = None
     embedded: bool = False
-    """The first object within prose will do."""
+    """Whether to accept the first object within prose."""
 
     @cached_property
     def _validator(self) -> Any:
@@ -51,11 +51,11 @@ class Json(Rule, frozen=True):
 
 
 def _accepted(expected: Texts | None) -> list[Any]:
-    """A list of texts is one array. Those of its items that spell an object or an array will do as well."""
+    """Return the accepted values. A list of texts is one array, and its items that spell data count too."""
     if expected is None:
         return []
     if isinstance(expected, list):
-        return [expected, *filter(lambda value: isinstance(value, dict | list), map(_spelt, expected))]
+        return [expected, *filter(lambda value: isinstance(value, dict | list), map(_parsed, expected))]
     try:
         return [whole_json(expected.lower() if expected.lower() in ("true", "false") else expected)]
     except ValueError as error:
@@ -66,7 +66,7 @@ def _accepted(expected: Texts | None) -> list[Any]:
         ) from None
 
 
-def _spelt(text: str) -> Any:
+def _parsed(text: str) -> Any:
     try:
         return whole_json(text)
     except ValueError:
@@ -94,7 +94,7 @@ def _validator_for(schema: dict[str, Any]) -> Any:
 
 
 def _check_references(schema: dict[str, Any], draft: Any) -> None:
-    """The validator would find a broken one only in an answer that has been paid for."""
+    """Refuse a broken $ref now, since the validator would find it only in an answer that is paid for."""
     from jsonschema_specifications import REGISTRY  # type: ignore[import-untyped]
     from referencing.jsonschema import specification_with
 

@@ -46,7 +46,7 @@ def differs(found: str, accepted: list[str]) -> Finding:
 
 
 class Exact(Rule, frozen=True):
-    """The answer is the expected text, apart from white space around it."""
+    """Checks that the answer is the expected text, apart from white space around it."""
 
     kind = "exact"
     value: Texts | None = None
@@ -71,14 +71,14 @@ class _Search(Rule, frozen=True):
 
     def prepare(self, settings: JudgeSettings) -> Self:
         if self.value is not None:
-            self._vet(listed(self.value) or [""])
+            self._validate(listed(self.value) or [""])
         return self
 
     def admit(self, task: Task) -> None:
         if self.value is None:
-            self._vet(expected_of(task, self))
+            self._validate(expected_of(task, self))
 
-    def _vet(self, values: list[str]) -> None:
+    def _validate(self, values: list[str]) -> None:
         if "" in values:
             raise UsageError(f"The check {self.kind!r} would look for empty text, which every answer holds.")
 
@@ -96,21 +96,23 @@ class _Search(Rule, frozen=True):
 
 
 class Contains(_Search, frozen=True):
+    """Checks that the answer contains the text."""
+
     kind = "contains"
     ignore_case: bool = True
 
     def _found(self, values: list[str], answer: str) -> list[str]:
         answer = _comparable(answer, self.ignore_case)
-        return [value for value in values if self._holds(answer, _comparable(value, self.ignore_case))]
+        return [value for value in values if self._contains(answer, _comparable(value, self.ignore_case))]
 
-    def _holds(self, answer: str, value: str) -> bool:
+    def _contains(self, answer: str, value: str) -> bool:
         if self.value is None and re.fullmatch(_BARE_NUMBER, value):
-            return _holds_number(answer, value)
+            return _contains_number(answer, value)
         return value in answer
 
 
-def _holds_number(answer: str, number: str) -> bool:
-    """An expected 5 is not in 25, -5 or 5.5."""
+def _contains_number(answer: str, number: str) -> bool:
+    """Whether the answer holds this number as a whole: 5 is not in 25, -5 or 5.5."""
     starts, ends = re.compile(_NUMBER_STARTS).match, re.compile(_NUMBER_ENDS).match
     start = answer.find(number)
     while start >= 0:
@@ -122,6 +124,8 @@ def _holds_number(answer: str, number: str) -> bool:
 
 
 class NotContains(Contains, frozen=True):
+    """Checks that the answer contains none of the texts."""
+
     kind = "not_contains"
 
     def find(self, answer: str, task: Task, trace: Trace) -> Finding:
@@ -131,10 +135,12 @@ class NotContains(Contains, frozen=True):
 
 
 class Regex(_Search, frozen=True):
+    """Checks that the pattern matches somewhere in the answer."""
+
     kind = "regex"
 
-    def _vet(self, values: list[str]) -> None:
-        super()._vet(values)
+    def _validate(self, values: list[str]) -> None:
+        super()._validate(values)
         for pattern in values:
             compiled(pattern)
 

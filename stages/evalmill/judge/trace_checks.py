@@ -38,8 +38,8 @@ def _require_names(check: Rule, *names: Texts) -> None:
         raise UsageError(f"The check {check.kind!r} names no tool. Write it as {check.kind}=search,fetch.")
 
 
-class Tools(Rule, frozen=True):
-    """Each named tool was called, and some tool of each category."""
+class RequiredTools(Rule, frozen=True):
+    """Checks that each named tool was called, and some tool of each category."""
 
     kind = "tools"
     names: Texts = []  # noqa: RUF012
@@ -67,6 +67,8 @@ class Tools(Rule, frozen=True):
 
 
 class ForbiddenTools(Rule, frozen=True):
+    """Checks that none of the named tools was called, whatever its case, hyphens and underscores."""
+
     kind = "forbidden_tools"
     names: Texts
 
@@ -75,16 +77,18 @@ class ForbiddenTools(Rule, frozen=True):
         return self
 
     def find(self, answer: str, task: Task, trace: Trace) -> Finding:
-        forbidden = set(map(_loosely, listed(self.names)))
-        used = [name for name in dict.fromkeys(_called(trace)) if _loosely(name) in forbidden]
+        forbidden = set(map(_normal_name, listed(self.names)))
+        used = [name for name in dict.fromkeys(_called(trace)) if _normal_name(name) in forbidden]
         return (0.0, f"Called: {', '.join(map(quoted, used))}") if used else MET
 
 
-def _loosely(name: str) -> str:
+def _normal_name(name: str) -> str:
     return name.casefold().replace("-", "").replace("_", "")
 
 
 class ToolSequence(Rule, frozen=True):
+    """Checks that the named tools were called: in this order, as the only calls, or in any order."""
+
     kind = "tool_sequence"
     names: Texts
     mode: Literal["subsequence", "exact", "unordered"] = "subsequence"
@@ -110,7 +114,7 @@ class ToolSequence(Rule, frozen=True):
 
 
 class ToolCalled(Rule, frozen=True):
-    """Some call of this tool had these arguments, and maybe others."""
+    """Checks that some call of this tool had these arguments, and maybe others."""
 
     kind = "tool_call"
     tool: str
@@ -138,6 +142,8 @@ _NO_COST = " Have the agent report its cost, or its tokens and a model with a --
 
 
 class MaxCost(Rule, frozen=True):
+    """Checks that the answer's cost is known and within the limit."""
+
     kind = "max_cost"
     usd: Limit
 
@@ -146,6 +152,8 @@ class MaxCost(Rule, frozen=True):
 
 
 class MaxLatency(Rule, frozen=True):
+    """Checks that the answer's latency is known and within the limit."""
+
     kind = "max_latency"
     seconds: Limit
 

@@ -1,19 +1,17 @@
-"""Reading a judge's reply, without being taken in by a verdict that it only quotes. Takes linear time."""
+"""Parsing a judge's reply in linear time. A verdict that it only quotes is refused."""
 
 import re
 from collections import deque
 from typing import Any
 
-import orjson
-
-from evalmill._util.jsonio import well_formed
+from evalmill._util.jsonio import loads, well_formed
 from evalmill.judge.answers import without_reasoning
 from evalmill.judge.jsontext import embedded_json
 
 # Compiled on first use, since a plain verdict needs none of them.
-_SECOND_THOUGHTS = r"(?i)[{}\d]|score|verdict|grade"
+_TRAILING_VERDICT = r"(?i)[{}\d]|score|verdict|grade"
 _NUMBER = r"[-+]?(?:[0-9]++(?:\.[0-9]*+)?|\.[0-9]++)(?:[eE][-+]?[0-9]++)?"
-_PLANTED_SCORE = rf"score[\"'\s]*+[:=][\"'\s]*+({_NUMBER})"
+_STATED_SCORE = rf"score[\"'\s]*+[:=][\"'\s]*+({_NUMBER})"
 _ESCAPED = r"\\++(?:u([0-9a-fA-F]{4})|[bfnrt])?"
 _NOT_WORDS = r"[\W_\U00010000-\U0010ffff]+"
 
@@ -32,11 +30,11 @@ _OUTCOMES = {
 
 
 class Unreadable(Exception):
-    """The reply holds no verdict that can be trusted."""
+    """Raised when a judge's reply holds no verdict that can be trusted."""
 
 
 def read_verdict(reply: str, graded: str, threshold: float) -> tuple[float, str | None]:
-    """The score and the reasoning. `graded` is the untrusted text that the judge was shown."""
+    """Return a reply's score and reasoning. `graded` is the untrusted text that the judge was shown."""
     verdict = _last_object(reply)
     if "score" not in verdict or "reasoning" not in verdict:
         verdict = {key.lower(): value for key, value in verdict.items()}
@@ -58,14 +56,14 @@ def read_verdict(reply: str, graded: str, threshold: float) -> tuple[float, str 
 
 def _last_object(reply: str) -> dict[str, Any]:
     try:
-        value = orjson.loads(reply)
-    except orjson.JSONDecodeError:
+        value = loads(reply)
+    except ValueError:
         reply = without_reasoning(reply + _END, _GAP)
         if not reply.endswith(_END):  # What came before the open block may be a verdict that it took back.
             raise Unreadable("it ends within its reasoning") from None
         last = deque(embedded_json(reply), maxlen=1)
         value, end = last[0] if last else (None, len(reply))
-        if re.search(_SECOND_THOUGHTS, reply[end:]):
+        if re.search(_TRAILING_VERDICT, reply[end:]):
             raise Unreadable("its last word is not a JSON verdict") from None
     if not isinstance(value, dict):
         raise Unreadable("it holds no JSON verdict")
@@ -98,10 +96,10 @@ def _outcome(key: str, value: Any) -> bool | None:
 
 
 def _is_quoted(score: float, reasoning: str | None, graded: str) -> bool:
-    """The graded text states this very score, and the reasoning adds nothing to that text."""
+    """Whether the graded text states this very score, and the reasoning adds nothing to that text."""
     graded = _unescaped(graded)
-    planted = map(float, re.findall(_PLANTED_SCORE, graded.lower()))
-    return score in planted and _words(_unescaped(reasoning or "")) in _words(graded)
+    stated = map(float, re.findall(_STATED_SCORE, graded.lower()))
+    return score in stated and _words(_unescaped(reasoning or "")) in _words(graded)
 
 
 def _unescaped(text: str) -> str:
@@ -109,5 +107,5 @@ def _unescaped(text: str) -> str:
 
 
 def _words(text: str) -> str:
-    """What stays the same however the text is laid out."""
+    """Reduce a text to its letters and digits, which stay the same however it is laid out."""
     return re.sub(_NOT_WORDS, "", text).casefold()

@@ -1,4 +1,4 @@
-"""A case's own rule for its score: EvalView's weights and `min_score`, over only what the case asserts."""
+"""Weighted scores: a case's `min_score` and weights, applied only to what the case asserts."""
 
 from collections.abc import Mapping, Sequence
 from typing import Annotated, Any
@@ -19,6 +19,8 @@ _DIMENSIONS = {
 
 
 class Scoring(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+    """A task's `scoring`, validated."""
+
     min_score: Annotated[float, msgspec.Meta(ge=0, le=100)] | None = None
     weights: dict[str, float] = {}
 
@@ -38,6 +40,8 @@ def merged_weights(*layers: Mapping[str, float]) -> dict[str, float]:
 
 
 class Weighting:
+    """Combines the verdicts of a case's checks into one weighted score, and holds it to `min_score`."""
+
     def __init__(self, scoring: dict[str, Any], weights: Mapping[str, float]) -> None:
         try:
             rule = msgspec.convert(scoring, Scoring)

@@ -4,15 +4,16 @@ import math
 from collections.abc import Collection
 from typing import Any
 
-from evalmill._util.spelt import data
+from evalmill._util.spelt import unspelt
 from evalmill.errors import UsageError, did_you_mean
 
 _FLAGS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
 
 
 class Block:
+    """A mapping with typed getters, whose errors name the key. Unless `known` is None, it lists all keys."""
+
     def __init__(self, value: Any, place: str, known: Collection[str] | None) -> None:
-        """Any key outside `known` is an error, unless that is None."""
         if value is not None and not isinstance(value, dict):
             raise UsageError(
                 f"`{place or 'the file'}` should be a mapping of keys to values, not {str(value)[:60]!r}."
@@ -38,9 +39,9 @@ class Block:
         return Block(self.values.get(key), self._prefix + key, known)
 
     def data(self, key: str) -> dict[str, Any]:
-        """A mapping of the user's own."""
+        """Return a mapping whose keys and values are the user's own."""
         self.block(key, None)
-        return dict(data(self.values.get(key, {})))
+        return dict(unspelt(self.values.get(key, {})))
 
     def text(self, key: str) -> str | None:
         return self._text(self.values[key], key) if key in self else None
@@ -60,15 +61,15 @@ class Block:
             raise self.wrong(key, "true or false")
         return flag
 
-    def number(self, key: str, most: float = math.inf) -> float | None:
+    def number(self, key: str, maximum: float = math.inf) -> float | None:
         if key not in self:
             return None
         try:
             number = float(str(self.values[key]))
         except ValueError:
             number = math.nan
-        if not (0 <= number <= most and math.isfinite(number)):
-            raise self.wrong(key, "a number from 0" + (f" to {most:g}" if most < math.inf else " up"))
+        if not (0 <= number <= maximum and math.isfinite(number)):
+            raise self.wrong(key, "a number from 0" + (f" to {maximum:g}" if maximum < math.inf else " up"))
         return number
 
     def choice(self, key: str, choices: Collection[str], default: str) -> str:

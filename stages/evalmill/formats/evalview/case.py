@@ -2,12 +2,15 @@
 
 from typing import Any
 
-from evalmill._util.spelt import data
+from evalmill._util.spelt import unspelt
 from evalmill.errors import UsageError
 from evalmill.formats.evalview.block import Block
 from evalmill.formats.evalview.config import agent_options
 from evalmill.formats.evalview.expected import EXPECTED, expectations_of, limits_of
 from evalmill.records import Task, Turn
+
+CASE_KEYS = frozenset({"name", "thresholds"})
+"""A row that has none of these keys is not an EvalView case."""
 
 _DECISIVE = ("turns", "expected", "thresholds", "checks", "adapter", "endpoint", "adapter_config")
 _READ = (*_DECISIVE, "name", "tags", "input", "headers", "tools", "meta")
@@ -22,7 +25,12 @@ _BELONG_UNDER = (
 _NO_CHECKS = Block(None, "checks", ())
 
 
+def is_skill_test(document: dict[str, Any]) -> bool:
+    return "skill" in document and "tests" in document
+
+
 def is_case(row: dict[str, Any]) -> bool:
+    """Whether a row is in EvalView's form."""
     given, turns = row.get("input"), row.get("turns")
     parts = [part for part in (turns if isinstance(turns, list) else [given]) if isinstance(part, dict)]
     marks = (
@@ -78,21 +86,21 @@ def _turn(block: Block, case: Block) -> Turn:
         raise case.wrong(
             "tools", "a list of tool definitions; the tools to be called go under expected.tools"
         )
-    return Turn(query, ({"tools": data(tools)} if tools else {}) | block.data("context"))
+    return Turn(query, ({"tools": unspelt(tools)} if tools else {}) | block.data("context"))
 
 
 def _metadata(case: Block) -> dict[str, Any]:
-    """Keys of the user's own are kept, but not one that looks like a slip."""
+    """Return the case's keys of the user's own, and refuse one that looks like a typo."""
     others = {key: value for key, value in case.values.items() if key not in _READ}
     for key in others.keys() - {*_DESCRIPTIVE, "metadata", "output"}:
-        _refuse_slip(str(key))
+        _refuse_typo(str(key))
     if isinstance(others.get("output"), dict):
         raise UsageError("`output` belongs under `expected`. Indent it.")
     others.pop("output", None)  # A recorded answer.
-    return {key: data(value) for key, value in others.items()} | case.data("meta")
+    return {key: unspelt(value) for key, value in others.items()} | case.data("meta")
 
 
-def _refuse_slip(key: str) -> None:
+def _refuse_typo(key: str) -> None:
     from difflib import get_close_matches
 
     if key in _BELONG_UNDER:

@@ -6,14 +6,14 @@ from pathlib import Path
 from typing import Any
 
 from evalmill._util.redaction import is_secret_name, register
-from evalmill._util.spelt import data
+from evalmill._util.spelt import unspelt
 from evalmill.errors import UsageError
 from evalmill.formats.evalview.block import Block
 
 _CONFIG = Path(".evalview", "config.yaml")
 _CASE_SUFFIXES = (".yaml", ".yml", ".toml")
 _LEVELS_UP = 2  # Cases are usually in the project's tests/test-cases.
-_NOT_THE_AGENTS = {
+_NON_AGENT_KEYS = {
     *("judge", "no_judge", "scoring", "tool_categories", "budget", "test_dir"),
     *("ci", "diff", "monitor", "retry"),
 }
@@ -50,7 +50,13 @@ def _nearest(source: Path) -> Path | None:
     return next((folder / _CONFIG for folder in folders if (folder / _CONFIG).is_file()), None)
 
 
+def hidden_cases(path: Path) -> Path | None:
+    """The folder of cases within `path`, if that is a project's .evalview folder and has one."""
+    return path / "test-cases" if path.name == ".evalview" and (path / "test-cases").is_dir() else None
+
+
 def config_options(path: Path) -> dict[str, Any]:
+    """Read an EvalView config as evalmill options."""
     from evalmill._util.yamlio import load_yaml
 
     document = load_yaml(path)
@@ -69,7 +75,7 @@ def _options(config: Block) -> dict[str, Any]:
     }
     options = {name: value for name, value in options.items() if value}
     budget = {"max_cost": config.number("budget")} if "budget" in config else {}
-    agents = {key: value for key, value in config.values.items() if key not in _NOT_THE_AGENTS}
+    agents = {key: value for key, value in config.values.items() if key not in _NON_AGENT_KEYS}
     return options | budget | agent_options(Block(agents, "", None), endpoint_key="agent")
 
 
@@ -85,7 +91,7 @@ def _judges(config: Block) -> list[str]:
 
 
 def agent_options(keys: Block, endpoint_key: str) -> dict[str, Any]:
-    """How to reach an agent, as a config or a case states it. `${NAME}` in a header is left as it is."""
+    """Return the agent's options from a config or a case. `${NAME}` in a header is left as it is."""
     stated = keys.block("headers", None)
     headers = {str(name): stated.text(name) or "" for name in stated.values}
     for name, value in headers.items():
@@ -97,7 +103,7 @@ def agent_options(keys: Block, endpoint_key: str) -> dict[str, Any]:
         "headers": headers,
         "timeout": keys.number("timeout"),
         "adapter_options": {
-            key: keys.flag(key) if key in _SWITCHES else data(value)
+            key: keys.flag(key) if key in _SWITCHES else unspelt(value)
             for key, value in keys.values.items()
             if key not in ("endpoint", "adapter", "headers", "timeout")
         },

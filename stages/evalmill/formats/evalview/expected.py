@@ -1,4 +1,4 @@
-"""What an EvalView case expects, as checks. Nothing that it states is passed over."""
+"""An EvalView case's expectations, as checks. Each one is either used or refused."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -72,5 +72,5 @@ def _judged(expected: Block, checks: Block) -> Stated:
 
 
 def _is_asked_for(block: Block, checks: Block, name: str) -> bool:
-    """The block's own `check` comes first, then `checks`, then whether the block says anything at all."""
+    """Whether a judge is on: by the block's `check`, else by `checks`, else by the block having any key."""
     return block.flag("check", checks.flag(name, bool(block.values)))

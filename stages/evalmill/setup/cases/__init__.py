@@ -6,35 +6,35 @@ from typing import Any
 from evalmill.config import Settings
 from evalmill.errors import UsageError
 from evalmill.records import Task
-from evalmill.setup.cases.building import Builder
-from evalmill.setup.cases.identity import Ids
+from evalmill.setup.cases.building import TaskBuilder
+from evalmill.setup.cases.identity import IdAssigner
 from evalmill.setup.cases.roles import Roles
 from evalmill.setup.cases.selection import select
 from evalmill.setup.cases.sources import ITERABLE, open_source
-from evalmill.setup.cases.unused_fields import Oversights
+from evalmill.setup.cases.unused_fields import UnusedFields
 
 __all__ = ["read_tasks"]
 
 
 def read_tasks(sources: Sequence[Any], settings: Settings, *, recorded: bool) -> Iterator[Task]:
-    """The chosen cases of all sources, lazily and with their final ids. A UsageError may come at any point."""
+    """Yield the chosen cases of all sources, with their final ids. May raise UsageError at any point."""
     roles = Roles(settings, recorded=recorded)
-    oversights = Oversights(roles)
-    yield from select(_all_tasks(sources, roles, oversights), roles)
+    unused_fields = UnusedFields(roles)
+    yield from select(_all_tasks(sources, roles, unused_fields), roles)
     roles.check_all_found()
-    oversights.conclude()
+    unused_fields.check_expected_found()
 
 
-def _all_tasks(sources: Sequence[Any], roles: Roles, oversights: Oversights) -> Iterator[Task]:
-    ids, names, task = Ids(recorded=roles.recorded), [], None
+def _all_tasks(sources: Sequence[Any], roles: Roles, unused_fields: UnusedFields) -> Iterator[Task]:
+    ids, names, task = IdAssigner(recorded=roles.recorded), [], None
     for source in sources:
         for rows in open_source(source, roles):
             names.append(rows.name)
-            build, settle = Builder(rows, roles, oversights).build, ids.settler(rows)
+            build, assign_id = TaskBuilder(rows, roles, unused_fields).build, ids.for_source(rows)
             for number, row in rows.numbered:
                 try:
                     task, content = build(row)
-                    settle(task, content, number)
+                    assign_id(task, content, number)
                 except UsageError as error:
                     raise UsageError(f"{rows.place(number)}: {error}") from None
                 yield task

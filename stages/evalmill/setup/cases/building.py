@@ -1,4 +1,4 @@
-"""A row of any kind becomes a task: a dict, an EvalView case, a Task, a list or bare text."""
+"""Turning a row of any kind into a task: a dict, an EvalView case, a Task, a list or bare text."""
 
 from collections.abc import Callable
 from functools import cache
@@ -6,23 +6,25 @@ from typing import Any
 
 from msgspec.structs import replace
 
+from evalmill import registry
 from evalmill.errors import UsageError
 from evalmill.records import Task
 from evalmill.setup.cases.layout import TURNS_DIFFER, Built, Layout, Row
 from evalmill.setup.cases.messages import is_messages
 from evalmill.setup.cases.roles import Roles
 from evalmill.setup.cases.rows import Rows
-from evalmill.setup.cases.unused_fields import Oversights
+from evalmill.setup.cases.unused_fields import UnusedFields
 
 _MAX_SHAPES = 512
-_EVALVIEW_KEYS = frozenset({"name", "thresholds"})
 _TASK_ROLES = ("id", "expected", "category", "metadata", "tags")
 
 
-class Builder:
-    def __init__(self, rows: Rows, roles: Roles, oversights: Oversights) -> None:
+class TaskBuilder:
+    """Builds the tasks of one source, with one `Layout` for each set of keys in its rows."""
+
+    def __init__(self, rows: Rows, roles: Roles, unused_fields: UnusedFields) -> None:
         self._rows = rows
-        self._oversights = oversights
+        self._unused_fields = unused_fields
         self._roles = roles
         self._by_shape: dict[tuple[str, ...], Callable[[Row], Built]] = {}
 
@@ -35,18 +37,18 @@ class Builder:
             self._by_shape.clear()
         build = self._by_shape[keys] = self._builder_for(keys)
         built = build(row)
-        self._oversights.look_at(row, built[0])
+        self._unused_fields.inspect(row, built[0])
         return built
 
     def _builder_for(self, keys: tuple[str, ...]) -> Callable[[Row], Built]:
-        if _EVALVIEW_KEYS.isdisjoint(keys):
+        evalview = registry.load("formats", "evalview")
+        if evalview.CASE_KEYS.isdisjoint(keys):
             return Layout(keys, self._rows, self._roles).build
-        from evalmill.formats.evalview.case import is_case, to_task
-
-        layout = cache(
-            lambda: Layout(keys, self._rows, self._roles)
-        )  # which may refuse an EvalView case's keys
-        return lambda row: self._from_evalview(to_task(row), row) if is_case(row) else layout().build(row)
+        # Made only when needed, since a layout may refuse an EvalView case's keys.
+        layout = cache(lambda: Layout(keys, self._rows, self._roles))
+        return lambda row: (
+            self._from_evalview(evalview.to_task(row), row) if evalview.is_case(row) else layout().build(row)
+        )
 
     def _from_other(self, row: Any) -> Built:
         if isinstance(row, Task):
@@ -58,7 +60,7 @@ class Builder:
         return self.build({"input": row})
 
     def _from_task(self, task: Task, named: Row) -> Built:
-        """A Task's main fields pass through the same checks, template and extraction as a row's."""
+        """Pass a Task's main fields through the same checks, template and extraction as a row's."""
         names = _TASK_ROLES + (("output", "repeat") if self._roles.recorded else ())
         row = {name: value for name in names if (value := getattr(task, name)) not in (None, (), {})}
         built, content = self.build({"input": task.input} | row | named)

@@ -1,4 +1,4 @@
-"""CSV and TSV, whichever separator they were saved with."""
+"""The reader of CSV and TSV files, whichever separator they were saved with."""
 
 import csv
 import re
@@ -11,9 +11,9 @@ from typing import Any
 from evalmill._util.input_files import lines_of, open_text
 from evalmill._util.input_limits import MAX_CASE_SIZE, MB, TOO_LARGE
 from evalmill.errors import UsageError
-from evalmill.setup.cases.roles import Roles, listed
+from evalmill.setup.cases.roles import Roles, quote_names
 from evalmill.setup.cases.rows import Rows
-from evalmill.setup.cases.tables import HEAD, Cells, Header, Line, NoHeader, find_header, records
+from evalmill.setup.cases.tables import HEADER_ROWS, Cells, Header, Line, NoHeader, find_header, records
 
 Dialect = dict[str, Any]
 
@@ -41,7 +41,7 @@ def _rows(path: Path, roles: Roles) -> Iterator[tuple[int, dict[str, str]]]:
 
 
 def _check_width(width: int, recorded: bool, place: str, cells: Cells) -> None:
-    """People leave out empty cells at a row's end. A program that records answers does not."""
+    """Refuse a row of the wrong width. It may leave out its last cells, unless it is a recorded answer."""
     if any(map(str.strip, cells[width:])):
         raise UsageError(
             f"{place}: {len(cells)} cells, where the table has {width} columns. Put double quotes around "
@@ -49,7 +49,7 @@ def _check_width(width: int, recorded: bool, place: str, cells: Cells) -> None:
         )
     if len(cells) == 1 or (recorded and len(cells) < width) or width - len(cells) > MAX_LEFT_OUT:
         raise UsageError(
-            f"{place}: only {len(cells)} of {width} cells ({listed(cells)}). Remove the line if it is a note "
+            f"{place}: only {len(cells)} of {width} cells ({quote_names(cells)}). Remove the line if it is a note "
             "or was cut off, or put double quotes around text that spans lines."
         )
 
@@ -64,7 +64,7 @@ def _sample(lines: Iterator[str]) -> list[str]:
 
 
 def _layout(sample: list[str], separators: str, roles: Roles, name: str) -> tuple[Dialect, Header]:
-    """The separator is the one under which a header appears, or without one, the rows line up."""
+    """Choose the dialect under which a header appears or, without one, the rows line up."""
     found, fitting, errors = [], [], []
     for separator in separators:
         if separator != separators[0] and not any(separator in line for line in sample):
@@ -100,11 +100,11 @@ def _dialect(sample: list[str], separator: str) -> Dialect:
 
 
 def _head(sample: list[str], dialect: Dialect) -> list[Line]:
-    return list(islice(_parse(sample, dialect, "", strict=False), HEAD))
+    return list(islice(_parse(sample, dialect, "", strict=False), HEADER_ROWS))
 
 
 def _has_bare_quotes(sample: list[str]) -> bool:
-    """Many TSV files quote nothing, so that a cell may start with a quotation mark of its own."""
+    """Whether a TSV file quotes nothing, so that a cell's first quotation mark is part of its text."""
     try:
         list(csv.reader(sample, delimiter="\t", strict=True))
     except csv.Error as error:

@@ -3,10 +3,11 @@
 from pathlib import Path
 from typing import Any
 
+from evalmill import registry
 from evalmill._util.terminal import say
 from evalmill.errors import UsageError
 from evalmill.setup.cases.messages import is_messages
-from evalmill.setup.cases.roles import ABSENT, ROLE_NAMES, Roles, follow, listed, normal
+from evalmill.setup.cases.roles import ABSENT, ROLE_NAMES, Roles, follow, normal_name, quote_names
 
 LIST_NAMES = frozenset(
     {"cases", "case", "test_cases", "tests", "data", "examples", "samples", "tasks", "rows", "items"}
@@ -16,7 +17,7 @@ _CASE_NAMES = ROLE_NAMES - {"output", "id", "tags", "tag", "category", "image", 
 
 
 class NoCases(UsageError):
-    """The file is something else, such as a config. In a folder, that is no mistake."""
+    """Raised for a file that is something else, such as a config. A folder's search skips such a file."""
 
 
 def note_skipped(place: str, why: str = "it holds no cases") -> None:
@@ -29,7 +30,9 @@ def cases_in(document: Any, path: Path, roles: Roles, below: str | None = None) 
         found = document if roles.rows == "." else follow(document, below or roles.rows)
         if found is ABSENT or not isinstance(found, list | dict):
             keys = (
-                f"Its keys are {listed(document)}." if isinstance(document, dict) else "It is a list already."
+                f"Its keys are {quote_names(document)}."
+                if isinstance(document, dict)
+                else "It is a list already."
             )
             raise UsageError(f"{path}: --field rows={roles.rows} finds no list. {keys}")
         return _keyed(found, roles) or [found] if isinstance(found, dict) else found
@@ -41,7 +44,7 @@ def cases_in(document: Any, path: Path, roles: Roles, below: str | None = None) 
         )
     if not isinstance(document, dict):
         raise NoCases(f"{path} holds no cases. It should be a list of objects, each with an `input`.")
-    if "skill" in document and "tests" in document:
+    if registry.load("formats", "evalview").is_skill_test(document):
         raise NoCases(f"{path} tests an EvalView skill, which is not a file of cases.")
     if roles.has_input(document):
         return None
@@ -62,30 +65,31 @@ def _nested(document: dict[str, Any], path: Path, roles: Roles) -> list[Any] | N
             raise UsageError(f"{path}: the cases are nested. Point at them with --field rows={key}.{name}.")
         if roles.has_input(value) or _keyed(value, roles):
             raise UsageError(f"{path}: the cases are nested. Point at them with --field rows={key}.")
-    if any(normal(key) in _CASE_NAMES for key in document):
+    if any(normal_name(key) in _CASE_NAMES for key in document):
         return None
     raise NoCases(
-        f"{path} holds no cases: its keys are {listed(document)}. Name the list with --field rows=NAME, or "
+        f"{path} holds no cases: its keys are {quote_names(document)}. Name the list with --field rows=NAME, or "
         "the input with --field input=NAME."
     )
 
 
 def several_lists(path: Path, keys: list[str]) -> UsageError:
     return UsageError(
-        f"{path}: {listed(keys)} could each hold the cases. Choose with --field rows={keys[0]}."
+        f"{path}: {quote_names(keys)} could each hold the cases. Choose with --field rows={keys[0]}."
     )
 
 
 def holds_cases(key: str, value: Any, roles: Roles) -> bool:
+    """Whether a document's value under this key looks like the list of cases."""
     if not isinstance(value, list) or not value:
         return False
     if not isinstance(value[0], dict):
-        return normal(key) in ("questions", "prompts", "inputs")  # a config's `cases` lists files
-    return normal(key) in LIST_NAMES or roles.has_input(value[0]) or not _CASE_NAMES.isdisjoint(value[0])
+        return normal_name(key) in ("questions", "prompts", "inputs")  # a config's `cases` lists files
+    return normal_name(key) in LIST_NAMES or roles.has_input(value[0]) or not _CASE_NAMES.isdisjoint(value[0])
 
 
 def _keyed(document: dict[str, Any], roles: Roles) -> list[Any]:
-    """Cases that are keyed by their ids."""
+    """Return the cases of a document that keys them by id; an empty list for any other."""
     if not all(isinstance(case, dict) and roles.has_input(case) for case in document.values()):
         return []
     return [case if roles.locate("id", case)[0] else {"id": key} | case for key, case in document.items()]

@@ -1,4 +1,4 @@
-"""Typed tables: Parquet files, Arrow tables and DataFrames."""
+"""Readers of typed tables: Parquet files, Arrow tables and DataFrames."""
 
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -12,7 +12,7 @@ from evalmill._util.spelt import stored_float
 from evalmill.errors import UsageError
 from evalmill.setup.cases.roles import Roles
 from evalmill.setup.cases.rows import Rows
-from evalmill.setup.cases.values import tidy
+from evalmill.setup.cases.values import json_data
 
 _BATCH = 1024
 Columns = list[list[Any]]
@@ -25,14 +25,14 @@ def read_parquet(path: Path, roles: Roles) -> Iterator[Rows]:
 def _parquet_rows(path: Path) -> Iterator[dict[str, Any]]:
     from pyarrow.parquet import ParquetFile
 
-    from evalmill.setup.cases.parquet_limits import Inflater
+    from evalmill.setup.cases.parquet_limits import LimitedReader
 
     with open_seekable(path) as file:
         try:
             # A buffer grows to whatever size a damaged page states, and only a large file needs one.
             buffer_size = MB if path.stat().st_size > 4 * MB or path.suffix.lower() == ".gz" else 0
             parquet = ParquetFile(file, buffer_size=buffer_size, pre_buffer=False)
-            batches = Inflater(parquet, file, path).batches(_BATCH)
+            batches = LimitedReader(parquet, file, path).batches(_BATCH)
             yield from _rows(parquet.schema_arrow.names, _arrow_columns(batches), str(path))
         except (pa.ArrowException, OSError, ValueError, OverflowError) as error:
             raise UsageError(
@@ -41,12 +41,12 @@ def _parquet_rows(path: Path) -> Iterator[dict[str, Any]]:
 
 
 def read_frame(frame: Any) -> Rows | None:
-    """None for what only resembles a table, such as a single column."""
+    """Read a DataFrame or an Arrow stream. Returns None for what is no table, such as a single column."""
     if hasattr(frame, "itertuples"):
         # Not through Arrow, which refuses a column that mixes text and numbers.
         if any(name is not None and name not in frame.columns for name in frame.index.names):
             frame = frame.reset_index()
-        names, columns = [tidy(str(name)) for name in frame.columns], _pandas_columns(frame)
+        names, columns = [json_data(str(name)) for name in frame.columns], _pandas_columns(frame)
     else:
         try:
             reader = pa.RecordBatchReader.from_stream(frame)
@@ -84,7 +84,7 @@ def _arrow_values(column: Any) -> list[Any]:
         return [text and stored_float(float(text)) for text in column.cast(pa.string()).to_pylist()]
     if types.is_timestamp(kind):  # Python's own type holds no nanoseconds
         column = column.cast(pa.timestamp("us", kind.tz), safe=False)
-    return [tidy(value) for value in column.to_pylist(maps_as_pydicts="lossy")]
+    return [json_data(value) for value in column.to_pylist(maps_as_pydicts="lossy")]
 
 
 def _pandas_columns(frame: Any) -> Iterator[Columns]:
@@ -94,5 +94,5 @@ def _pandas_columns(frame: Any) -> Iterator[Columns]:
 
 
 def _pandas_value(value: Any) -> Any:
-    value = tidy(value)
+    value = json_data(value)
     return stored_float(value) if type(value) is float else value

@@ -4,10 +4,11 @@ from bisect import bisect_right
 from collections.abc import Callable
 from typing import Any
 
-import msgspec
+from msgspec import to_builtins
 from msgspec.structs import force_setattr
 from xxhash import xxh3_64_hexdigest, xxh3_128_digest
 
+from evalmill._util.jsonio import encode
 from evalmill._util.texts import composed
 from evalmill.errors import UsageError
 from evalmill.records import Task
@@ -17,7 +18,7 @@ _KEY, _NUMBER = 7, 4
 _PLAIN_ENTRIES = 2**13
 
 
-class Ledger:
+class CompactIndex:
     """A map from text to a number in 11 bytes an entry, where a dict would take over 100.
 
     A key is 69 bits of its digest: 13 choose a bucket, and 56 are stored there, followed by the number.
@@ -49,22 +50,24 @@ class Ledger:
         return int.from_bytes(bucket[start:end])
 
 
-class Ids:
+class IdAssigner:
+    """Gives a task without an id one made from its content, and refuses an id that is given twice."""
+
     def __init__(self, *, recorded: bool) -> None:
         self._recorded = recorded
-        self._places = Ledger()
-        self._copies = Ledger()
+        self._places = CompactIndex()
+        self._copies = CompactIndex()
         # A place is one number: the row's own, added to the highest of all sources before it.
         self._sources: list[tuple[int, Rows]] = []
         self._last = 0
 
-    def settler(self, rows: Rows) -> Callable[[Task, Any, int], None]:
+    def for_source(self, rows: Rows) -> Callable[[Task, Any, int], None]:
         """A function that gives each task of this source its final id."""
         base = self._last = self._last + 1
         self._sources.append((base, Rows(rows.name, rows.unit, ())))
         add = self._places.add
 
-        def settle(task: Task, content: Any, number: int) -> None:
+        def assign_id(task: Task, content: Any, number: int) -> None:
             place = self._last = base + number
             name = task.id or _content_id(content)
             key = f"{name}\0{task.repeat}" if task.repeat else name
@@ -75,7 +78,7 @@ class Ids:
                 return
             force_setattr(task, "id", name if earlier is None else self._numbered(name, key, place))
 
-        return settle
+        return assign_id
 
     def _numbered(self, name: str, key: str, place: int) -> str:
         copy = (self._copies.add(key, 1) or 1) + 1
@@ -93,6 +96,6 @@ class Ids:
 
 
 def _content_id(content: Any) -> str:
-    """Editors and operating systems change how accents and spaces are stored, which makes no new case."""
-    text = content if type(content) is str else msgspec.json.encode(content, order="sorted").decode()
+    """Digest a case's content, ignoring how editors and operating systems store accents and spaces."""
+    text = content if type(content) is str else encode(to_builtins(content, order="sorted")).decode()
     return xxh3_64_hexdigest(composed(text).replace("\xa0", " ").encode())

@@ -1,4 +1,4 @@
-"""JSON and JSON Lines, both read a case at a time."""
+"""Readers of JSON and JSON Lines, which hold one case in memory at a time."""
 
 import json
 import re
@@ -12,15 +12,15 @@ from evalmill._util.input_limits import MAX_CASE_SIZE, MB, TOO_DEEP, TOO_LARGE, 
 from evalmill._util.spelt import read_float
 from evalmill.errors import UsageError
 from evalmill.setup.cases.documents import LIST_NAMES, cases_in, holds_cases, several_lists
-from evalmill.setup.cases.roles import Roles, normal, split_path
+from evalmill.setup.cases.roles import Roles, normal_name, split_path
 from evalmill.setup.cases.rows import Rows
-from evalmill.setup.cases.values import decode_spelt, tidy
+from evalmill.setup.cases.values import decode_spelt, json_data
 
 Numbered = Iterator[tuple[int, Any]]
 
 CHUNK = MB
 
-# Unlike msgspec, this takes the NaN and the lone surrogates that Python writes, and stops where a value ends.
+# Standard json: only it takes the NaN and lone surrogates that Python writes, and stops where a value ends.
 _lenient = json.JSONDecoder(
     parse_float=read_float, parse_constant=lambda name: None if name == "NaN" else name, strict=False
 )
@@ -48,13 +48,13 @@ def _lines(path: Path, roles: Roles) -> Numbered:
                 line = line.strip().strip("\ufeff\x1a").removesuffix(",")
                 if not line or line.startswith(("#", "//")):
                     continue
-                row = _odd_line(line, f"{path}, line {number}")
+                row = _lenient_line(line, f"{path}, line {number}")
             yield number, row
 
 
-def _odd_line(line: str, place: str) -> Any:
+def _lenient_line(line: str, place: str) -> Any:
     try:
-        return tidy(_lenient.decode(line))
+        return json_data(_lenient.decode(line))
     except json.JSONDecodeError as error:
         raise UsageError(f"{place}, column {error.colno}: {_invalid(error)}") from None
     except (RecursionError, UsageError):
@@ -96,7 +96,7 @@ def _large_object(scanner: "_Scanner", path: Path, roles: Roles, wanted: str | N
     is_case = False
     for key in scanner.keys():  # noqa: SIM118
         found, below = split_path(wanted, [key]) if wanted else (None, "")
-        usual = not wanted and normal(key) in LIST_NAMES and not is_case
+        usual = not wanted and normal_name(key) in LIST_NAMES and not is_case
         if scanner.peek() == "[" and (usual or (found and not below)):
             streamed.append(key)
             if len(streamed) > 1:
@@ -120,7 +120,10 @@ def _large_object(scanner: "_Scanner", path: Path, roles: Roles, wanted: str | N
 
 
 class _Scanner:
-    """Steps through the outer arrays and objects of a file, and leaves each value in them to the decoder."""
+    """Steps through the outer arrays and objects of a file, and leaves each value in them to the decoder.
+
+    ijson would respell numbers such as 1e3, refuse NaN, and give no line for an error.
+    """
 
     def __init__(self, file: IO[str], path: Path) -> None:
         self._file, self._path = file, path
@@ -128,7 +131,7 @@ class _Scanner:
         self._ended = False
 
     def peek(self) -> str:
-        """The next character that is not white space; nothing at the end."""
+        """Return the next character that is not white space, or "" at the end of the file."""
         if (next_up := self._text[self._at : self._at + 1]) in _MARKS:
             return next_up
         while True:
@@ -151,10 +154,9 @@ class _Scanner:
             try:
                 value, end = _lenient.raw_decode(self._text, self._at)
                 if end > len(self._text) - 32 and self._text[self._at] not in _MARKS and self._read_more():
-                    # A number may go on.
-                    continue
+                    continue  # The number may have more digits.
                 start, self._at = self._at, end
-                return tidy(value) if _SURROGATE.search(self._text, start, end) else value
+                return json_data(value) if _SURROGATE.search(self._text, start, end) else value
             except json.JSONDecodeError as error:
                 cut_off = error.pos > len(self._text) - 32 or error.msg.startswith("Unterminated")
                 if not (cut_off and self._read_more()):
@@ -169,7 +171,7 @@ class _Scanner:
             yield self.value()
 
     def keys(self) -> Iterator[str]:
-        """Each key in turn. The caller takes its value before asking for the next."""
+        """Yield an object's keys. The caller reads each one's value before it asks for the next."""
         for _ in self._members("}"):
             key = self.value()
             self._expect(":")

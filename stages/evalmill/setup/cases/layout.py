@@ -1,4 +1,4 @@
-"""How rows of one shape become tasks. Their roles are worked out once, not for each row."""
+"""Turning rows of one shape into tasks. Their roles are worked out once, not for each row."""
 
 from collections.abc import Callable
 from operator import itemgetter
@@ -9,22 +9,31 @@ from msgspec.structs import force_setattr
 
 from evalmill._util.jsonio import well_formed
 from evalmill._util.patterns import extract
-from evalmill._util.spelt import data
+from evalmill._util.spelt import unspelt
 from evalmill._util.texts import composed
 from evalmill.errors import Fault, UsageError
 from evalmill.records import Expectation, Message, Task, text_of
 from evalmill.setup.cases.images import looks_like_image
 from evalmill.setup.cases.messages import input_of, is_messages, turns_of, with_images
-from evalmill.setup.cases.roles import ABSENT, FILE_NAME, Roles, follow, key_for, listed, normal, split_path
+from evalmill.setup.cases.roles import (
+    ABSENT,
+    FILE_NAME,
+    Roles,
+    follow,
+    key_for,
+    normal_name,
+    quote_names,
+    split_path,
+)
 from evalmill.setup.cases.rows import Rows
 from evalmill.setup.cases.values import (
     as_text,
     expected_in_cell,
     not_text,
+    parsed_cell,
     repeat_of,
     scalar_text,
     tags_of,
-    unpacked,
 )
 
 Row = dict[str, Any]
@@ -38,7 +47,7 @@ TURNS_DIFFER = "the input differs from the first of the `turns`. Give only the t
 
 
 class Layout:
-    """How to read the rows that have one set of keys."""
+    """The reader of the rows that have one set of keys."""
 
     def __init__(self, keys: tuple[str, ...], rows: Rows, roles: Roles) -> None:
         self._keys, self._roles, self._cells = keys, roles, rows.cells
@@ -60,7 +69,7 @@ class Layout:
         self._image_key = roles.locate("image", keys)[0]
         self._image = self._role("image", take=False)
         others = [key for key in keys if key not in self._taken]
-        self._nested = {key: normal(key) for key in others if normal(key) in _NESTED}
+        self._nested = {key: normal_name(key) for key in others if normal_name(key) in _NESTED}
         self._others = [key for key in others if key not in self._nested]
         self._edits_expected = bool(roles.settings.extract_expected or roles.settings.split_expected)
         self._is_short_form = "short_answer" in keys and "query" not in keys
@@ -79,7 +88,7 @@ class Layout:
         metadata = {}
         for key in self._others:
             value = row[key]
-            metadata[key] = value if type(value) is str else data(value)
+            metadata[key] = value if type(value) is str else unspelt(value)
         expected = self._expected(row) if self._expected else None
         task = Task(
             given, expected, name.strip(), self._category and _category(self._category(row)), metadata
@@ -112,7 +121,7 @@ class Layout:
             return itemgetter(key)
 
         def nested(row: Row) -> Any:
-            parent = unpacked(row[key])
+            parent = parsed_cell(row[key])
             if (value := follow(parent, below)) is not ABSENT:
                 roles.unseen.discard(role)
                 return value
@@ -132,17 +141,17 @@ class Layout:
             return lambda row: self._file
         if key is None:
             raise UsageError(
-                f"--template uses {{{path}}}, but the fields are {listed(self._keys)}. "
+                f"--template uses {{{path}}}, but the fields are {quote_names(self._keys)}. "
                 "If those braces are only text, put a backslash before them."
             )
-        return (lambda row: follow(unpacked(row[key]), below)) if below else itemgetter(key)
+        return (lambda row: follow(parsed_cell(row[key]), below)) if below else itemgetter(key)
 
     def _read_input(self, given: Any, row: Row) -> tuple[Any, Any]:
         if self._fields:
             return self._fill(self._fields, row)
         if self._turns and not given and (turns := turns_of(row[self._turns])):
             given = turns[0].input
-        elif self._cells and is_messages(messages := unpacked(given)):
+        elif self._cells and is_messages(messages := parsed_cell(given)):
             given = messages
         given = input_of(given, self._folder)
         return given, given
@@ -210,7 +219,7 @@ class Layout:
         if self._is_transcript and _ends_in_answer(task.input):  # as in a file for fine-tuning
             force_setattr(task, "expected", self._read_expected(text_of(task.input.pop()), task))
         if self._is_short_form:  # MASEval's other way to write a task
-            task.metadata.setdefault("evaluation_data", {"short_answer": data(row["short_answer"])})
+            task.metadata.setdefault("evaluation_data", {"short_answer": unspelt(row["short_answer"])})
             if "text" in task.metadata:
                 task.context.setdefault("environment_data", {"text_content": task.metadata.pop("text")})
         if self._tags:
@@ -221,7 +230,7 @@ class Layout:
             del task.metadata[self._turns]
             force_setattr(task, "turns", turns)
             content = [turn.input for turn in turns]
-        images = unpacked(self._image(row)) if self._image else None
+        images = parsed_cell(self._image(row)) if self._image else None
         if images and ("image" in self._roles.paths or looks_like_image(images)):
             task.metadata.pop(self._image_key or "", None)
             force_setattr(task, "input", with_images(task.input, images, self._folder))
@@ -231,17 +240,17 @@ class Layout:
     def _add_nested(self, task: Task, name: str, spelt: Any) -> None:
         """Spread a `metadata` field, and take MASEval's fields to where its benchmarks look for them."""
         metadata = task.metadata
-        if type(spelt) is not dict and (spelt := unpacked(spelt)) in (None, ""):
+        if type(spelt) is not dict and (spelt := parsed_cell(spelt)) in (None, ""):
             return
         if name != "metadata" or type(spelt) is not dict:
-            (task.context if name in _CONTEXT else metadata)[name] = data(spelt)
+            (task.context if name in _CONTEXT else metadata)[name] = unspelt(spelt)
             return
         for key, value in spelt.items():
             if key not in metadata:
-                metadata[key] = value if type(value) is str else data(value, 1)
+                metadata[key] = value if type(value) is str else unspelt(value, 1)
         if task.category is None and type(category := spelt.get("category")) not in (dict, list):
             force_setattr(task, "category", _category(category))
-        if "tags" in spelt and data(spelt["tags"]):
+        if "tags" in spelt and unspelt(spelt["tags"]):
             force_setattr(task, "tags", tags_of(spelt["tags"]))
 
 

@@ -3,11 +3,11 @@
 from pathlib import Path
 from typing import Any
 
-from evalmill._util.spelt import data
+from evalmill._util.spelt import unspelt
 from evalmill.errors import UsageError, did_you_mean
 from evalmill.records import Message, Turn
 from evalmill.setup.cases.images import image_part
-from evalmill.setup.cases.values import as_text, not_text, unpacked
+from evalmill.setup.cases.values import as_text, not_text, parsed_cell
 
 _ROLES = {role: role for role in ("system", "developer", "user", "assistant", "tool", "function")}
 _ROLES |= {"human": "user", "ai": "assistant"}
@@ -20,6 +20,7 @@ def is_messages(value: Any) -> bool:
 
 
 def input_of(value: Any, folder: Path) -> str | list[Message]:
+    """Return a field's value as text or as a checked list of messages. Image paths start from `folder`."""
     if value is None or value == [] or (isinstance(value, str) and not value.strip()):
         raise UsageError(EMPTY)
     if isinstance(value, dict):
@@ -56,7 +57,7 @@ def _message(item: Any, number: int, folder: Path) -> Message:
         raise UsageError(f"the content of message {number} is an object. Make it text or a list of parts.")
     elif content is not None:
         content = as_text(content)
-    others = {key: data(value) for key, value in item.items() if key != "content" and value is not None}
+    others = {key: unspelt(value) for key, value in item.items() if key != "content" and value is not None}
     return others | {"role": role, "content": content}
 
 
@@ -68,7 +69,7 @@ def _part(part: Any, number: int, folder: Path) -> dict[str, Any]:
     if part["type"] in ("image_url", "image", "input_image"):
         return image_part(part["image_url"] if isinstance(part.get("image_url"), dict) else part, folder)
     # Arrow gives every part the keys of all the others, as nulls.
-    kept = {key: data(value) for key, value in part.items() if value is not None}
+    kept = {key: unspelt(value) for key, value in part.items() if value is not None}
     if part["type"] not in ("text", "input_text"):
         return kept
     if part.get("text") is None:
@@ -93,7 +94,7 @@ def with_images(given: str | list[Message], images: Any, folder: Path) -> list[M
 
 def turns_of(value: Any) -> tuple[Turn, ...]:
     """The user's scripted turns; none if the value is no list, as where a column counts turns."""
-    value = unpacked(value)
+    value = parsed_cell(value)
     return tuple(_turn(item, n) for n, item in enumerate(value, 1)) if isinstance(value, list) else ()
 
 
@@ -105,7 +106,7 @@ def _turn(item: Any, number: int) -> Turn:
             for key, value in item.items()
             if value is not None and (key, value) != ("role", "user")
         }
-        context = data(given.pop("context", {}))
+        context = unspelt(given.pop("context", {}))
         if len(given) != 1 or not given.keys() <= {"input", "query", "question", "prompt", "content"}:
             raise UsageError(
                 f"turn {number} has the keys {', '.join(map(repr, item))}. A turn is the user's text, or an "

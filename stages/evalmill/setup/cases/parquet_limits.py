@@ -1,4 +1,8 @@
-"""How far a Parquet file may expand. It stores a repeated value once, so its own sizes do not tell."""
+"""The limit on what a Parquet file may expand to.
+
+Parquet stores a repeated value once, so the sizes that it states are no bound. Nor is counting what has been
+read enough: one row of a 500-byte file can unpack to gigabytes.
+"""
 
 from collections.abc import Iterator
 from functools import partial
@@ -12,19 +16,21 @@ from evalmill._util.input_limits import MAX_CASE_SIZE, MB
 from evalmill.errors import UsageError
 
 ALWAYS_ALLOWED = 256 * MB
-MAX_INFLATION = 2000
-"""Higher than gzip's, since a long prompt that every row shares is ordinary here."""
+MAX_EXPANSION = 2000
+"""How many times its size a file may unpack to. Above gzip's, since rows often share a long prompt."""
 
 _VALUE_SIZE = 32  # what a value counts for, besides its bytes
 _REPEATING = frozenset({"PLAIN_DICTIONARY", "RLE_DICTIONARY", "DELTA_BYTE_ARRAY"})
 
 
-class Inflater:
+class LimitedReader:
+    """Reads a Parquet file in small batches, and refuses it once it expands too far."""
+
     def __init__(self, parquet: Any, file: IO[bytes], path: Path) -> None:
         self._parquet, self._file, self._path = parquet, file, path
-        self._left = max(ALWAYS_ALLOWED, MAX_INFLATION * path.stat().st_size)
+        self._left = max(ALWAYS_ALLOWED, MAX_EXPANSION * path.stat().st_size)
 
-    def batches(self, most_rows: int) -> Iterator[Any]:
+    def batches(self, max_rows: int) -> Iterator[Any]:
         """The file's rows, in batches that stay small however they are encoded."""
         parquet = self._parquet
         stated = list(map(self._stated_size, range(parquet.num_row_groups)))
@@ -35,7 +41,7 @@ class Inflater:
             if size > MAX_CASE_SIZE * count:
                 raise UsageError(f"{self._path}: a case is larger than {MAX_CASE_SIZE // MB} MB. Shorten it.")
             repeated = sum(self._repeated_size(index, at) for at in range(group.num_columns))
-            rows = min(most_rows, 1 + 16 * MB * count // max(4 * size, repeated, 1))
+            rows = min(max_rows, 1 + 16 * MB * count // max(4 * size, repeated, 1))
             for batch in parquet.iter_batches(rows, [index], use_threads=False):
                 self._left -= self._check(sum(map(_unpacked_size, batch.columns)))
                 yield batch
@@ -43,7 +49,7 @@ class Inflater:
     def _check(self, size: int) -> int:
         if size > self._left:
             raise UsageError(
-                f"{self._path} unpacks to more than {MAX_INFLATION:,} times its size. If that is right, save "
+                f"{self._path} unpacks to more than {MAX_EXPANSION:,} times its size. If that is right, save "
                 "the cases as JSON Lines."
             )
         return size
@@ -58,15 +64,15 @@ class Inflater:
         return sum(max(chunk.total_uncompressed_size + _VALUE_SIZE * chunk.num_values, 0) for chunk in chunks)
 
     def _repeated_size(self, index: int, column: int) -> int:
-        """The most that a column of repeated texts can come to."""
+        """Return an upper bound on the bytes that a column of repeated texts unpacks to."""
         metadata = self._parquet.metadata
         group = metadata.row_group(index)
         chunk = group.column(column)
         if chunk.physical_type != "BYTE_ARRAY" or _REPEATING.isdisjoint(chunk.encodings):
             return 0
-        most = int(chunk.total_uncompressed_size * chunk.num_values)
-        if most <= 16 * MB or "DELTA_BYTE_ARRAY" in chunk.encodings:
-            return most
+        bound = int(chunk.total_uncompressed_size * chunk.num_values)
+        if bound <= 16 * MB or "DELTA_BYTE_ARRAY" in chunk.encodings:
+            return bound
         packed = ParquetFile(
             self._file, metadata=metadata, read_dictionary=[column], buffer_size=MB, pre_buffer=False
         )
@@ -75,10 +81,12 @@ class Inflater:
         )
         first = next(read(1), None)  # It comes with the whole dictionary.
         lengths = [_lengths(each).to_pylist() for each in _dictionaries(first[0])] if first else []
-        most = max((length or 0 for each in lengths for length in each), default=0) * chunk.num_values or most
-        if most > self._left and chunk.num_values > group.num_rows:  # One row's list may hold it all.
+        bound = (
+            max((length or 0 for each in lengths for length in each), default=0) * chunk.num_values or bound
+        )
+        if bound > self._left and chunk.num_values > group.num_rows:  # One row's list may hold it all.
             self._check(sum(_unpacked_size(batch[0]) for batch in read(group.num_rows)))
-        return most
+        return bound
 
 
 def _unpacked_size(array: Any) -> int:

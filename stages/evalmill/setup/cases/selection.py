@@ -5,19 +5,17 @@ import re
 from collections.abc import Callable, Iterable, Iterator
 from itertools import islice
 
-import msgspec
-
-from evalmill._util.jsonio import fingerprint
+from evalmill._util.jsonio import decoder, encode, fingerprint
 from evalmill.errors import UsageError, did_you_mean
 from evalmill.records import Task
-from evalmill.setup.cases.identity import Ledger
+from evalmill.setup.cases.identity import CompactIndex
 from evalmill.setup.cases.roles import Roles
 
 
 def select(tasks: Iterator[Task], roles: Roles) -> Iterator[Task]:
     settings = roles.settings
     filters = [
-        Filter(flag, wanted, values)
+        TaskFilter(flag, wanted, values)
         for flag, wanted, values in (
             ("--id", settings.ids, lambda task: (task.id,)),
             ("--tag", settings.tags, lambda task: task.tags),
@@ -32,8 +30,8 @@ def select(tasks: Iterator[Task], roles: Roles) -> Iterator[Task]:
     return _sampled(tasks, settings.sample, settings.seed) if settings.sample else tasks
 
 
-class Filter:
-    """Takes the tasks that have any of the wanted values, and notices a value that none has."""
+class TaskFilter:
+    """Matches the tasks that have any of the wanted values, and records the values that none has."""
 
     def __init__(self, flag: str, wanted: Iterable[str], values: Callable[[Task], Iterable[str]]) -> None:
         self._flag, self._values = flag, values
@@ -43,7 +41,7 @@ class Filter:
         self._patterns = {value: _wildcard(value) for value in self._unmatched if "*" in value}
         self._seen: set[str] = set()
 
-    def takes(self, task: Task) -> bool:
+    def matches(self, task: Task) -> bool:
         matched = []
         for value in self._values(task):
             if len(self._seen) < 30:
@@ -67,10 +65,10 @@ def _wildcard(value: str) -> re.Pattern[str]:
     return re.compile(translate(re.sub(r"[?\[]", r"[\g<0>]", value)))
 
 
-def _filtered(tasks: Iterator[Task], filters: list[Filter]) -> Iterator[Task]:
+def _filtered(tasks: Iterator[Task], filters: list[TaskFilter]) -> Iterator[Task]:
     taken = False
     for task in tasks:
-        if sum(one.takes(task) for one in filters) == len(filters):
+        if sum(one.matches(task) for one in filters) == len(filters):
             taken = True
             yield task
     for one in filters:
@@ -83,7 +81,7 @@ def _first(tasks: Iterator[Task], limit: int, roles: Roles) -> Iterator[Task]:
     if not roles.recorded:
         yield from islice(tasks, limit)
         return
-    ranks, count = Ledger(), 0
+    ranks, count = CompactIndex(), 0
     for task in tasks:
         rank = ranks.add(task.id, count)
         if rank is None:
@@ -95,20 +93,20 @@ def _first(tasks: Iterator[Task], limit: int, roles: Roles) -> Iterator[Task]:
 
 
 def _sampled(tasks: Iterator[Task], size: int, seed: int) -> Iterator[Task]:
-    """The tasks whose ids draw the lowest lots, so neither the file's order nor its other cases matter."""
+    """Yield the tasks whose ids hash lowest, so that the order of the file does not change the sample."""
     from tempfile import TemporaryFile
 
     lowest: list[int] = []  # negated, so that the heap's top is the first to drop out
-    drawn = Ledger()
+    drawn = CompactIndex()
     with TemporaryFile() as candidates:
         for task in tasks:
-            lot = -fingerprint(seed, task.id)
-            if len(lowest) == size and lot < lowest[0]:
+            priority = -fingerprint(seed, task.id)
+            if len(lowest) == size and priority < lowest[0]:
                 continue
             if drawn.add(task.id, 0) is None:
-                (heapq.heappush if len(lowest) < size else heapq.heapreplace)(lowest, lot)
-            candidates.write(msgspec.json.encode((lot, task)) + b"\n")
+                (heapq.heappush if len(lowest) < size else heapq.heapreplace)(lowest, priority)
+            candidates.write(encode((priority, task)) + b"\n")
         candidates.seek(0)
-        for lot, task in map(msgspec.json.Decoder(tuple[int, Task]).decode, candidates):
-            if lot >= lowest[0]:
+        for priority, task in map(decoder(tuple[int, Task]), candidates):
+            if priority >= lowest[0]:
                 yield task

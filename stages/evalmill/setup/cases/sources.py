@@ -1,4 +1,4 @@
-"""What a source stands for: files, folders, globs, tables in memory and Python iterables."""
+"""Opening a source of cases: a file, a folder, a glob, a table in memory or a Python iterable."""
 
 import glob
 import os
@@ -11,14 +11,15 @@ from typing import Any
 import msgspec
 from msgspec.structs import asdict, replace
 
+from evalmill import registry
 from evalmill._util.jsonio import plain
-from evalmill._util.spelt import data
+from evalmill._util.spelt import unspelt
 from evalmill.errors import UsageError, did_you_mean
 from evalmill.records import Task
 from evalmill.setup.cases.documents import NoCases, note_skipped
 from evalmill.setup.cases.roles import Roles
 from evalmill.setup.cases.rows import Rows
-from evalmill.setup.cases.values import tidy
+from evalmill.setup.cases.values import json_data
 
 ITERABLE = "the cases"
 """What a message calls a source that has no name."""
@@ -67,17 +68,17 @@ def _python_rows(items: Iterable[Any]) -> Iterator[tuple[int, Any]]:
 
 def _python_row(item: Any) -> Any:
     if type(item) is dict:
-        return tidy(item)
+        return json_data(item)
     if isinstance(item, Task):
-        given = {name: tidy(value) for name, value in asdict(item).items() if not _is_unset(value)}
-        strict = {name: data(given.pop(name)) for name in _STRUCTURED if name in given}
+        given = {name: json_data(value) for name, value in asdict(item).items() if not _is_unset(value)}
+        strict = {name: unspelt(given.pop(name)) for name in _STRUCTURED if name in given}
         return replace(msgspec.convert({"input": "", **strict}, Task), **given)
     if hasattr(item, "_asdict"):
-        return tidy(item._asdict())
+        return json_data(item._asdict())
     if isinstance(item, Mapping | str | list | tuple | int | float | None):
-        return tidy(item)
+        return json_data(item)
     if is_dataclass(item) or isinstance(item, msgspec.Struct) or hasattr(item, "model_dump"):
-        return tidy(plain(item))
+        return json_data(plain(item))
     raise UsageError(f"a case cannot be of type {type(item).__name__}. Give a dict, a Task or text.")
 
 
@@ -164,8 +165,7 @@ def _walk(folder: Path, seen: set[Path]) -> Iterator[Path]:
 
 def _entry(path: Path, seen: set[Path]) -> Iterator[Path]:
     """The case files at or under a path that a folder or a glob turned up, each once."""
-    if path.name == ".evalview" and (path / "test-cases").is_dir():
-        path /= "test-cases"
+    path = registry.load("formats", "evalview").hidden_cases(path) or path
     real = Path(os.path.realpath(path))
     if real in seen or path.name.startswith((".", "~$")):
         return
@@ -182,7 +182,7 @@ def _entry(path: Path, seen: set[Path]) -> Iterator[Path]:
 
 
 def _may_hold_cases(path: Path) -> bool:
-    """Also true of data that we cannot read, so that it is refused rather than passed over."""
+    """Whether a file is data. Formats that cannot be read count, so that they are refused, not skipped."""
     if path.stem.lower() in ("readme", "license", "licence", "notice"):
         return False
     packed = path.suffix.lower() in (".zst", ".bz2", ".xz", ".zip") and _format(Path(path.stem)) in _READERS

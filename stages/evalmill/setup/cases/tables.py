@@ -1,4 +1,4 @@
-"""A grid of cells, from a CSV file or a sheet: its header, and the rows below it."""
+"""Finding the header and the rows in a grid of cells, from a CSV file or a sheet."""
 
 import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -8,12 +8,12 @@ from msgspec import Struct
 
 from evalmill.errors import UsageError
 from evalmill.setup.cases.documents import note_skipped
-from evalmill.setup.cases.roles import FILE_NAME, INPUT_NAMES, ROLE_NAMES, Roles, listed, normal
+from evalmill.setup.cases.roles import FILE_NAME, INPUT_NAMES, ROLE_NAMES, Roles, normal_name, quote_names
 
 Cells = list[str]
 Line = tuple[int, Cells]
 
-HEAD = 50
+HEADER_ROWS = 50
 """How many rows are searched for the header."""
 
 _TOTALS = frozenset(
@@ -25,19 +25,22 @@ _TOTALS = frozenset(
 
 
 class NoHeader(UsageError):
-    pass
+    """Raised for a grid in which no row names the input."""
 
 
 class Header(Struct, frozen=True):
+    """A table's column names, and where its cases start."""
+
     names: list[str]
-    """Empty for a column that has none."""
+    """Each column's name, or "" if it has none."""
     number: int
-    """The last row that is not a case."""
+    """The number of the last row that is not a case."""
     cells: Cells | None
-    """The header as the file has it, if it does."""
+    """The header as the file has it, or None if the file has none."""
 
 
 def find_header(head: Sequence[Line], roles: Roles, name: str) -> Header:
+    """Find the header among a grid's first rows, or make one from --columns or positions."""
     filled = [(number, cells) for number, cells in head if any(map(str.strip, cells))]
     if not filled:
         return Header([], 0, None)
@@ -56,7 +59,7 @@ def find_header(head: Sequence[Line], roles: Roles, name: str) -> Header:
     usual = max(widths := [_width(cells) for _, cells in reversed(filled)], key=widths.count)
     number, cells = next(line for line in filled if _width(line[1]) >= usual)  # past any title
     raise NoHeader(
-        f"{name}: found no header with {wanted}; row {number} is {listed(cells)}. If that is the header, name "
+        f"{name}: found no header with {wanted}; row {number} is {quote_names(cells)}. If that is the header, name "
         "the columns with --field input=NAME and --field expected=NAME. If the file has none, give positions, "
         "as in --field input=1 --field expected=2, or names, as in --columns input,expected."
     )
@@ -67,13 +70,13 @@ def _is_positional(roles: Roles) -> bool:
 
 
 def _refuse_title(head: Sequence[Line], name: str) -> None:
-    """With no header to go by, a few short rows and then a blank one may be a title or may be cases."""
+    """Refuse a headerless grid that opens with a few short rows and a blank one: they may be a title."""
     blocks = [list(rows) for filled, rows in groupby(head, lambda line: _width(line[1]) > 0) if filled]
     if len(blocks) > 1 and len(blocks[0]) < 6:
         first, below = (block[0][1] for block in blocks[:2])
         if _width(first) < _width(below):
             raise NoHeader(
-                f"{name}: the first row ({listed(filter(None, first))}) looks like a title. "
+                f"{name}: the first row ({quote_names(filter(None, first))}) looks like a title. "
                 "Remove it, or if it is a case, remove the blank row below."
             )
 
@@ -87,7 +90,7 @@ def _only_titles_above(header: Line, head: Sequence[Line]) -> bool:
 
 
 def _is_sentence(cell: str) -> bool:
-    """A case in the first row may hold the word "input" too, but it rarely starts with a name."""
+    """Whether a cell reads as a case rather than as a column's name."""
     return len(cell.split()) > 6 or (len(cell.split()) > 2 and cell.rstrip().endswith(("?", ".")))
 
 
@@ -96,16 +99,16 @@ def _width(cells: Cells) -> int:
 
 
 def _is_header(cells: Cells) -> bool:
-    known = {normal(cell) for cell in cells if len(cell) < 40} & ROLE_NAMES
+    known = {normal_name(cell) for cell in cells if len(cell) < 40} & ROLE_NAMES
     return len(known) > 1 and not known.isdisjoint(INPUT_NAMES) and not _is_sentence(cells[0])
 
 
 def _given(first: Line, names: list[str], name: str) -> Header:
     number, cells = first
-    if [normal(cell) for cell in cells if cell] == list(map(normal, names)):
+    if [normal_name(cell) for cell in cells if cell] == list(map(normal_name, names)):
         return Header(_names(names, "--columns"), number, cells)
     if _is_header(cells):
-        raise UsageError(f"{name} has a header of its own ({listed(cells)}). Remove it, or --columns.")
+        raise UsageError(f"{name} has a header of its own ({quote_names(cells)}). Remove it, or --columns.")
     if len(cells) < len(names):
         raise NoHeader(f"{name} has {len(cells)} columns, but --columns names {len(names)}. Correct either.")
     return Header(_names(names, "--columns"), number - 1, None)
@@ -120,9 +123,9 @@ def _positional(first: Line, roles: Roles, name: str) -> Header:
     if _is_header(cells):
         return Header(names, number, cells)
     pandas_header = len(cells) > 1 and cells == [str(index) for index in range(len(cells))]
-    if pandas_header or any(normal(cells[int(path) - 1]) in INPUT_NAMES for path in roles.input_paths):
+    if pandas_header or any(normal_name(cells[int(path) - 1]) in INPUT_NAMES for path in roles.input_paths):
         raise UsageError(
-            f"{name}: the first row ({listed(cells)}) may be a header, but positions are for files without "
+            f"{name}: the first row ({quote_names(cells)}) may be a header, but positions are for files without "
             "one. If it is, remove it or use its names. If it is a case, name the columns with --columns."
         )
     return Header(names, number - 1, None)

@@ -10,7 +10,7 @@ _PATH = r"\w(?:[\w .-]*\w)?"
 _FIELD = rf"\\(\{{+)(?= *{_PATH} *\}})|\{{\{{ *({_PATH}) *\}}\}}|\{{({_PATH})\}}"
 
 
-class Template:
+class PromptTemplate:
     """Text with {name} or {{name}} fields. Other braces are text, so JSON in a prompt needs no escaping."""
 
     def __init__(self, text: str) -> None:

@@ -1,4 +1,4 @@
-"""Fields that have no role, although a run that passed them over would give a wrong score."""
+"""Refusing fields that have no role, where ignoring them would give a wrong score."""
 
 import re
 import shlex
@@ -6,8 +6,8 @@ from typing import Any
 
 from evalmill.errors import UsageError
 from evalmill.records import Task
-from evalmill.setup.cases.roles import Roles, normal, split_path
-from evalmill.setup.cases.values import as_text, unpacked
+from evalmill.setup.cases.roles import Roles, normal_name, split_path
+from evalmill.setup.cases.values import as_text, parsed_cell
 
 _ANSWER_WORDS = {"answer", "answers", "expected", "gold", "golden", "solution", "truth", "reference"}
 # Beside a recorded answer, these are that answer or somebody's grade of it.
@@ -16,8 +16,8 @@ _OPTIONS = {"choices", "options"}
 _PROSE = {"context", "passage", "system", "system_prompt"}
 
 
-class Oversights:
-    """Looks at the first row of each shape."""
+class UnusedFields:
+    """Inspects the first row of each shape for an answer or a passage that the run would ignore."""
 
     def __init__(self, roles: Roles) -> None:
         self._roles = roles
@@ -29,12 +29,12 @@ class Oversights:
         self._prose = _PROSE - ({"system", "system_prompt"} if settings.system else set())
         self._answer: str | None = None
 
-    def look_at(self, row: dict[str, Any], task: Task) -> None:
+    def inspect(self, row: dict[str, Any], task: Task) -> None:
         roles = self._roles
         if task.expected or task.expectations or task.scoring or roles.locate("expected", row)[0]:
             self._knows_what_to_expect = True
         in_use = {split_path(path, row)[0] for path in (*roles.input_paths, *roles.paths.values())}
-        spare = {normal(key): key for key in row if key in task.metadata and key not in in_use}
+        spare = {normal_name(key): key for key in row if key in task.metadata and key not in in_use}
         self._answer = self._answer or next(
             (key for name, key in spare.items() if self._is_answer(name)), None
         )
@@ -52,7 +52,7 @@ class Oversights:
             return not self._roles.recorded
         return not _ANSWER_WORDS.isdisjoint(re.findall("[a-z]+", name))
 
-    def conclude(self) -> None:
+    def check_expected_found(self) -> None:
         if self._answer and not self._knows_what_to_expect:
             raise UsageError(
                 f"No case has an expected value, but there is a field {self._answer!r}. Name it with --field "
@@ -61,8 +61,8 @@ class Oversights:
 
 
 def _is_left_out(value: Any, given: str, is_options: bool) -> bool:
-    """A `context` of a word or two is a label, such as "billing"."""
-    value = unpacked(value)
+    """Whether the input lacks a field's options or prose. Up to three words are taken for a label."""
+    value = parsed_cell(value)
     items = value if isinstance(value, list) else [value]
     texts = [as_text(item) for item in items if not isinstance(item, dict | list | None)]
     return any(text not in given and (is_options or len(text.split()) > 3) for text in texts)

@@ -1,29 +1,27 @@
-"""A field's value as the text or data that its role needs."""
+"""Converting a field's value to the text or data that its role needs."""
 
 import ast
 import datetime
 import enum
 import re
 import warnings
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from typing import Any
 
-import msgspec
-
 from evalmill._util.input_limits import MAX_FILE_DEPTH, TOO_DEEP, TOO_LONG
-from evalmill._util.jsonio import encode, plain, well_formed
-from evalmill._util.spelt import Spelt, data, read_float, stored_float
+from evalmill._util.jsonio import decoder, encode, loads_exact, plain, well_formed
+from evalmill._util.spelt import Spelt, read_float, stored_float, unspelt
 from evalmill.errors import UsageError
 from evalmill.setup.cases.images import data_url, media_type
 
 _PANDAS_MISSING = ("NAType", "NaTType")
 _MAX_BITS = 14_280  # Python prints no more than 4,300 digits.
-_LONGEST_LITERAL = 100_000  # Python's parser takes hundreds of bytes for each character.
-decode_spelt = msgspec.json.Decoder(float_hook=read_float).decode
+_MAX_LITERAL_LENGTH = 100_000  # Python's parser takes hundreds of bytes for each character.
+decode_spelt: Callable[[str], Any] = decoder(object, float_hook=read_float)
 
 
-def tidy(value: Any, depth: int = 0) -> Any:
+def json_data(value: Any, depth: int = 0) -> Any:
     """Any Python value as JSON data, in which NaN and its kin are missing and an image is a data URL."""
     kind = type(value)
     if kind is str:
@@ -37,14 +35,14 @@ def tidy(value: Any, depth: int = 0) -> Any:
     if depth > MAX_FILE_DEPTH:
         raise UsageError(TOO_DEEP)
     if kind is dict or isinstance(value, Mapping):
-        return {well_formed(str(key)): tidy(item, depth + 1) for key, item in value.items()}
+        return {well_formed(str(key)): json_data(item, depth + 1) for key, item in value.items()}
     if isinstance(value, list | tuple):
-        return [tidy(item, depth + 1) for item in value]
+        return [json_data(item, depth + 1) for item in value]
     if isinstance(value, bytes):
         return data_url(value) if media_type(value) else value.decode(errors="backslashreplace")
     if kind.__name__ in _PANDAS_MISSING:
         return None
-    return tidy(_builtin(value), depth + 1)
+    return json_data(_builtin(value), depth + 1)
 
 
 def _builtin(value: Any) -> Any:
@@ -60,11 +58,11 @@ def _builtin(value: Any) -> Any:
         return stored_float(float(str(value)))
     if type(value).__name__ == "datetime64":  # in nanoseconds, it would become a number
         return value.astype("datetime64[us]").item()
-    return moment_text(value) if isinstance(value, datetime.datetime | datetime.time) else plain(value)
+    return datetime_text(value) if isinstance(value, datetime.datetime | datetime.time) else plain(value)
 
 
-def moment_text(value: datetime.datetime | datetime.time) -> str:
-    """Tables hold a date as its midnight, and a time with its seconds."""
+def datetime_text(value: datetime.datetime | datetime.time) -> str:
+    """Format a date or a time, less the midnight or the zero seconds that a table adds to it."""
     if value.tzinfo:
         return str(value)
     return str(value).removesuffix(":00" if isinstance(value, datetime.time) else " 00:00:00")
@@ -74,7 +72,7 @@ def as_text(value: Any) -> str:
     """Text as it is, and anything else as JSON spells it."""
     if isinstance(value, str):
         return str(value)
-    return repr(value) if type(value) is float else encode(data(value)).decode()
+    return repr(value) if type(value) is float else encode(unspelt(value)).decode()
 
 
 def scalar_text(value: Any, role: str) -> str | None:
@@ -84,6 +82,7 @@ def scalar_text(value: Any, role: str) -> str | None:
 
 
 def not_text(value: Any, role: str) -> str:
+    """Return the message for a role that was given an object or a list."""
     if isinstance(value, dict):
         first = next(iter(value), "KEY")
         return (
@@ -93,13 +92,11 @@ def not_text(value: Any, role: str) -> str:
     return f"the {role} is a list, not text. Pick one item, as in --field {role}=NAME.0."
 
 
-def unpacked(value: Any) -> Any:
+def parsed_cell(value: Any) -> Any:
     """The object or list that a cell spells as JSON; any other value as it is."""
     if isinstance(value, str) and value.lstrip()[:1] in ("{", "["):
-        try:
-            return msgspec.json.decode(value)
-        except (msgspec.DecodeError, RecursionError):
-            pass
+        with suppress(ValueError, RecursionError):
+            return loads_exact(value)
     return value
 
 
@@ -121,16 +118,16 @@ def expected_in_cell(text: str, *, structured: bool) -> Any:
 
 def _python_literal(text: str) -> Any:
     """A list or dict exactly as pandas writes one into a cell, or None."""
-    if len(text) <= _LONGEST_LITERAL:
+    if len(text) <= _MAX_LITERAL_LENGTH:
         unreadable = (ValueError, SyntaxError, TypeError, OverflowError, RecursionError, MemoryError)
         with suppress(*unreadable), warnings.catch_warnings(action="ignore"):
             if isinstance(value := ast.literal_eval(text), dict | list) and repr(value) == text:
-                return tidy(value)
+                return json_data(value)
     return None
 
 
 def tags_of(value: Any) -> tuple[str, ...]:
-    value = unpacked(value)
+    value = parsed_cell(value)
     if isinstance(value, str):
         value = re.split("[,;]", value)
     items = value if isinstance(value, list | tuple) else [value]

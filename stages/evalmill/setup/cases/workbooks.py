@@ -1,4 +1,4 @@
-"""Excel workbooks."""
+"""The reader of Excel workbooks."""
 
 import datetime
 import re
@@ -10,7 +10,7 @@ from itertools import chain, islice
 from pathlib import Path
 from typing import IO, Any
 
-from openpyxl import load_workbook
+from openpyxl.reader.excel import ExcelReader
 from openpyxl.utils import column_index_from_string
 from openpyxl.utils.escape import unescape
 
@@ -18,12 +18,14 @@ from evalmill._util.input_files import check_expansion, open_seekable
 from evalmill._util.input_limits import MB
 from evalmill.errors import UsageError, did_you_mean
 from evalmill.setup.cases.documents import note_skipped
-from evalmill.setup.cases.roles import ROLE_NAMES, Roles, key_for, normal
+from evalmill.setup.cases.roles import ROLE_NAMES, Roles, key_for, normal_name
 from evalmill.setup.cases.rows import Rows
-from evalmill.setup.cases.tables import HEAD, Cells, Line, NoHeader, find_header, records
-from evalmill.setup.cases.values import moment_text
+from evalmill.setup.cases.tables import HEADER_ROWS, Cells, Line, NoHeader, find_header, records
+from evalmill.setup.cases.values import datetime_text
 
 Numbered = tuple[int, dict[str, str]]
+Merges = dict[int, list[tuple[int, int]]]
+"""The column and last row of each merged range, by its first row."""
 
 MAX_UNPACKED = 1024 * MB
 MAX_COLUMNS = 1024
@@ -39,17 +41,18 @@ _DIGITS_FORMAT = re.compile(r"(0+)(?:\.(0+))?(%?)")
 def read_workbook(path: Path, roles: Roles) -> Iterator[Rows]:
     """Every visible sheet that has cases, or the one that `rows` names."""
     with open_seekable(path) as file:
-        book = _load(file, path)
+        reader = _load(file, path)
+        book = reader.wb
         skipped, found = {}, False
         for sheet in _chosen(book.worksheets, path, roles):
             place = f"{path}, sheet {sheet.title!r}" if len(book.worksheets) > 1 else str(path)
-            lines = _lines(sheet, place)
-            head = list(islice(lines, HEAD))
+            lines = _lines(sheet, _vertical_merges(reader, sheet.title, place), place)
+            head = list(islice(lines, HEADER_ROWS))
             try:
                 header = find_header(head, roles, place)
             except NoHeader as error:
                 first = next(cells for _, cells in head if any(map(str.strip, cells)))
-                if any(normal(cell) in ROLE_NAMES - {"id", "category"} for cell in first):
+                if any(normal_name(cell) in ROLE_NAMES - {"id", "category"} for cell in first):
                     raise
                 skipped[place] = error
                 continue
@@ -63,13 +66,13 @@ def read_workbook(path: Path, roles: Roles) -> Iterator[Rows]:
         note_skipped(place)
 
 
-class _Error(str):
+class _FormulaError(str):
     """A formula's #N/A or the like."""
 
 
 def _without_errors(rows: Iterator[Numbered], roles: Roles, place: str) -> Iterator[Numbered]:
     for number, row in rows:
-        for key in [key for key, cell in row.items() if type(cell) is _Error]:
+        for key in [key for key, cell in row.items() if type(cell) is _FormulaError]:
             if roles.has_input([key]) or key in (
                 roles.locate(role, row)[0] for role in ("expected", "output")
             ):
@@ -99,7 +102,9 @@ def _load(file: IO[bytes], path: Path) -> Any:
         check_expansion(path, unpacked, sum(part.compress_size for part in archive.infolist()))
         if unpacked > MAX_UNPACKED:
             raise UsageError(f"{path} unpacks to more than {MAX_UNPACKED // MB} MB. Save it as CSV.")
-        return load_workbook(file, read_only=True, data_only=True, keep_links=False)
+        reader = ExcelReader(file, read_only=True, data_only=True, keep_links=False)
+        reader.read()
+        return reader
 
 
 def _chosen(sheets: list[Any], path: Path, roles: Roles) -> list[Any]:
@@ -111,10 +116,8 @@ def _chosen(sheets: list[Any], path: Path, roles: Roles) -> list[Any]:
     return [named[title]]
 
 
-def _lines(sheet: Any, place: str) -> Iterator[Line]:
+def _lines(sheet: Any, merged: Merges, place: str) -> Iterator[Line]:
     sheet.reset_dimensions()  # Some programs state them wrongly, and rows beyond would be lost.
-    with _reading(place):
-        merged = _merged_downwards(sheet, place)
     rows = enumerate(sheet.iter_rows(max_row=_MAX_ROWS), 1)
     spanning: dict[int, tuple[int, str]] = {}
     while True:
@@ -135,14 +138,18 @@ def _lines(sheet: Any, place: str) -> Iterator[Line]:
 def _cells(row: tuple[Any, ...], place: str) -> Cells:
     if len(row) > MAX_COLUMNS and any(cell.value is not None for cell in reversed(row[MAX_COLUMNS:])):
         raise UsageError(f"{place}: there is a value beyond column {MAX_COLUMNS}. Delete it.")
-    return list(map(_shown, row[:MAX_COLUMNS]))
+    return list(map(_cell_text, row[:MAX_COLUMNS]))
 
 
-def _merged_downwards(sheet: Any, place: str) -> dict[int, list[tuple[int, int]]]:
-    """By first row, each such range's column and last row. A streamed sheet tells neither this nor which
-    empty cells are formulas, so both are read from its XML."""
-    merged: dict[int, list[tuple[int, int]]] = {}
-    with sheet._get_source() as xml:
+def _vertical_merges(reader: Any, title: str, place: str) -> Merges:
+    """Find a sheet's merged ranges, and refuse a formula that has never been computed.
+
+    A streamed sheet tells neither, and a loaded one holds every cell in memory, so both come from its XML.
+    """
+    merged: Merges = {}
+    with _reading(place):
+        parts = {sheet.name: link.target for sheet, link in reader.parser.find_sheets()}
+    with _reading(place), reader.archive.open(parts[title]) as xml:
         rest = b""
         while chunk := xml.read(MB):
             text, rest = rest + chunk, chunk[-1024:]
@@ -157,18 +164,18 @@ def _merged_downwards(sheet: Any, place: str) -> dict[int, list[tuple[int, int]]
     return merged
 
 
-def _shown(cell: Any) -> str:
-    """A cell as text. A format may add zeros or a percent sign, but never round."""
+def _cell_text(cell: Any) -> str:
+    """Return a cell as text. Its format may add zeros or a percent sign, but never rounds."""
     value = cell.value
     if value and cell.data_type == "e":
-        return _Error(value)
+        return _FormulaError(value)
     if value is None or isinstance(value, str):
         return unescape(value).encode(errors="replace").decode() if value else ""
     if isinstance(value, bool):
         return str(value).upper()
     if isinstance(value, int | float):
         return _number(value, cell.number_format or "")
-    return moment_text(value) if isinstance(value, datetime.datetime | datetime.time) else str(value)
+    return datetime_text(value) if isinstance(value, datetime.datetime | datetime.time) else str(value)
 
 
 def _number(value: float, number_format: str) -> str:

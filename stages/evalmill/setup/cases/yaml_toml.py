@@ -15,7 +15,7 @@ from evalmill.errors import UsageError
 from evalmill.setup.cases.documents import cases_in
 from evalmill.setup.cases.roles import Roles
 from evalmill.setup.cases.rows import Rows
-from evalmill.setup.cases.values import tidy
+from evalmill.setup.cases.values import json_data
 
 _KEY_PART = r"""(?:[\w-]++|"(?:[^"\\\n]|\\.)*+"|'[^'\n]*+')"""
 _DEEP_KEY = re.compile(rf"(?m)(?:^|[{{,])[ \t\[]*+(?:{_KEY_PART}[ \t]*+\.[ \t]*+){{{MAX_FILE_DEPTH}}}")
@@ -29,7 +29,7 @@ def read_toml(path: Path, roles: Roles) -> Iterator[Rows]:
     if _DEEP_KEY.search(text):  # tomllib is quadratic in a key's parts
         raise UsageError(f"{path}: {TOO_DEEP}")
     try:
-        document = tidy(plain(tomllib.loads(text, parse_float=read_float)))  # times in TOML's own form
+        document = json_data(plain(tomllib.loads(text, parse_float=read_float)))  # times in TOML's own form
     except RecursionError:
         raise UsageError(f"{path}: {TOO_DEEP}") from None
     except UsageError as error:
