@@ -3,7 +3,6 @@ import tracemalloc
 from collections import deque
 from itertools import count
 from pathlib import Path
-from unittest.mock import patch
 
 import pytest
 from hypothesis import given
@@ -53,12 +52,16 @@ def test_recorded_tries_share_an_id():
         read([{"id": "x", "input": "a", "output": "b"}] * 2, recorded=True)
 
 
+def test_the_id_made_for_a_message_list_is_the_one_that_run_folders_hold():
+    [task] = read([{"input": [{"role": "user", "content": "café", "name": "Zoë", "é": 1e-7}]}])
+    assert task.id == "8b8f00e1382312fd"
+
+
 @given(st.lists(st.tuples(st.text(max_size=2), st.integers(0, 2**31), st.booleans())))
-def test_the_ledger_agrees_with_a_dict(entries):
-    ledger, model = CompactIndex(), {}
+def test_the_compact_index_agrees_with_a_dict(entries):
+    index, model = CompactIndex(), {}
     for text, number, replace in entries:
-        with patch("evalmill.setup.cases.identity._PLAIN_ENTRIES", 2):
-            assert ledger.add(text, number, replace=replace) == model.get(text)
+        assert index.add(text, number, replace=replace) == model.get(text)
         if replace or text not in model:
             model[text] = number
 

@@ -324,6 +324,14 @@ def test_a_merged_cell_belongs_to_all_its_rows():
     assert [task.category for task in read("a.xlsx")] == ["x", "x", None]
 
 
+def test_each_sheet_has_its_own_merged_cells():
+    rows = [["input", "category"], ["a", "x"], ["b"]]
+    book = workbook({"Plain": rows, "R&D": rows})
+    book["R&D"].merge_cells("B2:B3")
+    book.save("a.xlsx")
+    assert [task.category for task in read("a.xlsx")] == ["x", None, "x", "x"]
+
+
 def test_a_formula_with_no_value_is_not_an_empty_cell():
     workbook({"a": [["input", "expected"], ["a", "=1+1"]]}).save("a.xlsx")
     with pytest.raises(UsageError, match="cell B2: the formula has never been computed"):

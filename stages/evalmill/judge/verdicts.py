@@ -38,9 +38,7 @@ def read_verdict(reply: str, graded: str, threshold: float) -> tuple[float, str 
     verdict = _last_object(reply)
     if "score" not in verdict or "reasoning" not in verdict:
         verdict = {key.lower(): value for key, value in verdict.items()}
-    score = verdict.get("score")
-    if type(score) is not float or not 0 <= score <= 1:
-        score = _score(score)
+    score = _score(verdict.get("score"))
     for key in verdict:
         if key in ("score", "reasoning") or (passes := _outcome(key, verdict[key])) is None:
             continue
@@ -82,8 +80,6 @@ def _score(score: Any) -> float:
 
 def _outcome(key: str, value: Any) -> bool | None:
     """Whether the answer passes, if the judge says so unasked."""
-    if type(value) is bool and key == "pass":
-        return value
     name = key.strip().lower()
     word = str(value).strip(" .!").lower() if isinstance(value, str | int | float) else ""
     if word in ("0", "0.0", "1", "1.0"):

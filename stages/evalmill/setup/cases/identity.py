@@ -15,28 +15,19 @@ from evalmill.records import Task
 from evalmill.setup.cases.rows import Rows
 
 _KEY, _NUMBER = 7, 4
-_PLAIN_ENTRIES = 2**13
 
 
 class CompactIndex:
     """A map from text to a number in 11 bytes an entry, where a dict would take over 100.
 
     A key is 69 bits of its digest: 13 choose a bucket, and 56 are stored there, followed by the number.
-    The first few thousand are kept in a dict all the same, which is faster.
     """
 
     def __init__(self) -> None:
-        self._first: dict[str, int] = {}
         self._buckets: list[bytes] = [b""] * 2**13
 
     def add(self, text: str, number: int, *, replace: bool = False) -> int | None:
         """Enter the number if the text is new. Otherwise return the one that it has."""
-        first = self._first
-        if text in first or len(first) < _PLAIN_ENTRIES:
-            earlier = first.get(text)
-            if earlier is None or replace:
-                first[text] = number
-            return earlier
         digest = xxh3_128_digest(text.encode())
         key, index = digest[:_KEY], digest[8] << 5 | digest[9] >> 3
         bucket = self._buckets[index]

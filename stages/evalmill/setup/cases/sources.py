@@ -4,8 +4,8 @@ import glob
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import is_dataclass
-from importlib import import_module
 from pathlib import Path
+from pkgutil import resolve_name
 from typing import Any
 
 import msgspec
@@ -26,13 +26,13 @@ ITERABLE = "the cases"
 
 # By name, so that a format's library is imported only when a file needs it.
 _READERS = {
-    **dict.fromkeys((".jsonl", ".ndjson", ".jsonlines"), "json_files.read_json_lines"),
-    ".json": "json_files.read_json",
-    **dict.fromkeys((".yaml", ".yml"), "yaml_toml.read_yaml"),
-    ".toml": "yaml_toml.read_toml",
-    **dict.fromkeys((".csv", ".tsv", ".tab"), "delimited.read_delimited"),
-    **dict.fromkeys((".xlsx", ".xlsm"), "workbooks.read_workbook"),
-    **dict.fromkeys((".parquet", ".pq"), "frames.read_parquet"),
+    **dict.fromkeys((".jsonl", ".ndjson", ".jsonlines"), "json_files:read_json_lines"),
+    ".json": "json_files:read_json",
+    **dict.fromkeys((".yaml", ".yml"), "yaml_toml:read_yaml"),
+    ".toml": "yaml_toml:read_toml",
+    **dict.fromkeys((".csv", ".tsv", ".tab"), "delimited:read_delimited"),
+    **dict.fromkeys((".xlsx", ".xlsm"), "workbooks:read_workbook"),
+    **dict.fromkeys((".parquet", ".pq"), "frames:read_parquet"),
 }
 _FORMATS = "JSON, JSON Lines, YAML, TOML, CSV, TSV, xlsx or Parquet, plain or with gzip"
 _UNREADABLE_DATA = (".xls", ".xlsb", ".ods", ".numbers", ".arrow", ".feather")
@@ -122,8 +122,8 @@ def _read(path: Path, roles: Roles) -> Iterator[Rows]:
     suffix = _format(path)
     if suffix not in _READERS and suffix != ".txt":
         raise UsageError(f"{path}: cannot tell how to read it from its name. Save the cases as {_FORMATS}.")
-    module, _, name = _READERS.get(suffix, _READERS[".tsv"]).partition(".")
-    reader: Callable[[Path, Roles], Iterator[Rows]] = getattr(import_module(f"{__package__}.{module}"), name)
+    name = _READERS.get(suffix, _READERS[".tsv"])
+    reader: Callable[[Path, Roles], Iterator[Rows]] = resolve_name(f"{__package__}.{name}")
     return reader(path, roles)
 
 
