@@ -7,6 +7,7 @@ import threading
 from pathlib import Path
 
 import pandas as pd
+import pyarrow.parquet as pq
 import pytest
 from pytest import approx
 
@@ -15,6 +16,7 @@ from evalmill.aggregate import parts
 from evalmill.aggregate.summary import summarize
 from evalmill.config.gates import GateSettings
 from evalmill.store.manifest import Invocation, Spend
+from evalmill.store.schemas import RESULTS, TRACES
 from support.runs import row, rows, write_run
 
 
@@ -246,6 +248,27 @@ def test_a_damaged_part_is_named(evalmill, command):
         True,
         False,
     )
+
+
+@pytest.mark.parametrize("older_parts", [[0], [1], [0, 1]])
+def test_columns_that_older_parts_lack_are_null(evalmill, older_parts):
+    call = {"variant": "m", "kind": "model_call", "role": "agent", "first_token_s": 1.0}
+    folder = write_run("run", rows("PF", category="c"), traces=[call, call], part_rows=1)
+    for table, lacked in (("results", "category"), ("traces", "first_token_s")):
+        for number in older_parts:
+            part = folder / table / f"part-{number:06}.parquet"
+            pq.write_table(pq.read_table(part).drop_columns(lacked), part)
+    run = mill.load(folder)
+    categories = [None if number in older_parts else "c" for number in (0, 1)]
+    assert (run.to_arrow().schema, run.to_arrow("traces").schema) == (RESULTS, TRACES)
+    assert run.to_arrow()["category"].to_pylist() == categories
+    assert run.query("FROM results ORDER BY task_id")["category"].to_pylist() == categories
+    assert run.query("FROM traces")["first_token_s"].null_count == len(older_parts)
+    assert list(run.summary["variants"][0]["categories"]) == ["c", "(none)"] * any(categories)
+    evalmill("report", "run", "--output", "rows.csv", "--output", "page.html", "--min-pass-rate", "0")
+    assert list(pd.read_csv("rows.csv", keep_default_na=False)["category"]) == [
+        each or "" for each in categories
+    ]
 
 
 def test_a_summary_loads_nothing_heavy():

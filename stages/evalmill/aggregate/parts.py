@@ -11,16 +11,19 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from evalmill.errors import UsageError
+from evalmill.store.schemas import KEY_COLUMNS, RESULTS, TRACES
 
 T = TypeVar("T")
 
-_BATCH_ROWS = 16_384
+SCHEMAS = {"results": RESULTS, "traces": TRACES}
+
+_BATCH_ROWS = 4096
 _ATTEMPTS = 8
 _PART = re.compile(r"part-[0-9]{6}\.parquet")
-_KEYS = ("variant", "task_id", "repeat")
 
 
 def list_parts(folder: Path, table: str) -> list[Path]:
+    """The files of a run's `results` or `traces`, in order. A stray Parquet file is refused."""
     parts = sorted(
         part for part in (folder / table).glob("*.parquet") if not part.name.startswith((".", "_"))
     )
@@ -38,15 +41,16 @@ def resume_command(folder: Path) -> str:
 
 
 def refuse_copies(folder: Path) -> None:
-    """A part only grows at its end, so a copy of any age starts with the same row."""
+    """Refuse a copy of a part. A part only grows at its end, so a copy of any age starts with the same row."""
     parts, seen = list_parts(folder, "results"), dict[str, Path]()
     for part in parts if len(parts) > 1 else ():
-        first = next(_read_part(part, _KEYS, 1), None)
+        first = next(read_batches([part], KEY_COLUMNS, 1), None)
         if first and (original := seen.setdefault(str(first.to_pylist()), part)) != part:
             raise UsageError(f"{part} repeats rows of {original.name}. Move the copy out of the folder.")
 
 
 def count_pending(folder: Path, variant: str, total: int, rows: int) -> int:
+    """How many of a variant's rows are still to come. More rows than it should have are refused."""
     if rows > total:
         raise UsageError(
             f"{folder / 'results'} holds {rows:,} rows of {variant}, which should have {total:,} at most, so "
@@ -76,28 +80,30 @@ def _stamps(folders: Sequence[Path]) -> set[tuple[Path, int, int]]:
     return stamps
 
 
-def read_batches(parts: Sequence[Path], columns: Sequence[str]) -> Iterator[pa.Table]:
-    """The columns, in tables of a similar size however large or small the parts are."""
-    held: list[pa.RecordBatch] = []
-    rows = 0
+def read_batches(
+    parts: Sequence[Path], columns: Sequence[str], rows: int | None = None
+) -> Iterator[pa.RecordBatch]:
+    """The parts' columns, a few rows at a time. A column that is newer than a part is null in it."""
     for part in parts:
-        for batch in _read_part(part, columns):
-            held.append(batch)
-            rows += batch.num_rows
-            if rows >= _BATCH_ROWS:
-                yield pa.Table.from_batches(held)
-                held, rows = [], 0
-    if rows:
-        yield pa.Table.from_batches(held)
+        schema = SCHEMAS[part.parent.name]
+        fields = [schema.field(name) for name in dict.fromkeys(path.partition(".")[0] for path in columns)]
+        with _opened(part) as file:
+            for batch in file.iter_batches(rows or _BATCH_ROWS, columns=list(columns), use_threads=False):
+                found = dict(zip(batch.column_names, batch.columns, strict=True))
+                filled = [
+                    found[it.name] if it.name in found else pa.nulls(len(batch), it.type) for it in fields
+                ]
+                yield pa.RecordBatch.from_arrays(filled, names=[it.name for it in fields])
 
 
-def _read_part(part: Path, columns: Sequence[str], rows: int = _BATCH_ROWS) -> Iterator[pa.RecordBatch]:
-    with opened(part) as file:
-        yield from file.iter_batches(rows, columns=list(columns), use_threads=False)
+def read_table(folder: Path, table: str) -> pa.Table:
+    """All of a run's `results` or `traces`, in the current schema."""
+    schema = SCHEMAS[table]
+    return pa.Table.from_batches(read_batches(list_parts(folder, table), schema.names, 65_536), schema)
 
 
 @contextmanager
-def opened(part: Path) -> Iterator[pq.ParquetFile]:
+def _opened(part: Path) -> Iterator[pq.ParquetFile]:
     try:
         with pa.OSFile(str(part)) as source:
             yield pq.ParquetFile(source, pre_buffer=False, page_checksum_verification=True)

@@ -7,7 +7,8 @@ from typing import TYPE_CHECKING, Any, Literal
 
 import pyarrow as pa
 
-from evalmill.aggregate.parts import list_parts, opened, retry_if_parts_changed
+from evalmill import registry
+from evalmill.aggregate.parts import SCHEMAS, read_table, retry_if_parts_changed
 from evalmill.aggregate.summary import summarize
 from evalmill.errors import UsageError
 from evalmill.store.manifest import read_manifest
@@ -39,16 +40,10 @@ class Run:
         return int(self.summary["exit_code"])
 
     def to_arrow(self, table: TableName = "results") -> pa.Table:
-        if table not in ("results", "traces"):
+        if table not in SCHEMAS:
             raise UsageError(f"A run has no table {table!r}. Ask for 'results' or 'traces'.")
 
-        def read(part: Path) -> pa.Table:
-            with opened(part) as file:
-                return file.read()
-
-        return retry_if_parts_changed(
-            [self._folder], lambda: pa.concat_tables(map(read, list_parts(self._folder, table)))
-        )
+        return retry_if_parts_changed([self._folder], lambda: read_table(self._folder, table))
 
     def to_pandas(self, table: TableName = "results") -> "pd.DataFrame":
         from importlib.util import find_spec
@@ -93,9 +88,7 @@ class Run:
         return f"Run({str(self.path)!r})"
 
     def _repr_html_(self) -> str:
-        from evalmill.reports.html import notebook_html
-
-        return notebook_html(self.summary)
+        return str(registry.load("reports", "html").notebook_html(self.summary))
 
 
 def _plain_numbers(table: pa.Table) -> pa.Table:

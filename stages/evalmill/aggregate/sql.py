@@ -8,8 +8,9 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import duckdb
+import pyarrow as pa
 
-from evalmill.aggregate.parts import list_parts, resume_command
+from evalmill.aggregate.parts import SCHEMAS, list_parts, resume_command
 from evalmill.errors import UsageError
 
 Connection = duckdb.DuckDBPyConnection
@@ -21,13 +22,26 @@ def literal(text: str) -> str:
 
 
 def source(folder: Path, table: str) -> str:
-    """SQL for one of a run's tables as it is now, whatever characters the folder's path has."""
+    """SQL for one of a run's tables as it is now. A column that is newer than a part is null in it."""
     parts = list_parts(folder.absolute(), table)
     if not parts:
         raise UsageError(f"{folder / table} holds no Parquet file. To repair it: {resume_command(folder)}")
     names = ", ".join(literal(_pattern(part)) for part in parts)
+    columns = ", ".join(
+        f"'{it.name}': {{name: '{it.name}', type: '{_sql_type(it.type)}', default_value: NULL}}"
+        for it in SCHEMAS[table]
+    )
     # A folder named like `variant=a` would otherwise be read as a column.
-    return f"read_parquet([{names}], hive_partitioning = false)"
+    return f"read_parquet([{names}], schema = MAP {{{columns}}}, hive_partitioning = false)"
+
+
+def _sql_type(kind: pa.DataType) -> str:
+    if pa.types.is_list(kind):
+        return f"{_sql_type(kind.value_type)}[]"
+    if pa.types.is_struct(kind):
+        return f"STRUCT({', '.join(f'{it.name} {_sql_type(it.type)}' for it in kind)})"
+    # DuckDB knows Arrow's other types by Arrow's names.
+    return "TIMESTAMPTZ" if pa.types.is_timestamp(kind) else str(kind)
 
 
 def _pattern(part: Path) -> str:

@@ -9,7 +9,8 @@ from typing import Any
 import pyarrow as pa
 
 from evalmill.aggregate.folds import Fold, TaskFold, compute, where
-from evalmill.aggregate.parts import list_parts, read_batches
+from evalmill.aggregate.parts import list_parts
+from evalmill.aggregate.parts import read_batches as _batches
 
 Row = dict[str, Any]
 
@@ -18,6 +19,10 @@ USAGE = ("input_tokens", "output_tokens", "cached_tokens", "reasoning_tokens", "
 _OUTCOME = ("variant", "status", "error_stage", "error_kind", "finish_reason")
 _CHECKS = tuple(f"scores.list.element.{name}" for name in ("name", "score", "passed"))
 _RESULTS = (*_OUTCOME, *USAGE, *_CHECKS, "score", "category", "error_message", "latency_s", "judge_cost_usd")
+
+
+def read_batches(parts: Sequence[Path], columns: Sequence[str]) -> Iterable[pa.Table]:
+    return (pa.Table.from_batches([batch]) for batch in _batches(parts, columns))
 
 
 @dataclass

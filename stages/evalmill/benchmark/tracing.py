@@ -8,7 +8,6 @@ import msgspec
 from msgspec.structs import replace
 
 from evalmill._util.jsonio import encode, plain, well_formed
-from evalmill.aggregate.folds import compute, where
 from evalmill.aggregate.parts import list_parts, read_batches
 from evalmill.benchmark.adapters import FrameworkAdapter
 from evalmill.benchmark.callbacks import Report
@@ -30,9 +29,8 @@ def with_task(stored: Mapping[str, Any], task: Task, repeat: int) -> Report:
 
 def stored_reports(folder: Path, tasks: Mapping[str, Task]) -> Iterator[Report]:
     for batch in read_batches(list_parts(folder, "traces"), ["kind", "task_id", "repeat", "content"]):
-        states = where(batch, compute("starts_with", batch["kind"], MatchSubstringOptions="state"))
-        for task_id, repeat, content in zip(*(each.to_pylist() for each in states.columns[1:]), strict=True):
-            if task := tasks.get(task_id):
+        for kind, task_id, repeat, content in zip(*batch.to_pydict().values(), strict=True):
+            if kind == "state" and (task := tasks.get(task_id)):
                 yield with_task(_decode(content)["report"], task, repeat)
 
 

@@ -18,8 +18,7 @@ _NUMBER = re.compile(r"[+-]?\d+(\.\d+)?([eE][+-]?\d+)?")
 
 
 def write(run: Run, file: BinaryIO) -> None:
-    tables = read_batches(list_parts(run.path, "results"), RESULTS.names)
-    write_rows(RESULTS.names, (batch for table in tables for batch in table.to_batches(1024)), file)
+    write_rows(RESULTS.names, read_batches(list_parts(run.path, "results"), RESULTS.names, 1024), file)
 
 
 def write_rows(names: Sequence[str], batches: Iterable[pa.RecordBatch], file: BinaryIO) -> None:
