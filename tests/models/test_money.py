@@ -56,9 +56,8 @@ def test_long_prompts_and_service_tiers_have_their_own_prices():
     assert Price.listed({"input_cost_per_token": 1}) is None
 
 
-def test_a_row_found_by_searching_is_the_row_found_by_parsing():
-    with catalog._table() as table:
-        rows = orjson.loads(table[:])
+def test_a_row_is_found_by_its_key_or_through_its_alias():
+    rows = {key: orjson.loads(bytes(row)) for key, row in catalog._read_table().items()}
     for key in [*list(rows)[::100], list(rows)[-1]]:
         row = rows[key]
         while "alias_of" in row:

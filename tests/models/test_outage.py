@@ -55,7 +55,9 @@ def test_tasks_that_always_fail_are_errors_after_exactly_their_retries(bad, sett
     assert seconds < 45
 
 
-def test_a_long_block_of_such_tasks_does_not_halt_the_run():
+@pytest.mark.parametrize("seed", range(8))
+def test_a_long_block_of_such_tasks_does_not_halt_the_run(seed):
+    random.seed(seed)  # The retries' jitter decides which calls are probes.
     outcomes, _, _ = simulate(lambda task, _: 50 <= task < 80 and broken(), 300, concurrency=4)
     assert kinds(outcomes) == {"ok": 270, "TransientError": 30}
 

@@ -2,18 +2,21 @@
 
 import asyncio
 import math
+import random
 from collections import deque
 from collections.abc import Awaitable, Callable
 from typing import TypeVar
+
+from anyio import move_on_after
 
 from evalmill_pipeline.ratelimit.pacing import Pacer
 from evalmill_pipeline.ratelimit.tickets import Ticket
 
 T = TypeVar("T")
 
-_FIRST_WAIT, _LONGEST_WAIT = 0.05, 4.0
+_FIRST_WAIT, _LONGEST_WAIT = 0.1, 4.0
 _WITNESSES = 16
-"""So many different calls, sent one after another, must fail before the server is blamed."""
+"""Different calls, sent one after another, that must fail before the server is blamed."""
 _FIRST_PROBE, _LONGEST_PROBE = 0.25, 3.0
 
 
@@ -26,20 +29,18 @@ async def retry(
     """Go on after a first failure, with growing and jittered waits. A call that succeeds never pays for this."""
     from tenacity import AsyncRetrying, RetryCallState, wait_random_exponential
 
-    errors = [first_error]
-
-    async def replay_then_attempt() -> T:
-        if errors:
-            raise errors.pop()
+    async def again() -> T:  # tenacity awaits only what is declared async
         return await attempt()
 
     async def should_retry(state: RetryCallState) -> bool:
         error = state.outcome and state.outcome.exception()
         return isinstance(error, Exception) and await deserves_another(error)  # never a cancellation
 
+    if not await deserves_another(first_error):
+        raise first_error
+    await sleep(random.triangular(0, _FIRST_WAIT))
     half = wait_random_exponential(_FIRST_WAIT, _LONGEST_WAIT / 2)
-    retrying = AsyncRetrying(sleep=sleep, retry=should_retry, wait=half + half, reraise=True)
-    return await retrying(replay_then_attempt)
+    return await AsyncRetrying(sleep=sleep, retry=should_retry, wait=half + half, reraise=True)(again)
 
 
 class Alarm:
@@ -47,13 +48,10 @@ class Alarm:
 
     def __init__(self) -> None:
         self._rung = asyncio.Event()
-
-    def ring(self) -> None:
-        self._rung.set()
+        self.ring = self._rung.set
+        self.has_rung = self._rung.is_set
 
     async def sleep(self, seconds: float) -> None:
-        from anyio import move_on_after
-
         with move_on_after(seconds):
             await self._rung.wait()
 

@@ -1,157 +1,65 @@
-"""The queue in which calls wait for their turn, and the record of what held them."""
+"""The one priority queue in which tasks wait: for a quota, for the budget, or for room in a stage."""
 
 import asyncio
-import math
-from abc import ABC, abstractmethod
-from collections import defaultdict
 from collections.abc import Callable
 from heapq import heappop, heappush
-from typing import TYPE_CHECKING
+from itertools import count
+from typing import Generic, TypeVar
 
-from evalmill_pipeline.ratelimit.quotas import MINUTE
-from evalmill_pipeline.ratelimit.tickets import Ticket
-
-if TYPE_CHECKING:
-    from aiolimiter import AsyncLimiter
-
-SOON = 1e-6
+T = TypeVar("T")
 
 
-class WaitingLine(ABC):
-    """Calls go by rank and then by age, so that a large one is never starved. A subclass says when."""
+class WaitQueue(Generic[T]):
+    """Waiting tasks, each with an item, ordered by rank and then by age so that none is starved.
 
-    def __init__(self, per_minute: float | None, clock: Callable[[], float]) -> None:
-        self.per_minute = per_minute
-        self.clock = clock
-        self.in_flight = 0
-        self.held: dict[str, float] = defaultdict(float)
-        """Seconds for which calls waited, by what held them."""
-        self._limiter = _even_limiter(per_minute) if per_minute else None
-        self._limiting: asyncio.Task[None] | None = None
-        self._waiting: list[tuple[int, int, asyncio.Future[None], Ticket]] = []
-        self._places = 0
-        self._timer: asyncio.TimerHandle | None = None
-        self._timer_at = math.inf
-        self._holder, self._held_since = "", 0.0
-        self._free_below = 0.0  # with fewer in flight than this, there is nothing else to check
-        self._closed: Callable[[], Exception] | None = None
+    The owner's `serve` looks at `first()` and calls `release()` for as long as there is room. The queue calls it
+    when its head changes; the owner calls it when room is made. `undo` takes back what was given to a task that
+    was cancelled before it woke.
+    """
 
-    @abstractmethod
-    def _delay(self, ticket: Ticket, now: float) -> tuple[float, str]:
-        """Seconds until this call may go, and what holds it."""
+    def __init__(self, serve: Callable[[], None], undo: Callable[[T], None] = lambda _: None) -> None:
+        self.closed: Callable[[], Exception] | None = None
+        """Makes the error that waiters get, once the queue is closed."""
+        self.next_place = count(1).__next__
+        self._serve = serve
+        self._undo = undo
+        self._heap: list[tuple[int, int, asyncio.Future[None], T]] = []
 
-    @abstractmethod
-    def _send(self, ticket: Ticket, now: float) -> None:
-        """Count the call as in flight."""
+    def __bool__(self) -> bool:
+        return bool(self._heap)
 
-    @abstractmethod
-    def failed(self, ticket: Ticket) -> None:
-        """Count it as back, with no answer."""
-
-    def try_enter(self, ticket: Ticket) -> bool:
-        """Let the call through if that takes no waiting."""
-        if self._waiting:
-            return False
-        now = self.clock()
-        if self.in_flight >= self._free_below and (
-            self._closed or self._limiter or self._delay(ticket, now)[0] > 0
-        ):
-            return False
-        self._send(ticket, now)
-        return True
-
-    async def enter(self, ticket: Ticket) -> None:
-        if self._closed:
-            raise self._closed()
-        if not ticket.place:
-            ticket.place = self._places = self._places + 1
-        turn = asyncio.get_running_loop().create_future()
-        heappush(self._waiting, (ticket.rank, ticket.place, turn, ticket))
-        if self._waiting[0][2] is turn:
-            self._pump()
+    async def wait(self, item: T, rank: int, place: int = 0) -> None:
+        """Wait to be released. Lower ranks go first. A `place` from `next_place` keeps a task's age over waits."""
+        if self.closed:
+            raise self.closed()
+        released = asyncio.get_running_loop().create_future()
+        heappush(self._heap, (rank, place or self.next_place(), released, item))
+        if self._heap[0][2] is released:
+            self._serve()
         try:
-            await turn
+            await released
         except asyncio.CancelledError:
-            if not turn.cancelled() and not turn.exception():
-                self.failed(ticket)
+            if released.cancelled() or released.exception():
+                self._serve()
             else:
-                self._pump()
+                self._undo(item)
             raise
-        if self._closed:
-            self.failed(ticket)
-            raise self._closed()
+
+    def first(self) -> T | None:
+        """The item of the task that is next, if any still waits."""
+        heap = self._heap
+        while heap and heap[0][2].done():
+            heappop(heap)
+        return heap[0][3] if heap else None
+
+    def release(self) -> T:
+        """Wake the task whose item `first` has just returned, and return that item."""
+        _, _, released, item = heappop(self._heap)
+        released.set_result(None)
+        return item
 
     def close(self, error: Callable[[], Exception]) -> None:
-        """From now on, calls that wait or arrive raise this error."""
-        self._closed, self._free_below = error, 0
-        waiting, self._waiting = self._waiting, []
-        for _, _, turn, _ in waiting:
-            if not turn.done():
-                turn.set_exception(error())
-        self._hold("", self.clock())
-        for pending in (self._timer, self._limiting):
-            if pending:
-                pending.cancel()
-
-    def _pump(self) -> None:
-        while self._next_is_due():
-            if not self._limiter:
-                self._release()
-            else:
-                self._limiting = self._limiting or asyncio.create_task(self._release_evenly(self._limiter))
-                self._hold("per_minute", self.clock())
-                return
-
-    async def _release_evenly(self, limiter: "AsyncLimiter") -> None:
-        try:
-            while self._next_is_due():
-                self._hold("per_minute", self.clock())
-                await limiter.acquire()
-                if self._next_is_due():
-                    self._release()
-        finally:
-            self._limiting = None
-
-    def _next_is_due(self) -> bool:
-        """Whether the first in the queue may go now. If not, a timer or the next landing will ask again."""
-        waiting, now = self._waiting, self.clock()
-        while waiting and waiting[0][2].done():
-            heappop(waiting)
-        if not waiting:
-            self._hold("", now)
-            return False
-        if self.in_flight < self._free_below:
-            return True
-        delay, holder = self._delay(waiting[0][3], now)
-        if delay <= 0:
-            return True
-        self._hold(holder, now)
-        if now + delay < self._timer_at - SOON:
-            if self._timer:
-                self._timer.cancel()
-            self._timer_at = now + delay
-            self._timer = asyncio.get_running_loop().call_later(max(delay, 0.001), self._wake)
-        return False
-
-    def _release(self) -> None:
-        _, _, turn, ticket = heappop(self._waiting)
-        self._send(ticket, self.clock())
-        turn.set_result(None)
-
-    def _wake(self) -> None:
-        self._timer, self._timer_at = None, math.inf
-        self._pump()
-
-    def _hold(self, holder: str, now: float) -> None:
-        if self._holder:
-            self.held[self._holder] += now - self._held_since
-        self._holder, self._held_since = holder, now
-
-
-def _even_limiter(per_minute: float) -> "AsyncLimiter":
-    """A limiter lets a full bucket through on top of its rate, so the two together must fit in a minute."""
-    from aiolimiter import AsyncLimiter
-
-    burst = max(1.0, per_minute / MINUTE / 4)
-    rate = (per_minute - burst + 1) / (MINUTE + 1)
-    return AsyncLimiter(burst, burst / rate)
+        """Make tasks that wait, and all that come later, raise this error."""
+        self.closed = error
+        while self.first() is not None:
+            heappop(self._heap)[2].set_exception(error())

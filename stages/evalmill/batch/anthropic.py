@@ -7,9 +7,8 @@ from functools import cached_property
 from typing import Any
 
 import httpx
-import orjson
 
-from evalmill._util.jsonio import encode
+from evalmill._util.jsonio import encode, loads
 from evalmill.batch.api import Api, BadLines, Line, Status, Unfinished
 from evalmill.batch.ledger import Submission
 from evalmill.errors import Rejected
@@ -59,7 +58,7 @@ class Anthropic(Api):
 
     async def line(self, body: bytes) -> Line:
         try:
-            return await self._translate(orjson.loads(body))
+            return await self._translate(loads(body))
         except Exception as error:
             raise Rejected("bad_request", excerpt(str(error), self.transport.secrets)) from None
 
@@ -128,7 +127,7 @@ class Anthropic(Api):
             error = outcome["error"]
             raise self.sort(_STATUSES.get(error.get("error", error).get("type"), 500), error)
         try:
-            return self._translate_back(outcome["message"], orjson.loads(hints))
+            return self._translate_back(outcome["message"], loads(hints))
         except Exception:
             raise TransientError("bad_reply", f"The reply holds no answer: {self.shown(outcome)}") from None
 

@@ -81,16 +81,6 @@ class NotFound(TaskError):
     pass
 
 
-class Leaving(Alarm):
-    """Rings when the run is ending, whether finished or halted."""
-
-    has_rung = False
-
-    def ring(self) -> None:
-        self.has_rung = True
-        super().ring()
-
-
 class Api(ABC):
     path: str
     """Of the list of batches."""
@@ -99,7 +89,7 @@ class Api(ABC):
     most_requests: int
     most_bytes: int
 
-    def __init__(self, transport: Transport, http: Http, patience_s: float, leaving: Leaving) -> None:
+    def __init__(self, transport: Transport, http: Http, patience_s: float, leaving: Alarm) -> None:
         self.transport = transport
         self._http = http
         self._patience_s = patience_s
@@ -219,7 +209,7 @@ class Api(ABC):
             if not isinstance(error, again_after) or monotonic() + (error.wait or 0) > began + patience_s:
                 return False
             await self._leaving.sleep(error.wait or 0)
-            return not self._leaving.has_rung
+            return not self._leaving.has_rung()
 
         return await retry(attempt, first, deserves_another, self._leaving.sleep)
 

@@ -101,7 +101,7 @@ class Batch:
 
         try:
             submission.anchor = await api.stage(lines)
-            if office.leaving.has_rung:
+            if office.leaving.has_rung():
                 return
             status = await api.patiently(create, (Throttled, Unreachable))
         except (Crowded, BadLines, Throttled) as refusal:

@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import AsyncIterator, Awaitable, Callable
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -73,21 +73,11 @@ class Batches:
             return None
         body = bytes(memoryview(model.transport.pack(request)))  # A copy, without orjson's spare 4 kB.
         chat = Chat(request, body, role, self._habits)
-        size, reply = len(body), None
-        seat = next((gate.seats[owner] for gate in self.gates if owner in gate.seats), None)
         terms = await self._offers.of(model) if self._settings.batch else None
-        if seat:
-            seat.rest(size)
-        try:
-            if earlier:
-                reply = await self._earlier_reply(earlier)
-            if terms and not reply:
-                reply = await self._buy(terms, chat, owner, key)
-        finally:
-            if seat:
-                seat.call_ended(size)
-                await seat.gate.resume_work(seat)
-        return reply
+        gate = next((gate for gate in self.gates if owner in gate.seats), None)
+        async with gate.waiting(owner, len(body)) if gate else nullcontext():
+            reply = await self._earlier_reply(earlier) if earlier else None
+            return await self._buy(terms, chat, owner, key) if terms and not reply else reply
 
     async def _earlier_reply(self, call: Call) -> Reply | None:
         try:

@@ -61,9 +61,9 @@ class Dispatcher:
                 group.start_soon(self._follow_earlier, batch)
             while True:
                 await leaving.sleep(_LOOK_EVERY_S)
-                if leaving.has_rung:
+                if leaving.has_rung():
                     return
-                moves = sum(gate.moves for gate in self._gates) + self._gathered()
+                moves = sum(gate.changes for gate in self._gates) + self._gathered()
                 seen, still_looks = (
                     moves,
                     0 if moves != seen or is_busy() or self._is_moving() else still_looks + 1,

@@ -6,7 +6,7 @@ from typing import Protocol
 
 import msgspec
 
-from evalmill._util.jsonio import encode
+from evalmill._util.jsonio import decoder, encode
 from evalmill._util.redaction import redact_json
 from evalmill.errors import UsageError
 from evalmill.records import Record, Reply, Role
@@ -75,8 +75,8 @@ class Ledger:
 
 def _read(path: Path) -> Submission:
     try:
-        return msgspec.json.decode(path.read_bytes(), type=Submission)
-    except msgspec.DecodeError as error:
+        return decoder(Submission)(path.read_bytes())
+    except ValueError as error:
         raise UsageError(
             f"{path} is the record of a submitted batch, and is damaged ({error}). "
             "Restore it, or delete it to give that batch up and pay for its calls again."

@@ -7,12 +7,13 @@ from dataclasses import dataclass, field
 
 from evalmill._util.halt import Halt
 from evalmill._util.jsonio import fingerprint
-from evalmill.batch.api import Leaving, Line
+from evalmill.batch.api import Line
 from evalmill.batch.ledger import Keeper, Ledger, Slip, Submission
 from evalmill.cost.budget import Budget
 from evalmill.errors import TaskError
 from evalmill.models.faults import TransientError
 from evalmill.records import Reply, Usage
+from evalmill_pipeline.ratelimit.retry import Alarm
 
 _FIRST_POLL_S, _LONGEST_POLL_S = 0.2, 60.0
 
@@ -26,7 +27,7 @@ class Office:
     budget: Budget | None
     halt: Halt
     tell: Callable[[str], None]
-    leaving: Leaving = field(default_factory=Leaving)
+    leaving: Alarm = field(default_factory=Alarm)
     ids: set[str] = field(default_factory=set)
     """Of the batches whose submission is known."""
 
@@ -34,7 +35,7 @@ class Office:
         """Each time to look, ever less often. A run that finishes gets a last one; one that halts does not."""
         began = time.monotonic()
         while not self.halt.cause:
-            is_last = self.leaving.has_rung
+            is_last = self.leaving.has_rung()
             yield
             if is_last:
                 return

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
-from evalmill.batch.api import QUESTION_SECONDS, Api, Leaving, NotFound
+from evalmill.batch.api import QUESTION_SECONDS, Api, NotFound
 from evalmill.batch.ledger import Submission
 from evalmill.batch.openai import OpenAI
 from evalmill.batch.state import Office
@@ -16,6 +16,7 @@ from evalmill.models.registry import Models
 from evalmill.models.reservation import Spending, most_input
 from evalmill.models.tokens import Chat
 from evalmill.models.transport import Transport
+from evalmill_pipeline.ratelimit.retry import Alarm
 
 _UNKNOWN_LONGEST_REPLY = 32_768
 
@@ -96,7 +97,7 @@ async def probe(transports: Iterable[Transport]) -> None:
     try:
         for transport in {(one.prefix, one.url): one for one in transports}.values():
             try:
-                await check_offered(transport)(transport, http, 0, Leaving()).page(limit=1)
+                await check_offered(transport)(transport, http, 0, Alarm()).page(limit=1)
             except TaskError as trouble:
                 if isinstance(trouble, NotFound) or trouble.kind == "bad_reply":
                     raise UsageError(no_batch_api(transport, trouble)) from None

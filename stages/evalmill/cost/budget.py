@@ -1,18 +1,29 @@
 """The cap on a run's cost. A call reserves the most it can cost before it is sent."""
 
-import asyncio
 from collections.abc import Callable
-from heapq import heappop, heappush
-from itertools import count
+from dataclasses import dataclass
 from time import monotonic
 
 from evalmill._util.halt import Halt
+from evalmill_pipeline.ratelimit.waiting import WaitQueue
 
 _ROUNDING = 1e-9
 _REAL_SHARE = 0.3
 
 
+AskAmount = Callable[[float, bool], float | None]
+"""Given the USD that are free, and whether that is all there will be, returns a sum to reserve or None to wait."""
+
+
+@dataclass(slots=True)
+class _Claim:
+    ask: AskAmount
+    amount: float = 0.0
+
+
 class Budget:
+    """What a run has spent and reserved under --max-cost, and the calls that wait for room."""
+
     def __init__(self, cap: float, halt: Halt) -> None:
         self.cap = cap
         self.spent = 0.0
@@ -24,44 +35,34 @@ class Budget:
         self.least_prompts: dict[str, int] = {}
         """The fewest input tokens that each model has billed in earlier invocations."""
         self.waited_s = 0.0
-        """For how long any call has been kept waiting."""
+        """Seconds during which some call was waiting."""
         self._served_at: float | None = None
         self._reserved = 0.0
         self._holders = 0
         self._halt = halt
-        self._waiting: list[
-            tuple[int, int, asyncio.Future[float], Callable[[float, bool], float | None]]
-        ] = []
-        self._order = count()
-        halt.tell(self._close)
+        self._queue: WaitQueue[_Claim] = WaitQueue(self._serve, lambda claim: self.settle(claim.amount, 0))
+        halt.tell(self._queue.close)
 
-    async def reserve(self, rank: int, ask: Callable[[float, bool], float | None]) -> float:
-        """`ask` is told what is free and whether that is all there will be; it answers a sum, or None."""
-        if self._halt.cause:
-            raise self._halt.error()
-        loop = asyncio.get_running_loop()
-        turn: asyncio.Future[float] = loop.create_future()
-        heappush(self._waiting, (rank, next(self._order), turn, ask))
-        self._serve()
-        try:
-            return await turn
-        except asyncio.CancelledError:
-            if not turn.cancelled() and not turn.exception():
-                self.settle(turn.result(), 0)
-            raise
+    async def reserve(self, rank: int, ask: AskAmount) -> float:
+        """Wait until `ask` names a sum, then reserve and return it. Halts the run if it never can."""
+        claim = _Claim(ask)
+        await self._queue.wait(claim, rank)
+        return claim.amount
 
     def hold(self, amount: float) -> None:
-        """Reserve, whatever is free, for a call that has been sent already."""
+        """Reserve this much without waiting, as for a call that has been sent already."""
         self._holders += 1
         self._reserved += amount
 
     def settle(self, reserved: float, cost: float) -> None:
+        """Release a reservation, and count what the call cost."""
         self._holders -= 1
         self._reserved = self._reserved - reserved if self._holders else 0.0
         self.spent += cost
         self._serve()
 
     def bottleneck(self, seconds: float) -> tuple[str, str] | None:
+        """The option's name and advice, if calls waited for much of a run this long."""
         if self.waited_s <= _REAL_SHARE * seconds:
             return None
         return (
@@ -75,37 +76,21 @@ class Budget:
         now = monotonic()
         if self._served_at is not None:
             self.waited_s += now - self._served_at
-        self._grant()
-        self._served_at = now if self._waiting else None
-
-    def _grant(self) -> None:
-        while self._waiting:
-            _, _, turn, ask = self._waiting[0]
-            if not turn.done():
-                amount = ask(self.cap + _ROUNDING - self.spent - self._reserved, not self._holders)
-                if amount is None:
-                    if not self._holders:
-                        self._run_out()
-                    return
-                self._holders += 1
-                self._reserved += amount
-                turn.set_result(amount)
-            heappop(self._waiting)
+        while claim := self._queue.first():
+            amount = claim.ask(self.cap + _ROUNDING - self.spent - self._reserved, not self._holders)
+            if amount is None:
+                if not self._holders:
+                    self._run_out()
+                break
+            self.hold(amount)
+            self._queue.release().amount = amount
+        self._served_at = now if self._queue else None
 
     def _run_out(self) -> None:
-        assumed = (
-            f" and ${self.unrecorded:.4g} more is held for requests of unknown cost"
-            if self.unrecorded
-            else ""
-        )
+        assumed = f" and ${self.unrecorded:.4g} more is held for requests of unknown cost"
         self._halt(
             "budget",
             f"${max(0, round(self.spent - self.unrecorded, 12)):.4g} of the ${self.cap:g} budget is spent"
-            f"{assumed}, and the next call could cost more than is left. Raise --max-cost to go on.",
+            f"{assumed if self.unrecorded else ''}, and the next call could cost more than is left. "
+            "Raise --max-cost to go on.",
         )
-
-    def _close(self, error: Callable[[], Exception]) -> None:
-        waiting, self._waiting = self._waiting, []
-        for _, _, turn, _ in waiting:
-            if not turn.done():
-                turn.set_exception(error())

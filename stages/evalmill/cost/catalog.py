@@ -1,16 +1,13 @@
-"""litellm's table of models, read one row at a time without importing litellm."""
+"""litellm's table of models, read without importing litellm."""
 
-import mmap
-from collections.abc import Iterator
-from contextlib import contextmanager
-from functools import lru_cache
+from functools import cache, lru_cache
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-import orjson
+from msgspec import Raw
 
-from evalmill._util.jsonio import encode
+from evalmill._util.jsonio import decoder, loads
 
 Row = dict[str, Any]
 
@@ -26,22 +23,21 @@ def describe(provider: str, name: str) -> Row:
 
 @lru_cache(maxsize=256)
 def lookup(key: str) -> Row:
-    """The row under this key. Parsing the whole file would take ten times as long as finding it."""
-    opening = b"\n    " + encode(key) + b": {"
-    with _table() as table:
-        start = table.find(opening)
-        if start < 0:
-            return {}
-        end = table.find(b"\n    }", start) + len(b"\n    }")
-        row: Row = orjson.loads(table[start + len(opening) - 1 : end])
+    """The row under this key, following aliases; empty if there is none."""
+    row: Row = loads(bytes(_read_table()[key])) if key in _keys() else {}
     return lookup(row["alias_of"]) if "alias_of" in row else row
 
 
-@contextmanager
-def _table() -> Iterator[mmap.mmap]:
+@cache
+def _keys() -> frozenset[str]:
+    """The table's keys. They are all that is kept, as the rows take several megabytes."""
+    return frozenset(_read_table())
+
+
+def _read_table() -> dict[str, Raw]:
+    """The table, with its rows left as JSON text."""
     spec = find_spec("litellm")
     if spec is None or spec.origin is None:
         raise ModuleNotFoundError("litellm is not installed.", name="litellm")
     path = Path(spec.origin).with_name("model_prices_and_context_window_backup.json")
-    with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as table:
-        yield table
+    return decoder(dict[str, Raw])(path.read_bytes())

@@ -15,8 +15,8 @@ from evalmill.context import Context
 from evalmill.errors import Rejected, TaskError, UsageError
 from evalmill.frameworks.adapter import Endpoint
 from evalmill.models import qualify
+from evalmill.models.streaming import completion_events
 from evalmill.records import Reply
-from evalmill.standin.formats import OpenAIChat
 
 MAX_REQUEST_BYTES = 64 * 2**20
 
@@ -79,9 +79,7 @@ class Relay:
             return _refusal(400, str(trouble))
         completion = _completion(body["model"], reply)
         if body.get("stream"):
-            return web.Response(
-                text="".join(OpenAIChat().events(completion)), content_type="text/event-stream"
-            )
+            return web.Response(text="".join(completion_events(completion)), content_type="text/event-stream")
         return web.Response(body=encode(completion), content_type="application/json")
 
     async def _reply(self, request: web.BaseRequest, raw: bytes, body: dict[str, Any]) -> Reply:

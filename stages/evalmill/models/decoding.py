@@ -3,25 +3,20 @@
 import json
 from typing import Any
 
-import msgspec
-
-from evalmill._util.jsonio import plain
+from evalmill._util.jsonio import loads_exact, plain
 
 NOT_JSON = object()
 MAX_DEPTH = 100
 OR_TOO_DEEP = f"or is nested more than {MAX_DEPTH} levels deep"
 
-# orjson would round an integer beyond 64 bits, and that may be the answer.
-_decode = msgspec.json.Decoder().decode
-
 
 def decoded(text: str | bytes) -> Any:
     """NOT_JSON also stands for data that is nested too deep to be stored."""
     try:
-        data = _decode(text)
+        data = loads_exact(text)  # an integer beyond 64 bits may be the answer
     except (ValueError, RecursionError):
         data = _leniently(text)
-    return NOT_JSON if len(text) > 2 * MAX_DEPTH and _is_too_deep(data, text) else data
+    return NOT_JSON if _is_too_deep(data, text) else data
 
 
 def _leniently(text: str | bytes) -> Any:

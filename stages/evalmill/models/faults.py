@@ -4,10 +4,8 @@ import re
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
 
-import orjson
-
 from evalmill._util import redaction
-from evalmill._util.jsonio import well_formed
+from evalmill._util.jsonio import loads, well_formed
 from evalmill.errors import Fault, Halted, Rejected, TaskError
 from evalmill.models.headers import NO_HEADERS, retry_after
 
@@ -127,8 +125,8 @@ def _exceeds_whole_limit(body: str) -> bool:
 
 def excerpt(body: str, secrets: Iterable[str] = ()) -> str:
     """One short line of what a server said, with no secret in it."""
-    with suppress(orjson.JSONDecodeError, KeyError, TypeError):
-        body = str(orjson.loads(body)["error"]["message"] or body)
+    with suppress(ValueError, KeyError, TypeError):
+        body = str(loads(body)["error"]["message"] or body)
     # Dropping what is unprintable can put a key back together, so it comes before the masking.
     body = "".join(filter(str.isprintable, " ".join(well_formed(body[:_READ]).split())))
     for secret in filter(None, secrets):

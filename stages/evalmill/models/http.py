@@ -55,7 +55,7 @@ class Http:
         # With a turn of the loop before and after, such calls come in bursts, and a burst wakes it once.
         await _next_turn()
         try:
-            request = (self._client or self.client).request(method, url).headers(headers)
+            request = self.client.request(method, url).headers(headers)
             if body is not None:
                 request = request.body_bytes(body)
             async with request.build_streamed() as response:

@@ -9,9 +9,7 @@ from functools import cache
 from typing import TYPE_CHECKING, Any
 from uuid import uuid4
 
-import orjson
-
-from evalmill._util.jsonio import encode, plain
+from evalmill._util.jsonio import encode, loads, plain
 from evalmill.errors import Halted, Rejected, TaskError, UsageError, did_you_mean
 from evalmill.models.faults import Escape, TransientError, Unreachable, excerpt, sort_status
 from evalmill.models.http import timed_out
@@ -133,7 +131,7 @@ class LitellmTransport(Transport):
         exchange = self._wire.begin() if self._wire else None
         try:
             async with asyncio.timeout(self.http.timeout + bool(exchange)):
-                response = await self._complete(orjson.loads(body))  # a copy, since litellm edits it
+                response = await self._complete(loads(body))  # a copy, since litellm edits it
         except TimeoutError:
             raise timed_out(self.http.timeout) from None
         except Escape as escape:

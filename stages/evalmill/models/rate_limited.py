@@ -23,6 +23,7 @@ MAX_TIMEOUTS = 3
 """A request that timed out may have been billed, and took long; so it is sent only this often."""
 _BAD_REQUESTS = 50
 _VERDICT_STEPS, _VERDICT_STEP = 10, 0.05
+_REQUEUE_STEP = 0.25
 
 
 class Request(Ticket):
@@ -94,9 +95,7 @@ class Channel:
             self._answers += 1
             if self._outage.answered(request):
                 logger().warning("outage over", endpoint=self.name)
-            # Looking for limit headers costs little, but more than a server that never sends them is worth.
-            look = pacer.mirrors or self._answers < 16 or not self._answers & 63
-            pacer.answered(request, read_quotas(request.headers) if look else ())
+            pacer.answered(request, read_quotas(request.headers))
             return result
         return await self._retry(attempt, request, first)
 
@@ -173,6 +172,9 @@ class Channel:
         if failure.maybe_done and not request.resend:
             return False
         if self._outage.is_on or isinstance(failure, Unreachable):
+            # Calls that have not failed make better probes, since this one may be at fault itself.
+            while self._outage.is_on and self.pacer.has_waiters:
+                await self._halt.alarm.sleep(_REQUEUE_STEP)
             return True
         timeouts = request.timeouts + (failure.kind == "timeout")
         if request.failures < self._settings.retries and timeouts < MAX_TIMEOUTS:

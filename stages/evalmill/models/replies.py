@@ -21,6 +21,7 @@ BROKEN = ("error", "abort", "network_error", "insufficient_system_resource", "sc
 # Reasoning is kept, since some providers want it sent back with a tool's result.
 _KEPT = ("tool_calls", "refusal", "reasoning_content", "thinking_blocks", "reasoning_details")
 _UNKNOWN = Usage()
+_MAX_TOKENS = 2**31 - 1
 
 
 def decode(body: bytes, secrets: Iterable[str]) -> Any:
@@ -39,10 +40,7 @@ def read_choice(data: Any, secrets: Iterable[str]) -> tuple[Message, str | None]
         message = {"role": "assistant", "content": content}
         if content is not None and type(content) is not str:
             message["content"] = text_of(given)
-        if len(given) > 2 or content is None:
-            message |= {key: given[key] for key in _KEPT if given.get(key)}
-        elif reason == "stop":
-            return message, reason
+        message |= {key: given[key] for key in _KEPT if given.get(key)}
         reason = reason.lower() if reason else None
     except (LookupError, TypeError, AttributeError):
         raise _no_answer(data, secrets) from None
@@ -78,19 +76,17 @@ def read_usage(data: Any, price: Price | None) -> Usage:
     try:
         usage = data["usage"]
         tokens_in, tokens_out = int(usage["prompt_tokens"]), int(usage["completion_tokens"])
-        cached = written = reasoning = 0
-        if len(usage) > 3 or "total_tokens" not in usage:
-            prompt = usage.get("prompt_tokens_details") or {}
-            cached = int(prompt.get("cached_tokens") or usage.get("cache_read_input_tokens") or 0)
-            written = int(prompt.get("cache_write_tokens") or usage.get("cache_creation_input_tokens") or 0)
-            reasoning = int((usage.get("completion_tokens_details") or {}).get("reasoning_tokens") or 0)
-            if reasoning and usage.get("total_tokens") == tokens_in + tokens_out + reasoning:
-                tokens_out += reasoning  # some servers count it beside the output, not within
+        prompt = usage.get("prompt_tokens_details") or {}
+        cached = int(prompt.get("cached_tokens") or usage.get("cache_read_input_tokens") or 0)
+        written = int(prompt.get("cache_write_tokens") or usage.get("cache_creation_input_tokens") or 0)
+        reasoning = int((usage.get("completion_tokens_details") or {}).get("reasoning_tokens") or 0)
+        if reasoning and usage.get("total_tokens") == tokens_in + tokens_out + reasoning:
+            tokens_out += reasoning  # some servers count it beside the output, not within
     except (LookupError, TypeError, ValueError, AttributeError, OverflowError):
         return _UNKNOWN
+    counts = (tokens_in, tokens_out, cached, written, reasoning)
     # No prompt is free of tokens: zeros stand for a server that did not count.
-    # A figure below 0 or from 2**31 up leaves bits after the shift.
-    if not (tokens_in or tokens_out) or (tokens_in | tokens_out | cached | written | reasoning) >> 31:
+    if not (tokens_in or tokens_out) or min(counts) < 0 or max(counts) > _MAX_TOKENS:
         return _UNKNOWN
-    cost = price.cost(tokens_in, tokens_out, cached, written, reasoning) if price else None
+    cost = price.cost(*counts) if price else None
     return Usage(tokens_in, tokens_out, cached, reasoning, written, cost)

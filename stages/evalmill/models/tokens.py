@@ -41,7 +41,7 @@ class Chat(Request):
         self.body = body
         self.habits = habits
         self.cap: int | None = payload.get("max_tokens") or payload.get("max_completion_tokens")
-        Request.__init__(self, role, len(payload["messages"]) > 2)  # super() would cost as much as the rest
+        super().__init__(role, len(payload["messages"]) > 2)
 
     @cached_property
     def guess(self) -> float:

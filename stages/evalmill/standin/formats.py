@@ -8,6 +8,7 @@ import time
 from collections.abc import Iterator
 from typing import Protocol
 
+from evalmill.models.streaming import completion_events
 from evalmill.standin.exchange import Json
 from evalmill.standin.quota import Bucket
 
@@ -55,17 +56,7 @@ class OpenAIChat:
         }
 
     def events(self, reply: Json) -> Iterator[str]:
-        [choice] = reply["choices"]
-        delta = dict(choice["message"])
-        if calls := delta.get("tool_calls"):
-            delta["tool_calls"] = [{"index": index, **call} for index, call in enumerate(calls)]
-        last = {**reply, "object": "chat.completion.chunk"}
-        chunks = [
-            {**last, "choices": [{"index": 0, "delta": delta, "finish_reason": None}], "usage": None},
-            {**last, "choices": [{"index": 0, "delta": {}, "finish_reason": choice["finish_reason"]}]},
-        ]
-        yield from (f"data: {json.dumps(chunk)}\n\n" for chunk in chunks)
-        yield "data: [DONE]\n\n"
+        return completion_events(reply)
 
 
 class AnthropicMessages:
