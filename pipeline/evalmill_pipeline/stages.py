@@ -16,6 +16,8 @@ _RESIZE_EVERY_S = 0.02
 
 @dataclass
 class Stage:
+    """One step of a pipeline: a function, a concurrency and a bounded queue."""
+
     name: str
     work: Callable[[Any], Awaitable[Any]]
     """Turns an item into the next stage's, or into None to take it no further. An exception ends the run."""
@@ -26,26 +28,26 @@ class Stage:
 
 @dataclass
 class StageStats:
-    """Times are summed over the stage's workers."""
+    """A stage's counts, and its times summed over its workers."""
 
     name: str
     concurrency: int = 0
     active: int = 0
     peak: int = 0
-    """The most that were ever active."""
+    """The most items that were ever active."""
     queued: int = 0
     done: int = 0
     busy_s: float = 0.0
     starved_s: float = 0.0
-    """Waiting for the stage before."""
+    """Time spent waiting for the stage before."""
     blocked_s: float = 0.0
-    """Waiting for room in the stage after."""
+    """Time spent waiting for room in the stage after."""
 
 
-class _Workers:
+class _StageWorkers:
     """One stage's workers. They start as items need them, so a high concurrency costs nothing unused.
 
-    A worker takes its next item itself while there is one. Otherwise it rests, and only the dispatcher
+    A worker takes its next item itself while there is one. Otherwise it idles, and only the dispatcher
     waits on the stream: such a wait costs more than most items do, and one then serves a whole burst.
     """
 
@@ -57,31 +59,31 @@ class _Workers:
         self.outbox = outbox
         self.stats = StageStats(stage.name)
         self._count = 0
-        self._resting: list[asyncio.Future[Any]] = []
+        self._idle: list[asyncio.Future[Any]] = []
         self._may_have_room = asyncio.Event()
         self._is_over = False
 
     async def run(self) -> None:
         self._resize()
         async with anyio.create_task_group() as workers:
-            async with anyio.create_task_group() as chores:
+            async with anyio.create_task_group() as resizer:
                 if callable(self.stage.concurrency):
-                    chores.start_soon(self._keep_resizing)
+                    resizer.start_soon(self._keep_resizing)
                 with suppress(anyio.EndOfStream):
                     await self._dispatch(workers)
-                chores.cancel_scope.cancel()
+                resizer.cancel_scope.cancel()
             self._is_over = True
-            while self._resting:
-                _hand(self._resting.pop(), None)
+            while self._idle:
+                _wake(self._idle.pop(), None)
         if self.outbox:
             self.outbox.close()
 
     def _resize(self) -> None:
         concurrency = self.stage.concurrency
         self.stats.concurrency = max(1, concurrency() if callable(concurrency) else concurrency)
-        while self._resting and self._count > self.stats.concurrency:
+        while self._idle and self._count > self.stats.concurrency:
             self._count -= 1
-            _hand(self._resting.pop(), None)
+            _wake(self._idle.pop(), None)
         self._may_have_room.set()
 
     async def _keep_resizing(self) -> None:
@@ -90,17 +92,17 @@ class _Workers:
             self._resize()
 
     async def _dispatch(self, workers: TaskGroup) -> None:
-        """Hand items to resting or new workers, until the stream ends."""
+        """Hand items to idle or new workers, until the stream ends."""
         while True:
-            while not self._resting and self._count >= self.stats.concurrency:
+            while not self._idle and self._count >= self.stats.concurrency:
                 self._may_have_room.clear()
                 await self._may_have_room.wait()
             try:
                 item = self.inbox.receive_nowait()
             except anyio.WouldBlock:
                 item = await self.inbox.receive()
-            if self._resting:
-                _hand(self._resting.pop(), item)
+            if self._idle:
+                _wake(self._idle.pop(), item)
             else:
                 self._count += 1
                 workers.start_soon(self._work, item)
@@ -131,19 +133,19 @@ class _Workers:
             try:
                 item = inbox.receive_nowait()
             except (anyio.WouldBlock, anyio.EndOfStream):
-                item = None if self._is_over else await self._rest()
+                item = None if self._is_over else await self._wait_idle()
 
-    async def _rest(self) -> Any:
-        self._resting.append(handed := asyncio.get_running_loop().create_future())
+    async def _wait_idle(self) -> Any:
+        self._idle.append(woken := asyncio.get_running_loop().create_future())
         self._may_have_room.set()
         started = perf_counter()
-        item = await handed
+        item = await woken
         self.stats.starved_s += perf_counter() - started
         return item
 
 
-def _hand(worker: asyncio.Future[Any], item: Any) -> None:
-    """None sends the worker home."""
+def _wake(worker: asyncio.Future[Any], item: Any) -> None:
+    """Give an idle worker its next item, or None to make it exit."""
     if not worker.cancelled():
         worker.set_result(item)
 
@@ -157,7 +159,7 @@ class Pipeline:
         streams = [anyio.create_memory_object_stream[Any](stage.queue_size) for stage in stages]
         self._senders = [send for send, _ in streams]
         self._stages = [
-            _Workers(stage, inbox, outbox)
+            _StageWorkers(stage, inbox, outbox)
             for stage, (_, inbox), outbox in zip(stages, streams, [*self._senders[1:], None], strict=True)
         ]
 

@@ -19,7 +19,6 @@ from support.batching import (
     is_creation,
     is_download,
     records,
-    release,
     sizes,
 )
 from support.driving import rows, started, sum_cases, wait_until, write_cases
@@ -47,7 +46,7 @@ def again(model=GPT, cases=None, **options):
 def release_once_polled(server):
     def change(request):
         if request.method == "GET" and "standin" in request.path:
-            release(server)
+            server.batches.release()
 
     intercept(server, change)
 
@@ -73,11 +72,12 @@ def test_a_kill_before_the_id_is_known_finds_the_batch_among_look_alikes(provide
     assert [record["id"] for record in records("run")] == [None]
 
     # Someone else's batch of the same size, which ends first.
-    batches = server._provider.batches
-    batches._options = type(batches._options)()
+    server.batches.latency = 0
     Eval(sum_cases(120, 100), model=model, checks=["number"], batch=True).run("other")
     downloads = first(0, lambda request: is_download(request) or model == GPT, None)
-    intercept(server, lambda request: downloads(request) or (release(server) if downloads.seen else None))
+    intercept(
+        server, lambda request: downloads(request) or (server.batches.release() if downloads.seen else None)
+    )
     summary = again(model, batch=True)
     assert (summary["variants"][0]["passed"], summary["spend"]["calls"], sizes(server)) == (16, 20, [20, 20])
 
@@ -105,7 +105,7 @@ def test_a_kill_midway_through_the_results_counts_each_reply_once(provider):
     downloads = first(1, lambda request: request.path.endswith("error/content"), Response(hang=True))
     intercept(server, downloads)
     kill_when(lambda: downloads.seen, command(GPT))
-    server._provider._script = None
+    server.provider.script = None
     summary = again(batch=True)
     assert (summary["complete"], summary["spend"]["calls"], sizes(server)) == (True, 20, [20, 1])
 
@@ -127,7 +127,7 @@ def test_a_batch_that_no_task_wants_holds_nothing_up_and_is_counted_later(provid
     others = sum_cases(103, 100)
     assert again(cases=others)["spend"]["calls"] == 3
     assert "Left running at the provider: batch_standin0" in capsys.readouterr().err
-    release(server)
+    server.batches.release()
     assert (again(cases=others)["spend"]["calls"], records("run")) == (23, [])
 
 
@@ -136,7 +136,9 @@ def test_the_budget_counts_what_an_earlier_invocation_submitted(provider):
     server = provider(batch_latency=FOREVER, script=lambda _: {"content": "7", "usage": usage})
     kill_when(is_submitted, command("openai/mine", 20, "--price", "mine=0,1000", "--max-tokens", 10))
     polls = first(0, lambda request: request.path.endswith("standin0"), None)
-    intercept(server, lambda request: polls(request) or (release(server) if len(polls.seen) > 4 else None))
+    intercept(
+        server, lambda request: polls(request) or (server.batches.release() if len(polls.seen) > 4 else None)
+    )
     options = {"prices": {"mine": "0,1000"}, "max_tokens": 10, "max_cost": 0.125, "batch": True}
     summary = again("openai/mine", sum_cases(40)[::-1], **options)
     assert (sizes(server), summary["spend"]["known_cost_usd"]) == ([20, 5], pytest.approx(0.125))
@@ -151,7 +153,7 @@ def test_ctrl_c_leaves_the_batch_running_and_resume_goes_on_in_batches(provider,
     assert process.returncode == 130
     assert "Left running at the provider: batch_standin0 (20 requests)" in said
     assert "evalmill resume run" in said
-    release(server)
+    server.batches.release()
     resumed = evalmill("resume", "run", "--json")
     assert (json.loads(resumed.stdout)["complete"], sizes(server)) == (True, [20, 20])
 

@@ -26,7 +26,6 @@ from support.batching import (
     is_creation,
     is_download,
     records,
-    release,
     sizes,
 )
 from support.driving import rows, stable_rows, sum_cases, wait_until
@@ -132,13 +131,15 @@ def test_running_out_of_credit_keeps_the_replies_and_leaves_the_rest_pending(pro
 
 @pytest.mark.parametrize(("api", "model"), [(OpenAI, GPT), (Anthropic, CLAUDE)])
 def test_batches_are_split_to_the_limits_and_are_open_together(provider, monkeypatch, api, model):
-    monkeypatch.setattr(api, "most_requests", 8)
-    monkeypatch.setattr(api, "most_bytes", 10_000)
+    monkeypatch.setattr(api, "max_requests", 8)
+    monkeypatch.setattr(api, "max_bytes", 10_000)
     server = provider(batch_latency=FOREVER)
     cases = [*sum_cases(20), *({"input": f"{n} {'x' * n}", "expected": "1"} for n in (6000, 6001, 20_000))]
     uploads = first(0, lambda request: request.method == "POST", None)
     intercept(server, uploads)
-    releaser = threading.Thread(target=lambda: (wait_until(lambda: len(sizes(server)) == 4), release(server)))
+    releaser = threading.Thread(
+        target=lambda: (wait_until(lambda: len(sizes(server)) == 4), server.batches.release())
+    )
     releaser.start()
     Eval(cases, model=model, checks=["number"], batch=True).run("run")
     releaser.join()
@@ -238,7 +239,7 @@ def test_a_batch_cancelled_at_the_provider_keeps_its_finished_part(provider):
         if request.path.endswith("batch_standin0"):
             request.method, request.path = "POST", f"{request.path}/cancel"
         elif request.path.endswith("batch_standin1"):
-            release(server)
+            server.batches.release()
 
     intercept(server, cancel_at_first_poll)
     assert run(model=GPT).summary["complete"]
@@ -284,7 +285,7 @@ def test_sync_agents_wait_in_a_bounded_number_of_threads(provider, monkeypatch):
 
 
 def test_tasks_that_hold_each_other_up_do_not_hang(provider, monkeypatch):
-    monkeypatch.setattr(pending_queue, "PATIENCE_S", 0.1)
+    monkeypatch.setattr(pending_queue, "MAX_IDLE_S", 0.1)
     server, lock = provider(), asyncio.Lock()
 
     async def agent(task, ctx):
@@ -405,7 +406,7 @@ def test_a_model_that_an_agent_names_later_halts_the_run(provider):
 
 def spoil_results(server, change):
     """The first file of results that is downloaded goes through `change`, as a list of lines."""
-    files, seen = server._provider.batches._files, []
+    files, seen = server.batches.files, []
 
     def spoilt(request):
         if is_download(request) and not seen:

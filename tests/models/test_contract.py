@@ -276,7 +276,7 @@ async def test_a_local_server_needs_no_key_and_limits_are_read_from_its_headers(
     async with Models(LimitSettings()) as models:
         models.get(name).verify({})
         await models.get(name).call(question(), "agent")
-    assert sorted(mirror.per_minute for mirror in models.channel(name).pacer.mirrors.values()) == [
+    assert sorted(bucket.per_minute for bucket in models.channel(name).pacer.buckets.values()) == [
         6000,
         90_000,
     ]

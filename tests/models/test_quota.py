@@ -186,7 +186,7 @@ def test_a_limit_in_flight_is_found_and_then_outgrown_despite_long_waits():
     async def main():
         models = virtual_models(concurrency=64)
         await keep_busy(models, server, 600)
-        found = models.channel("server").pacer.prober.slots
+        found = models.channel("server").pacer.discovery.slots
         server.slots = 32
         await keep_busy(models, server, 1500)
         return found

@@ -13,7 +13,7 @@ FOREVER = 3600
 
 def intercept(server, change):
     """`change(request)` returns None, or a Response to send instead, or fields to change in the real one."""
-    provider = server._provider
+    provider = server.provider
     handle = type(provider).handle
 
     def intercepted(request, send):
@@ -47,20 +47,8 @@ def first(count, applies, change):
     return chosen
 
 
-def release(server):
-    """Work through the open batches now, and through later ones at once."""
-    batches = server._provider.batches
-
-    def work():
-        batches._options = replace(batches._options, batch_latency=0)
-        for batch in [*batches._batches.values()]:
-            batches.work_through(batch)
-
-    server._loop.call_soon_threadsafe(work)
-
-
 def sizes(server):
-    return [len(batch.bodies) for batch in server._provider.batches._batches.values() if not batch.failure]
+    return [len(batch.bodies) for batch in server.batches.by_id.values() if not batch.failure]
 
 
 def records(folder):

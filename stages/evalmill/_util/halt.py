@@ -7,6 +7,8 @@ from evalmill_pipeline.ratelimit.retry import Alarm
 
 
 class Halt:
+    """Call it to stop the run's calls. The first cause stands, and each call returns an error to raise."""
+
     def __init__(self) -> None:
         self.cause: Halted | None = None
         self.alarm = Alarm()
@@ -21,11 +23,12 @@ class Halt:
         return self.error()
 
     def error(self) -> Halted:
-        """A copy for each caller, since a shared exception would gather all their tracebacks."""
+        """A new copy of the cause, since a shared exception would gather every caller's traceback."""
         assert self.cause
         return Halted(self.cause.kind, self.cause.message)
 
-    def tell(self, close: Callable[[Callable[[], Exception]], None]) -> None:
+    def subscribe(self, close: Callable[[Callable[[], Exception]], None]) -> None:
+        """Have `close` called with `error` when the run halts, or now if it has."""
         self._listeners.append(close)
         if self.cause:
             close(self.error)

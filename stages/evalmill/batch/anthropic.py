@@ -9,8 +9,8 @@ from typing import Any
 import httpx
 
 from evalmill._util.jsonio import encode, loads
-from evalmill.batch.api import Api, BadLines, Line, Status, Unfinished
-from evalmill.batch.ledger import Submission
+from evalmill.batch.api import BadLines, BatchApi, BatchLine, BatchStatus, Unfinished
+from evalmill.batch.submissions import Submission
 from evalmill.errors import Rejected
 from evalmill.models.faults import TransientError, excerpt
 from evalmill.models.litellm_transport import as_completion, load_litellm
@@ -30,11 +30,13 @@ _BETA = "anthropic-beta"
 _NAMED_REQUEST = re.compile(r"\brequests\.(\d+)\b")
 
 
-class Anthropic(Api):
+class Anthropic(BatchApi):
+    """Anthropic's Message Batches."""
+
     path = "/v1/messages/batches"
     after = "after_id"
-    most_requests = 100_000
-    most_bytes = 256_000_000
+    max_requests = 100_000
+    max_bytes = 256_000_000
 
     @cached_property
     def base(self) -> str:
@@ -56,13 +58,13 @@ class Anthropic(Api):
         )
         return headers
 
-    async def line(self, body: bytes) -> Line:
+    async def line(self, body: bytes) -> BatchLine:
         try:
             return await self._translate(loads(body))
         except Exception as error:
             raise Rejected("bad_request", excerpt(str(error), self.transport.secrets)) from None
 
-    async def _translate(self, request: dict[str, Any]) -> Line:
+    async def _translate(self, request: dict[str, Any]) -> BatchLine:
         litellm, model = load_litellm(), self.transport.bare_name
         from litellm.anthropic_beta_headers_manager import update_request_with_filtered_beta
         from litellm.llms.anthropic.chat.transformation import ANTHROPIC_TOOL_NAME_REVERSE_MAP_KEY
@@ -81,14 +83,14 @@ class Anthropic(Api):
         headers, data = update_request_with_filtered_beta(headers, data, "anthropic", api_base=self.base)
         hints["tool_name_reverse_map"] = notes.get(ANTHROPIC_TOOL_NAME_REVERSE_MAP_KEY)
         needed = encode({name: hint for name, hint in hints.items() if hint}).decode()
-        return Line(encode(data), sys.intern(needed), headers.get(_BETA, ""))
+        return BatchLine(encode(data), sys.intern(needed), headers.get(_BETA, ""))
 
-    async def stage(self, lines: dict[str, Line]) -> str | None:
-        """A batch here carries no label of ours, so note the newest one that cannot be it."""
+    async def stage(self, lines: dict[str, BatchLine]) -> str | None:
+        """The id of the newest batch so far. Ours will come after it, and can carry no label."""
         newest, _ = await self.page(limit=1)
         return newest[0].id if newest else None
 
-    async def create(self, submission: Submission, lines: dict[str, Line]) -> Status:
+    async def create(self, submission: Submission, lines: dict[str, BatchLine]) -> BatchStatus:
         items = (
             b'{"custom_id":"%b","params":%b}' % (name.encode(), line.body) for name, line in lines.items()
         )
@@ -102,12 +104,12 @@ class Anthropic(Api):
                 raise BadLines({int(named[1]): refusal}) from None
             raise
 
-    def read_status(self, data: Any) -> Status:
+    def read_status(self, data: Any) -> BatchStatus:
         counts = data["request_counts"]
         total = sum(
             int(counts[name]) for name in ("processing", "succeeded", "errored", "canceled", "expired")
         )
-        return Status(
+        return BatchStatus(
             str(data["id"]),
             datetime.fromisoformat(data["created_at"]).timestamp(),
             total,
@@ -116,8 +118,8 @@ class Anthropic(Api):
             (f"{self.path}/{data['id']}/results",),
         )
 
-    def recognize(self, submission: Submission, status: Status) -> bool | None:
-        return None if status.total == len(submission.slips) else False
+    def recognize(self, submission: Submission, status: BatchStatus) -> bool | None:
+        return None if status.total == len(submission.records) else False
 
     def read_result(self, result: Any, hints: str) -> Any:
         outcome = result["result"]

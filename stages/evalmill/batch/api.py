@@ -1,5 +1,6 @@
 """What the two batch APIs have in common."""
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import aclosing, asynccontextmanager
@@ -13,8 +14,8 @@ from pyreqwest.request import RequestBuilder
 from pyreqwest.response import Response
 
 from evalmill._util.jsonio import encode
-from evalmill.batch.ledger import Submission
-from evalmill.batch.results import Result, read_results
+from evalmill.batch.results import ResultLine, read_results
+from evalmill.batch.submissions import Submission
 from evalmill.errors import TaskError
 from evalmill.models.faults import TransientError, excerpt, sort_status
 from evalmill.models.http import MAX_REPLY_BYTES, Http, check_status
@@ -25,32 +26,34 @@ from evalmill_pipeline.ratelimit.retry import Alarm, retry
 
 T = TypeVar("T")
 
-QUESTION_SECONDS = 60
+REQUEST_SECONDS = 60
 TRANSFER_SECONDS = 3600
 UNREADABLE = (LookupError, TypeError, ValueError, AttributeError, ArithmeticError)
-"""What reading data of another shape raises."""
+"""The errors raised by reading data of another shape."""
 _CLOCKS_DIFFER_BY = 86400
 
 
-class Line(NamedTuple):
+class BatchLine(NamedTuple):
     """One request, in the provider's form."""
 
     body: bytes
     hints: str = ""
     features: str = ""
-    """Those that must be switched on for the whole batch."""
+    """Beta features that must be switched on for the whole batch."""
 
 
-class Status(NamedTuple):
+class BatchStatus(NamedTuple):
+    """A batch as its provider describes it."""
+
     id: str
     created_at: float
     total: int
     done: int
     has_ended: bool
     results: tuple[str, ...] = ()
-    """The paths that hold them."""
-    marks: tuple[Any, ...] = ()
-    """What it shows of the token or the anchor that it was sent with."""
+    """The paths of its result files."""
+    labels: tuple[Any, ...] = ()
+    """The token or the anchor that it was sent with, where the provider shows them."""
     refusal: TaskError | None = None
     """Why none of it was run."""
 
@@ -62,7 +65,7 @@ class Unfinished(TransientError):
         super().__init__("batch_expired", f"The batch ended before this request was run ({why}).", done=False)
 
 
-class Crowded(TransientError):
+class BatchTooLarge(TransientError):
     """The batch is too large, alone or beside those that are open."""
 
     def __init__(self, message: str) -> None:
@@ -77,23 +80,25 @@ class BadLines(TaskError):
         self.by_place = by_place
 
 
-class NotFound(TaskError):
-    pass
+class BatchNotFound(TaskError):
+    """The provider has no such batch, file or endpoint."""
 
 
-class Api(ABC):
+class BatchApi(ABC):
+    """A client for one provider's batch endpoints."""
+
     path: str
-    """Of the list of batches."""
+    """The path of the list of batches."""
     after: str
     """The parameter that names where a page of that list starts."""
-    most_requests: int
-    most_bytes: int
+    max_requests: int
+    max_bytes: int
 
-    def __init__(self, transport: Transport, http: Http, patience_s: float, leaving: Alarm) -> None:
+    def __init__(self, transport: Transport, http: Http, max_outage_s: float, ending: Alarm) -> None:
         self.transport = transport
         self._http = http
-        self._patience_s = patience_s
-        self._leaving = leaving
+        self._max_outage_s = max_outage_s
+        self._ending = ending
         self._is_reached = False
 
     @property
@@ -105,60 +110,58 @@ class Api(ABC):
     def headers(self) -> dict[str, str]: ...
 
     @abstractmethod
-    async def line(self, body: bytes) -> Line:
-        """From what the transport packed."""
+    async def line(self, body: bytes) -> BatchLine:
+        """The request that the transport packed, as a line of a batch."""
 
     @abstractmethod
-    async def stage(self, lines: dict[str, Line]) -> str | None:
+    async def stage(self, lines: dict[str, BatchLine]) -> str | None:
         """Do all that comes before the batch is created and costs nothing. Returns the anchor."""
 
     @abstractmethod
-    async def create(self, submission: Submission, lines: dict[str, Line]) -> Status:
-        """Ask once."""
+    async def create(self, submission: Submission, lines: dict[str, BatchLine]) -> BatchStatus:
+        """Create the batch, with no retry, since a second request could create another."""
 
     @abstractmethod
-    def read_status(self, data: Any) -> Status: ...
+    def read_status(self, data: Any) -> BatchStatus: ...
 
     @abstractmethod
-    def recognize(self, submission: Submission, status: Status) -> bool | None:
+    def recognize(self, submission: Submission, status: BatchStatus) -> bool | None:
         """Whether the batch is this submission; None if only its results can tell."""
 
     @abstractmethod
     def read_result(self, result: Any, hints: str) -> Any:
-        """The chat completion in a line of results. Raises the trouble that stands in its place."""
+        """The chat completion in a line of results. Raises the fault that stands in its place."""
 
-    async def status(self, batch_id: str) -> Status:
-        return await self.patiently(
+    async def status(self, batch_id: str) -> BatchStatus:
+        return await self.with_retries(
             lambda: self.ask(self.request("GET", f"{self.path}/{quote(batch_id, safe='')}"), self.read_status)
         )
 
-    async def page(self, **query: object) -> tuple[list[Status], bool]:
+    async def page(self, **query: object) -> tuple[list[BatchStatus], bool]:
         """Batches, newest first, and whether there are more."""
 
-        def read(data: Any) -> tuple[list[Status], bool]:
+        def read(data: Any) -> tuple[list[BatchStatus], bool]:
             return [*map(self.read_status, data["data"])], bool(data.get("has_more"))
 
-        return await self.patiently(
+        return await self.with_retries(
             lambda: self.ask(self.request("GET", self.path, query=urlencode(query)), read)
         )
 
-    async def since(self, submission: Submission) -> list[Status]:
+    async def since(self, submission: Submission) -> list[BatchStatus]:
         """The account's batches that are new enough to be this submission."""
-        found: list[Status] = []
+        found: list[BatchStatus] = []
+        earliest = submission.sent_at - _CLOCKS_DIFFER_BY
         while True:
             page, has_more = await self.page(limit=100, **({self.after: found[-1].id} if found else {}))
             for status in page:
-                if (
-                    status.id == submission.anchor
-                    or status.created_at < submission.sent_at - _CLOCKS_DIFFER_BY
-                ):
+                if status.id == submission.anchor or status.created_at < earliest:
                     return found
                 found.append(status)
             if not (page and has_more):
                 return found
 
     @asynccontextmanager
-    async def results(self, path: str) -> AsyncIterator[AsyncIterator[Result]]:
+    async def results(self, path: str) -> AsyncIterator[AsyncIterator[ResultLine]]:
         async def chunks(response: Response) -> AsyncIterator[bytes]:
             while chunk := await response.body_reader.read(1 << 18):
                 yield chunk.to_bytes()
@@ -170,10 +173,10 @@ class Api(ABC):
             yield results
 
     def request(self, method: str, path: str, *, is_large: bool = False, query: str = "") -> RequestBuilder:
-        """Only ever to the configured address, whatever URL a reply names."""
+        """A request to the configured address, whatever URL a reply has named."""
         parts = urlsplit(self.base)
         url = parts._replace(path=parts.path + path, query="&".join(filter(None, [parts.query, query])))
-        limit = timedelta(seconds=TRANSFER_SECONDS if is_large else QUESTION_SECONDS)
+        limit = timedelta(seconds=TRANSFER_SECONDS if is_large else REQUEST_SECONDS)
         return self._http.client.request(method, url.geturl()).headers(self.headers).timeout(limit)
 
     def posting(self, body: bytes, *, is_large: bool = False) -> RequestBuilder:
@@ -190,12 +193,12 @@ class Api(ABC):
                 "bad_reply", f"This is not a batch API's reply: {self.shown(data)}"
             ) from None
 
-    async def patiently(
+    async def with_retries(
         self,
         attempt: Callable[[], Awaitable[T]],
         again_after: tuple[type[TransientError], ...] = (TransientError,),
     ) -> T:
-        """Try for as long as --max-outage allows."""
+        """The result of `attempt`, retried for as long as --max-outage allows."""
         try:
             return await attempt()
         except again_after as failure:
@@ -203,15 +206,13 @@ class Api(ABC):
         began = monotonic()
 
         async def deserves_another(error: Exception) -> bool:
-            patience_s = (
-                self._patience_s if self._is_reached else min(self._patience_s, FIRST_CONTACT_SECONDS)
-            )
-            if not isinstance(error, again_after) or monotonic() + (error.wait or 0) > began + patience_s:
+            max_outage_s = min(self._max_outage_s, math.inf if self._is_reached else FIRST_CONTACT_SECONDS)
+            if not isinstance(error, again_after) or monotonic() + (error.wait or 0) > began + max_outage_s:
                 return False
-            await self._leaving.sleep(error.wait or 0)
-            return not self._leaving.has_rung()
+            await self._ending.sleep(error.wait or 0)
+            return not self._ending.has_rung()
 
-        return await retry(attempt, first, deserves_another, self._leaving.sleep)
+        return await retry(attempt, first, deserves_another, self._ending.sleep)
 
     def sort(self, status: int, error: Any) -> TaskError:
         return sort_status(status, encode(error).decode(), secrets=self.transport.secrets)
@@ -221,7 +222,7 @@ class Api(ABC):
 
     @asynccontextmanager
     async def _reply_to(self, request: RequestBuilder) -> AsyncIterator[Response]:
-        """Raises the trouble that anything but a success stands for."""
+        """The response if it is a success. Raises the fault that any other stands for."""
         try:
             async with request.build_streamed() as response:
                 self._is_reached = True
@@ -229,16 +230,16 @@ class Api(ABC):
                     self._refuse(response, await _content(response))
                 yield response
         except PyreqwestError as error:
-            trouble = self._http.trouble(error)
-            if trouble.kind == "timeout":
-                trouble.message = "The batch API did not reply in time."
-            raise trouble from None
+            fault = self._http.trouble(error)
+            if fault.kind == "timeout":
+                fault.message = "The batch API did not reply in time."
+            raise fault from None
 
     def _refuse(self, response: Response, content: bytes) -> None:
         secrets = self.transport.secrets
         if response.status in (404, 405, 410, 413, 501):
             message = f"HTTP {response.status}: {excerpt(content.decode(errors='replace'), secrets)}"
-            raise Crowded(message) if response.status == 413 else NotFound("no_batch", message)
+            raise BatchTooLarge(message) if response.status == 413 else BatchNotFound("no_batch", message)
         check_status(response, content, secrets)
 
 

@@ -12,10 +12,10 @@ from msgspec.structs import replace
 from evalmill.batch.admission import MAX_TASKS, Gate
 from evalmill.batch.api import Unfinished
 from evalmill.batch.dispatch import Dispatcher
-from evalmill.batch.ledger import Keeper, Ledger, Slip
 from evalmill.batch.pending_queue import ENVELOPE_BYTES
-from evalmill.batch.state import Again, Call, Office
-from evalmill.batch.support import Offers, Terms
+from evalmill.batch.state import BatchCall, BatchState, Requeued
+from evalmill.batch.submissions import ReplyStore, RequestRecord, SubmissionFiles
+from evalmill.batch.support import BatchModel, BatchModels
 from evalmill.config.limits import LimitSettings
 from evalmill.errors import Halted, Rejected, TaskError
 from evalmill.models.faults import TransientError
@@ -30,122 +30,125 @@ MAX_UNFINISHED = 4
 
 
 class Batches:
+    """A run's batch client. `call` works inside `opened`."""
+
     def __init__(
         self,
         models: Models,
         settings: LimitSettings,
         folder: Path,
-        keeper: Keeper,
+        keeper: ReplyStore,
         tasks: int,
         tell: Callable[[str], None],
     ) -> None:
         self.gates: list[Gate] = []
         self._settings = settings
-        self._office = office = Office(Ledger(folder), keeper, models.budget, models.switch, tell)
-        self._offers = Offers(models, office, settings.max_outage, min(tasks, MAX_TASKS))
-        self._dispatcher = Dispatcher(office, self._offers, self.gates)
+        self._state = state = BatchState(SubmissionFiles(folder), keeper, models.budget, models.switch, tell)
+        self._models = BatchModels(models, state, settings.max_outage, min(tasks, MAX_TASKS))
+        self._dispatcher = Dispatcher(state, self._models, self.gates)
         self.waiting_for = self._dispatcher.waiting_for
-        self._habits = TokenEstimator()
-        self._earlier = self._dispatcher.take_up()
-        """Until their tasks ask for them."""
-        self._awaited: set[Call] = set()
-        office.halt.tell(self._close)
+        self._estimator = TokenEstimator()
+        self._earlier = self._dispatcher.load_earlier()
+        """The calls that earlier invocations submitted, by key, until their tasks ask for them."""
+        self._awaited: set[BatchCall] = set()
+        state.halt.subscribe(self._close)
 
     @asynccontextmanager
     async def opened(self, is_busy: Callable[[], bool]) -> AsyncIterator[None]:
-        """`is_busy` says whether work outside the gates may still lead to calls."""
+        """Send and follow batches for the block's length. `is_busy` says if work outside the gates may yet call."""
         try:
             async with anyio.create_task_group() as group:
                 group.start_soon(self._dispatcher.run, is_busy)
                 yield
-                self._office.leaving.ring()
+                self._state.ending.ring()
         finally:
-            self._dispatcher.say_what_is_left()
+            self._dispatcher.report_open_batches()
             with anyio.CancelScope(shield=True):
-                await self._offers.http.close()
+                await self._models.http.close()
 
     async def call(
         self, model: Model, request: dict[str, Any], role: Role, owner: int, key: int
     ) -> Reply | None:
-        """A reply that is already in the checkpoint; None if the call is to be made in the ordinary way."""
+        """The reply, which is already in the checkpoint; None if the call is to be made in the ordinary way."""
         earlier = self._earlier.pop(key, None)
         if not (earlier or self._settings.batch):
             return None
         body = bytes(memoryview(model.transport.pack(request)))  # A copy, without orjson's spare 4 kB.
-        chat = Chat(request, body, role, self._habits)
-        terms = await self._offers.of(model) if self._settings.batch else None
+        chat = Chat(request, body, role, self._estimator)
+        target = await self._models.of(model) if self._settings.batch else None
         gate = next((gate for gate in self.gates if owner in gate.seats), None)
         async with gate.waiting(owner, len(body)) if gate else nullcontext():
             reply = await self._earlier_reply(earlier) if earlier else None
-            return await self._buy(terms, chat, owner, key) if terms and not reply else reply
+            return await self._request(target, chat, owner, key) if target and not reply else reply
 
-    async def _earlier_reply(self, call: Call) -> Reply | None:
+    async def _earlier_reply(self, call: BatchCall) -> Reply | None:
         try:
             reply = await self._outcome(call)
         except TransientError:
             return None
-        return None if call.slip.is_our_cap and is_cut_by(call.slip.cap, reply) else reply
+        return None if call.record.is_our_cap and is_cut_by(call.record.cap, reply) else reply
 
-    async def _buy(self, terms: Terms, chat: Chat, owner: int, key: int) -> Reply:
+    async def _request(self, target: BatchModel, chat: Chat, owner: int, key: int) -> Reply:
         asked = chat.cap
-        purchase = terms.spending and Reservation(terms.spending, chat, terms.api.transport.pack)
+        reservation = target.spending and Reservation(target.spending, chat, target.api.transport.pack)
 
         async def attempt(chat: Chat) -> Reply:
-            line = await terms.api.line(chat.body)
-            if len(line.body) + ENVELOPE_BYTES > terms.api.most_bytes:
+            line = await target.api.line(chat.body)
+            if len(line.body) + ENVELOPE_BYTES > target.api.max_bytes:
                 raise Rejected("too_long", "The request is larger than a whole batch may be.")
-            most_usd = (purchase and purchase.held) or terms.most_usd(chat)
-            call = Call(Slip(owner, key, chat.role, most_usd, chat.cap, chat.cap != asked, line.hints), line)
-            self._dispatcher.lane(terms, line.features).add(call, len(line.body))
+            most_usd = (reservation and reservation.held) or target.most_usd(chat)
+            record = RequestRecord(owner, key, chat.role, most_usd, chat.cap, chat.cap != asked, line.hints)
+            call = BatchCall(record, line)
+            self._dispatcher.queue_for(target, line.features).add(call, len(line.body))
             del line
             try:
                 return await self._outcome(call)
             finally:
                 chat.usage = call.usage
 
-        reply = await (purchase.make(self._run, attempt) if purchase else self._run(attempt, chat))
+        reply = await (reservation.make(self._run, attempt) if reservation else self._run(attempt, chat))
         return replace(reply, attempts=chat.attempts)
 
     async def _run(self, attempt: Callable[[Chat], Awaitable[Reply]], chat: Chat) -> Reply:
-        """A failed call joins the next batch, which is all the backing off that it needs."""
+        """Make attempts until one succeeds. A failed call joins the next batch, which is backoff enough."""
         while True:
             if chat.prepare:
                 await chat.prepare()
             chat.attempts += 1
             try:
                 return await attempt(chat)
-            except Again:
+            except Requeued:
                 chat.attempts -= 1
-            except TaskError as trouble:
+            except TaskError as fault:
                 chat.failures += 1
-                chat.timeouts += isinstance(trouble, Unfinished)
+                chat.timeouts += isinstance(fault, Unfinished)
                 is_spent = chat.failures > self._settings.retries or chat.timeouts >= MAX_UNFINISHED
-                if is_spent or not isinstance(trouble, TransientError):
-                    trouble.attempts = chat.attempts
+                if is_spent or not isinstance(fault, TransientError):
+                    fault.attempts = chat.attempts
                     raise
 
-    async def _outcome(self, call: Call) -> Reply:
-        office = self._office
-        if office.halt.cause and not call.outcome.done():
-            raise office.halt.error()
+    async def _outcome(self, call: BatchCall) -> Reply:
+        state = self._state
+        if state.halt.cause and not call.outcome.done():
+            raise state.halt.error()
         self._awaited.add(call)
         try:
             outcome = await call.outcome
         except asyncio.CancelledError:
-            if office.budget and call.outcome.cancelled() and not (call.line or call.holds_budget):
+            if state.budget and call.outcome.cancelled() and not (call.line or call.holds_budget):
                 call.holds_budget = True  # It will be billed, though its task has moved on.
-                office.budget.hold(call.slip.most_usd)
+                state.budget.hold(call.record.most_usd)
             raise
         finally:
             self._awaited.remove(call)
         if isinstance(outcome, Halted):
-            raise office.halt(outcome.kind, outcome.message)
+            raise state.halt(outcome.kind, outcome.message)
         if isinstance(outcome, TaskError):
             raise _copy(outcome)
         return outcome
 
     def _close(self, error: Callable[[], Exception]) -> None:
-        self._office.leaving.ring()
+        self._state.ending.ring()
         halted = error()
         assert isinstance(halted, Halted)
         for call in self._awaited:
@@ -153,8 +156,8 @@ class Batches:
                 call.outcome.set_result(halted)
 
 
-def _copy(trouble: TaskError) -> TaskError:
-    """One for each caller, since a shared exception would gather all their tracebacks."""
-    twin = type(trouble).__new__(type(trouble), *trouble.args)
-    vars(twin).update(vars(trouble))
-    return twin
+def _copy(fault: TaskError) -> TaskError:
+    """A copy for one caller, since a shared exception would gather every caller's traceback."""
+    copy = type(fault).__new__(type(fault), *fault.args)
+    vars(copy).update(vars(fault))
+    return copy

@@ -7,8 +7,8 @@ from urllib.parse import urlsplit
 from pyreqwest.multipart import FormBuilder, PartBuilder
 
 from evalmill._util.jsonio import encode
-from evalmill.batch.api import Api, BadLines, Crowded, Line, Status, Unfinished
-from evalmill.batch.ledger import Submission
+from evalmill.batch.api import BadLines, BatchApi, BatchLine, BatchStatus, BatchTooLarge, Unfinished
+from evalmill.batch.submissions import Submission
 from evalmill.errors import Halted, TaskError
 from evalmill.models.direct import DirectTransport
 from evalmill.models.faults import TransientError
@@ -19,11 +19,13 @@ _ENDED = ("completed", "expired", "cancelled", "failed")
 _TOO_MUCH = ("token_limit_exceeded", "request_limit_exceeded", "maximum_requests_exceeded")
 
 
-class OpenAI(Api):
+class OpenAI(BatchApi):
+    """OpenAI's Batch API, for chat completions."""
+
     path = "/batches"
     after = "after"
-    most_requests = 50_000
-    most_bytes = 200_000_000
+    max_requests = 50_000
+    max_bytes = 200_000_000
     transport: DirectTransport
 
     @cached_property
@@ -35,10 +37,10 @@ class OpenAI(Api):
     def headers(self) -> dict[str, str]:
         return self.transport.credentials()
 
-    async def line(self, body: bytes) -> Line:
-        return Line(body)
+    async def line(self, body: bytes) -> BatchLine:
+        return BatchLine(body)
 
-    async def stage(self, lines: dict[str, Line]) -> str:
+    async def stage(self, lines: dict[str, BatchLine]) -> str:
         async def upload() -> str:
             content = b"".join(_LINE % (name.encode(), line.body) for name, line in lines.items())
             file = PartBuilder.from_bytes(content).file_name("evalmill.jsonl").mime("application/jsonl")
@@ -46,20 +48,20 @@ class OpenAI(Api):
             request = self.request("POST", "/files", is_large=True).multipart(form)
             return await self.ask(request, lambda data: str(data["id"]))
 
-        return await self.patiently(upload)
+        return await self.with_retries(upload)
 
-    async def create(self, submission: Submission, lines: dict[str, Line]) -> Status:
+    async def create(self, submission: Submission, lines: dict[str, BatchLine]) -> BatchStatus:
         given = {"input_file_id": submission.anchor, "endpoint": _CHAT, "completion_window": "24h"}
         body = encode(given | {"metadata": {"evalmill": submission.token}})
         return await self.ask(self.posting(body), self.read_status)
 
-    def read_status(self, data: Any) -> Status:
+    def read_status(self, data: Any) -> BatchStatus:
         counts = data.get("request_counts") or {}
         files = filter(None, (data.get("output_file_id"), data.get("error_file_id")))
         errors = (data.get("errors") or {}).get("data") or []
         # Replies that are billed and not yet in a file must not be taken for missing.
         is_unwritten = counts.get("completed") and not data.get("output_file_id")
-        return Status(
+        return BatchStatus(
             str(data["id"]),
             float(data["created_at"]),
             int(counts.get("total") or 0),
@@ -71,18 +73,18 @@ class OpenAI(Api):
         )
 
     def _refusal(self, errors: list[Any]) -> TaskError:
-        if crowded := [error for error in errors if error.get("code") in _TOO_MUCH]:
-            return Crowded(self.shown({"error": crowded[0]}))
-        troubles = [(error.get("line"), self.sort(400, {"error": error})) for error in errors]
-        for line, trouble in troubles:
-            if isinstance(trouble, Halted) or not line:
-                return trouble
-        if not troubles:
+        if too_large := [error for error in errors if error.get("code") in _TOO_MUCH]:
+            return BatchTooLarge(self.shown({"error": too_large[0]}))
+        faults = [(error.get("line"), self.sort(400, {"error": error})) for error in errors]
+        for line, fault in faults:
+            if isinstance(fault, Halted) or not line:
+                return fault
+        if not faults:
             return Halted("batch_refused", "The provider gave no reason.")
-        return BadLines({line - 1: trouble for line, trouble in troubles})
+        return BadLines({line - 1: fault for line, fault in faults})
 
-    def recognize(self, submission: Submission, status: Status) -> bool:
-        return submission.token in status.marks or submission.anchor in status.marks
+    def recognize(self, submission: Submission, status: BatchStatus) -> bool:
+        return submission.token in status.labels or submission.anchor in status.labels
 
     def read_result(self, result: Any, hints: str) -> Any:
         if response := result.get("response"):
@@ -93,9 +95,7 @@ class OpenAI(Api):
         if code in ("batch_expired", "batch_cancelled"):
             raise Unfinished(code)
         # With no status to go by, it is the request's own fault only if the text says which.
-        trouble = self.sort(400, result)
-        raise (
-            TransientError("provider_error", self.shown(result), done=False)
-            if trouble.kind == "bad_request"
-            else trouble
-        )
+        fault = self.sort(400, result)
+        if fault.kind == "bad_request":
+            raise TransientError("provider_error", self.shown(result), done=False)
+        raise fault

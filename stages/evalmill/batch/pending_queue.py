@@ -4,47 +4,50 @@ import os
 from collections import deque
 from time import monotonic
 
-from evalmill.batch.api import Api, Crowded
+from evalmill.batch.api import BatchTooLarge
 from evalmill.batch.batch import Batch
-from evalmill.batch.ledger import Submission
-from evalmill.batch.state import Call, Office
-from evalmill.cost.prices import Price
+from evalmill.batch.state import BatchCall, BatchState
+from evalmill.batch.submissions import Submission
+from evalmill.batch.support import BatchModel
 from evalmill.models.faults import Throttled
 
-PATIENCE_S = 30.0
-"""Tasks may be held up by the very calls that wait here, as behind an agent's own lock."""
+MAX_IDLE_S = 30.0
+"""Seconds with no new call after which a batch goes anyway: tasks may be stuck behind an agent's own lock."""
 ENVELOPE_BYTES = 128
-"""What a batch adds to each request."""
+"""The bytes that a batch adds to each request."""
 
 
-class Lane:
-    def __init__(self, office: Office, api: Api, price: Price | None) -> None:
-        self.api = api
-        self.price = price
-        self.calls: deque[tuple[Call, int]] = deque()
-        self._office = office
+class PendingQueue:
+    """The unsent calls to one model that need the same beta features."""
+
+    def __init__(self, state: BatchState, model: BatchModel) -> None:
+        self.model = model
+        self.api = api = model.api
+        self.calls: deque[tuple[BatchCall, int]] = deque()
+        self._state = state
         self._bytes = 0
-        self._most_requests = api.most_requests
-        self._most_open: int | None = None
+        self._max_requests = api.max_requests
+        self._max_open: int | None = None
         self._joined_at = 0.0
 
-    def add(self, call: Call, size: int) -> None:
+    def add(self, call: BatchCall, size: int) -> None:
         self.calls.append((call, size + ENVELOPE_BYTES))
         self._bytes += size + ENVELOPE_BYTES
         self._joined_at = monotonic()
 
-    def next_batch(self, is_still: bool, others: int) -> Batch | None:
-        """`is_still` says that no more calls can come before a batch ends; `others` counts the model's."""
-        is_full = len(self.calls) >= self._most_requests or self._bytes > self.api.most_bytes
-        is_due = is_full or is_still or monotonic() - self._joined_at > PATIENCE_S
-        if not is_due or (self._most_open and others >= self._most_open):
+    def next_batch(self, is_idle: bool, others: int) -> Batch | None:
+        """The batch to send now, if any.
+
+        `is_idle` says that no more calls can come before a batch ends; `others` counts the model's open batches.
+        """
+        is_full = len(self.calls) >= self._max_requests or self._bytes > self.api.max_bytes
+        is_due = is_full or is_idle or monotonic() - self._joined_at > MAX_IDLE_S
+        if not is_due or (self._max_open and others >= self._max_open):
             return None
-        taken: list[Call] = []
+        taken: list[BatchCall] = []
         total = 0
         while (
-            self.calls
-            and len(taken) < self._most_requests
-            and total + self.calls[0][1] <= self.api.most_bytes
+            self.calls and len(taken) < self._max_requests and total + self.calls[0][1] <= self.api.max_bytes
         ):
             call, size = self.calls.popleft()
             self._bytes -= size
@@ -59,18 +62,18 @@ class Lane:
             model=transport.name,
             endpoint=transport.endpoint,
             size=total,
-            slips=[call.slip for call in taken],
+            records=[call.record for call in taken],
         )
-        return Batch(self._office, submission, dict(enumerate(taken)))
+        return Batch(self._state, submission, dict(enumerate(taken)))
 
     def ended(self, batch: Batch, others: int) -> None:
-        """A provider's queue has a limit that it does not state: learn it from its refusals."""
-        refusal, count = batch.refusal, len(batch.submission.slips)
-        if not isinstance(refusal, Crowded | Throttled):
+        """Learn the provider's unstated limits on batches, if it refused this one for want of room."""
+        refusal, count = batch.refusal, len(batch.submission.records)
+        if not isinstance(refusal, BatchTooLarge | Throttled):
             return
-        self._most_open = max(1, others)
+        self._max_open = max(1, others)
         if others:
             return
         if count == 1 or isinstance(refusal, Throttled):
-            self._office.halt("rate_limit", f"{self.api.transport.name} has no room for a batch. {refusal}")
-        self._most_requests = min(self._most_requests, (count + 1) // 2)
+            self._state.halt("rate_limit", f"{self.api.transport.name} has no room for a batch. {refusal}")
+        self._max_requests = min(self._max_requests, (count + 1) // 2)

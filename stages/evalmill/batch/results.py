@@ -10,14 +10,14 @@ from evalmill.models.http import MAX_REPLY_BYTES, oversized
 from evalmill.models.lines import Lines
 from evalmill.models.replies import decode
 
-Result = tuple[str, dict[str, Any] | TaskError]
+ResultLine = tuple[str, dict[str, Any] | TaskError]
 """A request's id, and its line's data or why that cannot be read."""
 
 _CUSTOM_ID = re.compile(rb'"custom_id"\s*:\s*"([\w-]{1,64})"')
 
 
-async def read_results(chunks: AsyncIterator[bytes], secrets: Sequence[str]) -> AsyncGenerator[Result]:
-    """A line that cannot be read costs only its own request. One that names none is left out."""
+async def read_results(chunks: AsyncIterator[bytes], secrets: Sequence[str]) -> AsyncGenerator[ResultLine]:
+    """Each line's result. An unreadable line fails only its own request, and one that names none is left out."""
     lines = Lines()
     async for chunk in chunks:
         for line in lines.feed(chunk):
@@ -32,12 +32,12 @@ async def read_results(chunks: AsyncIterator[bytes], secrets: Sequence[str]) -> 
             yield result
 
 
-def _read(line: bytes, secrets: Sequence[str]) -> Result | None:
+def _read(line: bytes, secrets: Sequence[str]) -> ResultLine | None:
     try:
         if len(line) > MAX_REPLY_BYTES:
             raise oversized()
         data = decode(line, secrets) if line.lstrip().startswith(b"{") else None
-    except TaskError as trouble:
+    except TaskError as fault:
         named = _CUSTOM_ID.search(line)
-        return named and (named[1].decode(), trouble)
+        return named and (named[1].decode(), fault)
     return None if data is None else (str(data.get("custom_id")), data)

@@ -3,10 +3,10 @@
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
-from evalmill.batch.api import QUESTION_SECONDS, Api, NotFound
-from evalmill.batch.ledger import Submission
+from evalmill.batch.api import REQUEST_SECONDS, BatchApi, BatchNotFound
 from evalmill.batch.openai import OpenAI
-from evalmill.batch.state import Office
+from evalmill.batch.state import BatchState
+from evalmill.batch.submissions import Submission
 from evalmill.cost.prices import BATCH_SHARE, Price
 from evalmill.errors import TaskError, UsageError
 from evalmill.models.direct import DirectTransport
@@ -22,15 +22,15 @@ _UNKNOWN_LONGEST_REPLY = 32_768
 
 
 @dataclass
-class Terms:
-    """On which one model is called."""
+class BatchModel:
+    """One model's batch API, batch price and use of the budget."""
 
-    api: Api
+    api: BatchApi
     price: Price | None
     spending: Spending | None
 
     def most_usd(self, chat: Chat) -> float:
-        """For a later invocation's --max-cost, where this one has none."""
+        """The most that the call can cost, stored for a later invocation's --max-cost."""
         if self.price is None:
             return 0.0
         tokens_in = most_input(chat)
@@ -39,29 +39,31 @@ class Terms:
         return tokens_in * per_input + longest * per_output
 
 
-class Offers:
-    def __init__(self, models: Models, office: Office, patience_s: float, tasks: int) -> None:
-        self.http = Http(QUESTION_SECONDS)
+class BatchModels:
+    """The run's models as batches use them, each opened when it is first needed."""
+
+    def __init__(self, models: Models, state: BatchState, max_outage_s: float, tasks: int) -> None:
+        self.http = Http(REQUEST_SECONDS)
         self._models = models
-        self._office = office
-        self._patience_s = patience_s
+        self._state = state
+        self._max_outage_s = max_outage_s
         self._share = 2 * max(8, tasks)
         """How many calls the budget should stretch to at once: an answer and a verdict for each task."""
-        self._known: dict[str, Terms] = {}
+        self._known: dict[str, BatchModel] = {}
 
-    async def of(self, model: Model) -> Terms:
+    async def of(self, model: Model) -> BatchModel:
         if model.name not in self._known:
             await model.transport.load()
             try:
-                terms = self._open(model)
+                target = self._open(model)
                 model.verify({})
             except UsageError as error:
-                raise self._office.halt("usage", str(error)) from None
-            self._known.setdefault(model.name, terms)
+                raise self._state.halt("usage", str(error)) from None
+            self._known.setdefault(model.name, target)
         return self._known[model.name]
 
-    async def of_submitted(self, submission: Submission) -> Terms:
-        """Raises UsageError if this invocation cannot reach the batch."""
+    async def of_submitted(self, submission: Submission) -> BatchModel:
+        """The model of an earlier batch. Raises UsageError if this invocation cannot reach it."""
         model = self._models.get(submission.model)
         if model.endpoint != submission.endpoint:
             raise UsageError(f"It is at {submission.endpoint}, and the base URL now points elsewhere.")
@@ -69,16 +71,17 @@ class Offers:
         model.transport.check_access()
         return self._open(model)
 
-    def _open(self, model: Model) -> Terms:
-        office, transport, price = self._office, model.transport, batch_price(model.price_at)
-        api = check_offered(transport)(transport, self.http, self._patience_s, office.leaving)
-        if not (office.budget and price and any(price.dearest(1 << 31))):
-            return Terms(api, price, None)
+    def _open(self, model: Model) -> BatchModel:
+        state, transport, price = self._state, model.transport, batch_price(model.price_at)
+        api = check_offered(transport)(transport, self.http, self._max_outage_s, state.ending)
+        if not (state.budget and price and any(price.dearest(1 << 31))):
+            return BatchModel(api, price, None)
         longest = transport.row.get("max_output_tokens")
-        return Terms(api, price, Spending(office.budget, price, longest, share=self._share))
+        return BatchModel(api, price, Spending(state.budget, price, longest, share=self._share))
 
 
-def check_offered(transport: Transport) -> type[Api]:
+def check_offered(transport: Transport) -> type[BatchApi]:
+    """The model's kind of batch API. Raises UsageError if it has none."""
     if transport.prefix == "anthropic":
         from evalmill.batch.anthropic import Anthropic
 
@@ -93,20 +96,20 @@ def check_offered(transport: Transport) -> type[Api]:
 
 async def probe(transports: Iterable[Transport]) -> None:
     """Raise UsageError for an address with no batch API. Other faults are met, and waited out, by the run."""
-    http = Http(QUESTION_SECONDS)
+    http = Http(REQUEST_SECONDS)
     try:
         for transport in {(one.prefix, one.url): one for one in transports}.values():
             try:
                 await check_offered(transport)(transport, http, 0, Alarm()).page(limit=1)
-            except TaskError as trouble:
-                if isinstance(trouble, NotFound) or trouble.kind == "bad_reply":
-                    raise UsageError(no_batch_api(transport, trouble)) from None
+            except TaskError as fault:
+                if isinstance(fault, BatchNotFound) or fault.kind == "bad_reply":
+                    raise UsageError(no_batch_api(transport, fault)) from None
     finally:
         await http.close()
 
 
-def no_batch_api(transport: Transport, trouble: TaskError) -> str:
-    return f"{transport.name} has no batch API at {transport.endpoint} ({trouble}). Leave --batch out."
+def no_batch_api(transport: Transport, fault: TaskError) -> str:
+    return f"{transport.name} has no batch API at {transport.endpoint} ({fault}). Leave --batch out."
 
 
 def batch_price(price_at: Callable[[str | None], Price | None]) -> Price | None:

@@ -41,7 +41,7 @@ class Budget:
         self._holders = 0
         self._halt = halt
         self._queue: WaitQueue[_Claim] = WaitQueue(self._serve, lambda claim: self.settle(claim.amount, 0))
-        halt.tell(self._queue.close)
+        halt.subscribe(self._queue.close)
 
     async def reserve(self, rank: int, ask: AskAmount) -> float:
         """Wait until `ask` names a sum, then reserve and return it. Halts the run if it never can."""

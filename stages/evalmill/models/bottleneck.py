@@ -3,34 +3,35 @@
 from collections.abc import Iterable
 
 from evalmill.models.rate_limited import Channel
-from evalmill_pipeline.ratelimit.window import QUICK
+from evalmill_pipeline.ratelimit.window import QUICK_REPLY_S
 
 _REAL_SHARE = 0.3
 _ASK = "A higher quota from the provider would lift it."
 
 
 def name_bottleneck(channels: Iterable[Channel], seconds: float) -> tuple[str, str] | None:
-    waits = [(held, holder, channel) for channel in channels for holder, held in channel.pacer.held.items()]
-    held, holder, channel = max(
+    """The limit that calls waited for longest, and advice, if they waited for much of a run this long."""
+    waits = [(held, cause, channel) for channel in channels for cause, held in channel.pacer.held.items()]
+    held, cause, channel = max(
         (wait for wait in waits if wait[1] != "ramp"), key=lambda wait: wait[0], default=(0, "", None)
     )
     if channel is None or held < max(1, _REAL_SHARE * seconds):
         return None
-    if holder == "queue" and channel.pacer.latency < QUICK:
+    if cause == "queue" and channel.pacer.latency < QUICK_REPLY_S:
         return None
-    limit, advice = _describe(holder, channel)
+    limit, advice = _describe(cause, channel)
     return (
         f"{channel.name} {limit}",
         f"Calls waited for it {min(1, held / seconds):.0%} of the time. {advice}",
     )
 
 
-def _describe(holder: str, channel: Channel) -> tuple[str, str]:
+def _describe(cause: str, channel: Channel) -> tuple[str, str]:
     pacer = channel.pacer
-    if mirror := pacer.mirrors.get(holder):
-        shorter = "" if holder == "requests" else " So would shorter prompts or a lower --max-tokens."
-        return f"quota of {mirror.per_minute:,.0f} {holder} a minute", _ASK + shorter
-    per_minute = f"about {pacer.prober.pace.rate * 60:,.0f} " if pacer.prober.pace else ""
+    if bucket := pacer.buckets.get(cause):
+        shorter = "" if cause == "requests" else " So would shorter prompts or a lower --max-tokens."
+        return f"quota of {bucket.per_minute:,.0f} {cause} a minute", _ASK + shorter
+    per_minute = f"about {pacer.discovery.pace.rate * 60:,.0f} " if pacer.discovery.pace else ""
     return {
         "pace": (f"quota of {per_minute}requests a minute", _ASK),
         "pause": ("Retry-After pauses", _ASK),
@@ -41,4 +42,4 @@ def _describe(holder: str, channel: Channel) -> tuple[str, str]:
         "ceiling": ("--tpm", "Raise --tpm, leave it unset, or lower --max-tokens."),
         "sockets": (f"limit of {pacer.sockets} connections", "Raise the open-file limit (ulimit -Hn)."),
         "outage": ("outage", "The provider was down."),
-    }[holder]
+    }[cause]

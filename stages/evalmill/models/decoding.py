@@ -11,7 +11,7 @@ OR_TOO_DEEP = f"or is nested more than {MAX_DEPTH} levels deep"
 
 
 def decoded(text: str | bytes) -> Any:
-    """NOT_JSON also stands for data that is nested too deep to be stored."""
+    """The data in JSON text. NOT_JSON if it is not JSON, or is nested too deep to be stored."""
     try:
         data = loads_exact(text)  # an integer beyond 64 bits may be the answer
     except (ValueError, RecursionError):
@@ -20,7 +20,7 @@ def decoded(text: str | bytes) -> Any:
 
 
 def _leniently(text: str | bytes) -> Any:
-    """Python servers also write NaN and lone surrogates."""
+    """Read JSON with NaN or lone surrogates, which Python servers write and only `json` accepts."""
     if isinstance(text, str) and not text.lstrip().startswith(("{", "[", '"')):
         return NOT_JSON
     try:

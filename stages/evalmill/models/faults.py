@@ -1,4 +1,4 @@
-"""Sorts what a server answered, once for every transport: passing, this task's own, or the run's."""
+"""Sorts what a server answered, once for every transport: transient, this task's own, or the run's."""
 
 import re
 from collections.abc import Iterable, Mapping
@@ -25,7 +25,7 @@ class TransientError(Fault):
 
     @property
     def maybe_billed(self) -> bool:
-        """Providers do not bill an error status, but may bill a reply that was lost."""
+        """Whether the request may be billed: an error status is not, but a reply that was lost may be."""
         return self.maybe_done and not self.message.startswith("HTTP ")
 
 
@@ -37,16 +37,16 @@ class Unreachable(TransientError):
 
 
 class Throttled(TransientError):
-    """Refused for now, by a quota."""
+    """A refusal for now, by a quota."""
 
     headers: Mapping[str, str] = NO_HEADERS
 
 
-class Escape(BaseException):
-    """Carries trouble past litellm's handlers, which would rewrite it, slowly, and sometimes retry."""
+class CarriedFault(BaseException):
+    """Carries a fault past litellm's handlers, which would rewrite it, slowly, and sometimes retry."""
 
-    def __init__(self, trouble: TaskError) -> None:
-        self.trouble = trouble
+    def __init__(self, fault: TaskError) -> None:
+        self.fault = fault
 
 
 def _any_of(*patterns: str) -> re.Pattern[str]:
@@ -73,7 +73,7 @@ _OVER_LIMIT = re.compile(r"Limit:? (\d[\d,]{0,20})\b.{0,40}?Requested:? ~?(\d[\d
 def sort_status(
     status: int, body: str, headers: Mapping[str, str] = NO_HEADERS, secrets: Iterable[str] = ()
 ) -> TaskError:
-    """The trouble that an HTTP error stands for."""
+    """The fault that an HTTP error stands for."""
     body = body[:_READ]
     message = f"HTTP {status}: {excerpt(body, secrets)}"
     if kind := _run_fault(status, body):

@@ -8,7 +8,7 @@ from contextlib import suppress
 from datetime import UTC, datetime
 from types import MappingProxyType
 
-from evalmill_pipeline.ratelimit.tickets import Reading
+from evalmill_pipeline.ratelimit.calls import QuotaReading
 
 NO_HEADERS: Mapping[str, str] = MappingProxyType({})
 
@@ -33,13 +33,13 @@ _QUOTAS = [
 ]
 
 
-def read_quotas(headers: Mapping[str, str]) -> list[Reading]:
+def read_quotas(headers: Mapping[str, str]) -> list[QuotaReading]:
     readings = {}
     for name, limit_header, remaining_header, reset_header in _QUOTAS:
         if limit_header in headers and (limit := _number(headers[limit_header])):
             remaining = _number(headers.get(remaining_header))
             if remaining is not None:
-                readings[name] = Reading(name, limit, remaining, _span(headers.get(reset_header) or ""))
+                readings[name] = QuotaReading(name, limit, remaining, _span(headers.get(reset_header) or ""))
     if INPUT_TOKENS in readings or OUTPUT_TOKENS in readings:
         readings.pop(TOTAL_TOKENS, None)  # it only repeats whichever of them is tighter
     return list(readings.values())

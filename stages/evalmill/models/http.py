@@ -26,7 +26,7 @@ _LONGEST_TIMEOUT = 86400 * 365
 
 
 class Http:
-    """Redirects are never followed, so a key goes only to the address that it was given for."""
+    """A connection pool. It follows no redirect, so a key goes only to the address that it was given for."""
 
     def __init__(self, timeout: float) -> None:
         self.timeout = min(timeout, _LONGEST_TIMEOUT)
@@ -69,6 +69,7 @@ class Http:
         return response, data
 
     def trouble(self, error: PyreqwestError) -> TaskError:
+        """The task error that a pyreqwest error stands for."""
         causes = getattr(error, "details", {}).get("causes")
         cause = excerpt(causes[-1]["message"] if causes else error.message)
         if isinstance(error, BuilderError):
@@ -93,12 +94,12 @@ def _next_turn() -> Generator[None, None, None]:
 
 
 def _native_threads() -> set[int]:
-    """Those in the interpreter now that `threading` did not start."""
+    """The threads now in the interpreter that `threading` did not start."""
     return sys._current_exceptions().keys() - {thread.ident for thread in threading.enumerate()}
 
 
 async def _let_native_threads_leave(others: set[int]) -> None:
-    """pyreqwest's thread may still be inside the call that woke us, and would abort a process that exits now."""
+    """Wait for pyreqwest's thread to leave the interpreter: inside, it would abort a process that exits."""
     for _ in range(_LEAVING_MS):
         if _native_threads() <= others:
             return
@@ -106,7 +107,7 @@ async def _let_native_threads_leave(others: set[int]) -> None:
 
 
 def check_status(response: Response, content: bytes, secrets: Iterable[str] = ()) -> None:
-    """Raise the trouble that the response stands for, unless it is a success."""
+    """Raise the fault that the response stands for, unless it is a success."""
     if 200 <= response.status < 300:
         return
     text = content.decode(errors="replace")
@@ -116,7 +117,7 @@ def check_status(response: Response, content: bytes, secrets: Iterable[str] = ()
 
 
 def usable_sockets() -> int:
-    """Raise the open-file limit as far as allowed. Some of it is left for files and for spare connections."""
+    """How many calls may be in flight, after raising the open-file limit as far as allowed."""
     if sys.platform == "win32":
         return _WANTED_FILES
     import resource

@@ -4,11 +4,11 @@ from evalmill.models.http import MAX_REPLY_BYTES
 
 
 class Lines:
-    """Only a line feed ends a line, since JSON text may hold Unicode's other line breaks."""
+    """Splits chunks into lines at line feeds only, since JSON text may hold Unicode's other line breaks."""
 
     def __init__(self) -> None:
         self.begun = bytearray()
-        """Of a line over MAX_REPLY_BYTES, only enough is kept to tell that it is."""
+        """The unfinished line. It stops growing once it is over MAX_REPLY_BYTES."""
 
     def feed(self, chunk: bytes) -> list[bytes]:
         """The lines that this chunk ends."""

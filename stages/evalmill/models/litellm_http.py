@@ -9,14 +9,14 @@ from litellm.llms.custom_httpx.http_handler import AsyncHTTPHandler
 
 from evalmill.errors import TaskError
 from evalmill.models.decoding import decoded
-from evalmill.models.faults import Escape, excerpt
+from evalmill.models.faults import CarriedFault, excerpt
 from evalmill.models.http import Http, check_status
 
 _NOT_FORWARDED = ("host", "content-length", "accept-encoding", "connection")
 
 
 class Exchange:
-    """What one attempt really met, before litellm rewrote it."""
+    """The response that one attempt got, before litellm rewrote it."""
 
     headers: Mapping[str, str] | None = None
     content = b""
@@ -25,7 +25,7 @@ class Exchange:
         self.secrets = secrets
 
     def stop_reason(self) -> str | None:
-        """Anthropic's own, as it was sent."""
+        """Anthropic's stop reason, as it was sent."""
         data = decoded(self.content)
         reason = data.get("stop_reason") if isinstance(data, dict) else None
         return reason if isinstance(reason, str) else None
@@ -37,7 +37,9 @@ class Exchange:
 _exchange: ContextVar[Exchange | None] = ContextVar("exchange", default=None)
 
 
-class Wire(httpx.AsyncBaseTransport):
+class PoolTransport(httpx.AsyncBaseTransport):
+    """The httpx transport behind the client that litellm is handed."""
+
     def __init__(self, http: Http, secrets: Iterable[str]) -> None:
         self._http = http
         self._secrets = secrets
@@ -48,23 +50,23 @@ class Wire(httpx.AsyncBaseTransport):
         _exchange.set(exchange)
         return exchange
 
-    async def rehearse(self, call: Callable[[], Awaitable[object]]) -> None:
+    async def warm_up(self, call: Callable[[], Awaitable[object]]) -> None:
         """Make a call that is stopped short of the network, so that litellm's late imports delay no real one."""
         _exchange.set(None)
-        with suppress(Exception, Escape):
+        with suppress(Exception, CarriedFault):
             await call()
 
     async def handle_async_request(self, request: httpx.Request) -> httpx.Response:
         exchange = _exchange.get()
         if exchange is None:
-            raise Escape(TaskError("rehearsal", ""))
+            raise CarriedFault(TaskError("warm_up", ""))
         headers = {name: value for name, value in request.headers.items() if name not in _NOT_FORWARDED}
         try:
             response, content = await self._http.send(
                 request.method, str(request.url), headers, request.content
             )
             check_status(response, content, self._secrets)
-        except TaskError as trouble:
-            raise Escape(trouble) from None
+        except TaskError as fault:
+            raise CarriedFault(fault) from None
         exchange.headers, exchange.content = response.headers, content
         return httpx.Response(200, headers={"content-type": "application/json"}, content=content)

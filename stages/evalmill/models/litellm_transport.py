@@ -11,13 +11,13 @@ from uuid import uuid4
 
 from evalmill._util.jsonio import encode, loads, plain
 from evalmill.errors import Halted, Rejected, TaskError, UsageError, did_you_mean
-from evalmill.models.faults import Escape, TransientError, Unreachable, excerpt, sort_status
+from evalmill.models.faults import CarriedFault, TransientError, Unreachable, excerpt, sort_status
 from evalmill.models.http import timed_out
 from evalmill.models.replies import BROKEN
 from evalmill.models.transport import Transport
 
 if TYPE_CHECKING:
-    from evalmill.models.litellm_http import Wire
+    from evalmill.models.litellm_http import PoolTransport
 
 _QUIET = {
     "LITELLM_LOCAL_MODEL_COST_MAP": "True",
@@ -69,7 +69,9 @@ def _unpriced(call: dict[str, Any]) -> dict[str, Any]:
 
 
 class LitellmTransport(Transport):
-    _wire: "Wire | None" = None
+    """Sends a request through `litellm.acompletion`, with litellm's retries and logging off."""
+
+    _pool: "PoolTransport | None" = None
 
     def check_access(self) -> None:
         super().check_access()
@@ -103,7 +105,7 @@ class LitellmTransport(Transport):
         await asyncio.to_thread(load_litellm)
 
     async def open(self) -> None:
-        from evalmill.models.litellm_http import Wire
+        from evalmill.models.litellm_http import PoolTransport
 
         self._options: dict[str, Any] = {
             "model": self.name,
@@ -118,24 +120,22 @@ class LitellmTransport(Transport):
         if self.prefix not in _ON_OUR_POOL and self.prefix in load_litellm().openai_compatible_providers:
             self._options["allowed_openai_params"] = ["max_retries"]  # else some drop it, and retry unseen
         if self.prefix in _ON_OUR_POOL:
-            self._wire = Wire(self.http, self.secrets)
-            self._options["client"] = self._wire.client
-            await self._wire.rehearse(
-                lambda: self._complete({"messages": [{"role": "user", "content": "."}]})
-            )
+            self._pool = PoolTransport(self.http, self.secrets)
+            self._options["client"] = self._pool.client
+            await self._pool.warm_up(lambda: self._complete({"messages": [{"role": "user", "content": "."}]}))
 
     def pack(self, request: dict[str, Any]) -> bytes:
         return encode(request)
 
     async def send(self, body: bytes) -> tuple[Any, Mapping[str, str]]:
-        exchange = self._wire.begin() if self._wire else None
+        exchange = self._pool.begin() if self._pool else None
         try:
             async with asyncio.timeout(self.http.timeout + bool(exchange)):
                 response = await self._complete(loads(body))  # a copy, since litellm edits it
         except TimeoutError:
             raise timed_out(self.http.timeout) from None
-        except Escape as escape:
-            raise escape.trouble from None
+        except CarriedFault as carried:
+            raise carried.fault from None
         except Exception as error:
             if exchange and exchange.headers is not None:
                 raise TransientError("bad_reply", f"The reply holds no answer: {exchange.shown()}") from None
@@ -152,7 +152,7 @@ class LitellmTransport(Transport):
             return await load_litellm().acompletion(**(call if self.row else _unpriced(call)))
 
     def _sort(self, error: BaseException) -> TaskError:
-        """Find what was on the wire, since litellm's own statuses and classes lose it."""
+        """The fault behind litellm's exception, whose own status and class lose what the server said."""
         chain = [error]
         while (cause := chain[-1].__cause__ or chain[-1].__context__) and cause not in chain:
             chain.append(cause)
@@ -188,7 +188,7 @@ def as_completion(response: Any, stop_reason: str | None) -> Any:
 
 
 def _is_real(error: BaseException, response: Any) -> bool:
-    """litellm's own exceptions carry made-up responses."""
+    """Whether the response came from a server. litellm's own exceptions carry made-up ones."""
     return (
         response is not None
         and not type(error).__module__.startswith("litellm")

@@ -11,9 +11,9 @@ from evalmill.models.faults import Throttled, TransientError, Unreachable
 from evalmill.models.headers import NO_HEADERS, read_quotas
 from evalmill.records import Role
 from evalmill_pipeline.log import logger
+from evalmill_pipeline.ratelimit.calls import PacedCall
 from evalmill_pipeline.ratelimit.pacing import Pacer
 from evalmill_pipeline.ratelimit.retry import Outage, retry
-from evalmill_pipeline.ratelimit.tickets import Ticket
 
 T = TypeVar("T")
 
@@ -26,14 +26,14 @@ _VERDICT_STEPS, _VERDICT_STEP = 10, 0.05
 _REQUEUE_STEP = 0.25
 
 
-class Request(Ticket):
+class Request(PacedCall):
     """One call on a channel. Its attempt sets `headers`, so that quotas can be learnt from them."""
 
     headers: Mapping[str, str] = NO_HEADERS
     resend = True
     """False when it has side effects: it is then sent again only if it cannot have been carried out."""
     prepare: Callable[[], Awaitable[None]] | None = None
-    """Awaited before each attempt queues."""
+    """A function to await before each attempt queues."""
     timeouts = 0
     has_failed = False
     """True while it is being retried."""
@@ -48,6 +48,8 @@ R = TypeVar("R", bound=Request)
 
 
 class Channel:
+    """One quota's pacer, with the policy for retries, outages and halting the run."""
+
     def __init__(
         self, name: str, pacer: Pacer, settings: LimitSettings, halt: Halt, sockets_per_call: int
     ) -> None:
@@ -61,7 +63,7 @@ class Channel:
         self._calls = self._answers = self._retrying = self._bad_requests = 0
         self._reached = False
         self._refused_since, self._answers_then = math.inf, -1
-        halt.tell(pacer.close)
+        halt.subscribe(pacer.close)
 
     async def run(self, attempt: Callable[[R], Awaitable[T]], request: R) -> T:
         """The result of the first attempt that succeeds. `request` then holds its `latency` and `attempts`.
@@ -100,7 +102,7 @@ class Channel:
         return await self._retry(attempt, request, first)
 
     def width(self) -> int:
-        """A call that waits to be retried holds no quota, so another may be under way in its place."""
+        """How many calls should be under way. One that waits to be retried leaves room for another."""
         width = self.pacer.width()
         return width + min(self._retrying, width + 64)
 
@@ -142,8 +144,8 @@ class Channel:
             self._bad_requests += error.kind == "bad_request"
             if self._bad_requests >= _BAD_REQUESTS and not self._answers:
                 halted = self._halt("bad_request", f"{self.name} rejects every request. {error}")
-        if isinstance(trouble := halted or error, TaskError):
-            trouble.attempts = request.attempts
+        if isinstance(raised := halted or error, TaskError):
+            raised.attempts = request.attempts
         self.pacer.failed(request, timed_out=isinstance(error, TransientError) and error.kind == "timeout")
         return halted
 

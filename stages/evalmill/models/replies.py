@@ -25,6 +25,7 @@ _MAX_TOKENS = 2**31 - 1
 
 
 def decode(body: bytes, secrets: Iterable[str]) -> Any:
+    """A reply's JSON. Raises a TransientError if it has none."""
     data = decoded(body)
     if data is NOT_JSON and (data := decoded(text := body.decode(errors="replace"))) is NOT_JSON:
         raise TransientError("bad_reply", f"The reply is not JSON, {OR_TOO_DEEP}: {excerpt(text, secrets)}")
@@ -54,14 +55,14 @@ def read_choice(data: Any, secrets: Iterable[str]) -> tuple[Message, str | None]
 
 
 def true_finish(message: Message, reason: str | None, usage: Usage, cap: int | None) -> str | None:
-    """Reasoning can use up the cap and leave no text, which some servers still call a normal stop."""
+    """The finish reason, made `length` where reasoning used up the cap and the server called that a stop."""
     if not message["content"] and reason in ("stop", None) and cap and (usage.output_tokens or 0) >= cap:
         return "length"
     return reason
 
 
 def _no_answer(data: Any, secrets: Iterable[str]) -> TaskError:
-    """Gateways send their upstream's error under HTTP 200, with its status inside."""
+    """The error for a reply with no message. Gateways put their upstream's status inside an HTTP 200."""
     text = encode(data).decode()
     error = data.get("error") if isinstance(data, dict) else None
     if not error:
@@ -73,6 +74,7 @@ def _no_answer(data: Any, secrets: Iterable[str]) -> TaskError:
 
 
 def read_usage(data: Any, price: Price | None) -> Usage:
+    """The reply's token counts and cost; all unknown if the counts are missing or impossible."""
     try:
         usage = data["usage"]
         tokens_in, tokens_out = int(usage["prompt_tokens"]), int(usage["completion_tokens"])

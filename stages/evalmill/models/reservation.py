@@ -20,10 +20,11 @@ _SHARE = 16
 
 
 class Spending:
-    """A request with no `max_tokens` could cost anything up to the model's longest reply.
+    """What one model's calls under a budget have shown of their size, and the reply caps chosen from it.
 
-    When that is too great a share of what is left, the request gets a cap of ours, well above any reply so
-    far. A reply that our cap cuts off is no answer: it is asked for again with more room, or the run halts.
+    A request with no `max_tokens` could cost anything up to the model's longest reply. When that is too great a
+    share of what is left, it gets a cap of ours, well above any reply so far. A reply that our cap cuts off is no
+    answer: it is asked for again with more room, or the run halts.
     """
 
     def __init__(
@@ -38,14 +39,14 @@ class Spending:
     ) -> None:
         self.share = share
         self.discard = discard
-        """Hears of each reply that our cap cuts off. Without it, calls go in batches, which keep their own record."""
+        """Called with each reply that our cap cuts off. None for batches, which keep their own record."""
         self.budget = budget
         self.price = price
         self.longest_possible = longest_possible
         self.longest = self.replies = 0
         self.dearest = 0.0
         self.first_call = asyncio.Lock() if discard and price.dearest(1 << 31)[0] else None
-        """Calls take turns until a reply shows how many tokens a gateway adds to each prompt."""
+        """A lock that sends calls one by one until a reply shows how many tokens a gateway adds to each prompt."""
         self._surely_added = 0
         self._likely_added = least_prompt or math.inf
 
@@ -73,7 +74,7 @@ class Spending:
 
 
 class Reservation:
-    """One call's dealings with the budget, over all its attempts."""
+    """One call's hold on the budget, over all its attempts."""
 
     def __init__(self, spending: Spending, chat: Chat, pack: Callable[[dict[str, object]], bytes]) -> None:
         self._spending = spending
@@ -83,22 +84,24 @@ class Reservation:
         self._tokens_in = most_input(chat)
         self.held: float | None = None
         self._margin = 0.0
-        """Reserved beyond `held`, for what a gateway may add to a first call."""
+        """USD reserved beyond `held`, for what a gateway may add to a first call."""
         self._our_cap: int | None = None
         self._cut_at = 0
-        self._turn: asyncio.Lock | None = None
+        self._first_call_lock: asyncio.Lock | None = None
 
     async def make(
         self,
         run: Callable[[Callable[[Chat], Awaitable[Reply]], Chat], Awaitable[Reply]],
         attempt: Callable[[Chat], Awaitable[Reply]],
     ) -> Reply:
+        """Have `run` make attempts, each under a reservation, until a reply is not cut off by our cap."""
+
         async def metered(chat: Chat) -> Reply:
             chat.usage = None
             try:
                 return await (self._at_risk(attempt) if self._spending.discard else attempt(chat))
-            except TaskError as trouble:
-                self._failed(trouble)
+            except TaskError as fault:
+                self._failed(fault)
                 raise
 
         self._chat.prepare = self._reserve
@@ -112,7 +115,7 @@ class Reservation:
             self._settle(0, recorded=False)
 
     async def _at_risk(self, attempt: Callable[[Chat], Awaitable[Reply]]) -> Reply:
-        """If the process is killed or leaves meanwhile, the call counts like a reply lost with its connection."""
+        """Make an attempt that counts as a lost reply if the process is killed or exits meanwhile."""
         budget, held = self._spending.budget, self.held or 0
         risk = min(held, self._spending.dearest or held)
         budget.at_risk += risk
@@ -125,35 +128,35 @@ class Reservation:
         finally:
             budget.at_risk -= risk
 
-    def _failed(self, trouble: TaskError) -> None:
+    def _failed(self, fault: TaskError) -> None:
         usage = self._chat.usage
         if usage and usage.cost_usd is not None:
             self._spending.learn(usage, self._tokens_in, self._chat.guess)
             self._settle(usage.cost_usd, recorded=True)
-        elif isinstance(trouble, TransientError) and trouble.maybe_billed:
-            likely = None if trouble.kind == "timeout" else self._spending.dearest
+        elif isinstance(fault, TransientError) and fault.maybe_billed:
+            likely = None if fault.kind == "timeout" else self._spending.dearest
             self._settle(likely or None, recorded=False)
-        elif self._turn:  # Another call may go first while this one backs off.
+        elif self._first_call_lock:  # Another call may go first while this one backs off.
             self._settle(0, recorded=False)
 
     async def _reserve(self) -> None:
         if self.held is not None:
             return
-        if turn := self._spending.first_call:
-            await turn.acquire()
+        if lock := self._spending.first_call:
+            await lock.acquire()
             if self._spending.first_call:
-                self._turn = turn
+                self._first_call_lock = lock
             else:
-                turn.release()
+                lock.release()
         chat = self._chat
-        ask = self._ask_with_margin if self._turn else self._ask
+        ask = self._ask_with_margin if self._first_call_lock else self._ask
         self.held = await self._spending.budget.reserve(chat.rank, ask) - self._margin
         if not self._asked and chat.cap != self._our_cap:
             chat.cap = self._our_cap
             chat.body = self._pack({**chat.payload, "max_tokens": chat.cap} if chat.cap else chat.payload)
 
     def _ask_with_margin(self, free: float, is_last: bool) -> float | None:
-        """Where the budget is too small for the whole margin, the call goes alone, with all that is left."""
+        """The sum to reserve for a first call. If the budget is too small for the margin, all that is left."""
         wanted = _GATEWAY_TOKENS * self._spending.price.dearest(_GATEWAY_TOKENS)[0]
         if free < 2 * wanted and not is_last:
             return None
@@ -166,6 +169,7 @@ class Reservation:
         return most + self._margin
 
     def _ask(self, free: float, is_last: bool) -> float | None:
+        """The most that the call can cost, with a cap of ours if need be; None if `free` is too little."""
         spending = self._spending
         tokens_in = self._tokens_in + math.ceil(spending.added)
         per_input, per_output = spending.price.dearest(tokens_in)
@@ -182,6 +186,7 @@ class Reservation:
         return for_input + cap * per_output
 
     def _accept(self, reply: Reply) -> bool:
+        """Count the reply's cost. Returns False if our cap cut it off."""
         spending, usage = self._spending, reply.usage
         cap, tokens_out = self._our_cap, usage.output_tokens
         is_cut = is_cut_by(cap, reply)
@@ -195,12 +200,12 @@ class Reservation:
         return not is_cut
 
     def _settle(self, cost: float | None, *, recorded: bool) -> None:
-        """A cost of None is unknown, so the whole reservation is taken as spent."""
+        """Release the reservation and count the cost. An unknown cost, None, counts as the whole reservation."""
         held, margin = self.held, self._margin
         self.held, self._margin = None, 0.0
-        if self._turn:
-            self._turn.release()
-            self._turn = None
+        if self._first_call_lock:
+            self._first_call_lock.release()
+            self._first_call_lock = None
         if held is not None:
             cost = held if cost is None else cost if recorded else min(cost, held)
             self._spending.budget.unrecorded += 0 if recorded else cost
@@ -208,13 +213,13 @@ class Reservation:
 
 
 def is_cut_by(cap: int | None, reply: Reply) -> bool:
-    """A reply well short of the cap was cut by something else, such as the context's size."""
+    """Whether the cap cut the reply off. One well short of it was cut by something else, such as the context."""
     tokens_out = reply.usage.output_tokens
     return bool(cap and reply.finish_reason == "length" and (tokens_out is None or tokens_out >= 0.9 * cap))
 
 
 def most_input(chat: Chat) -> int:
-    """No token is shorter than a byte. Providers add some of their own, and fetch what is attached by URL."""
+    """An upper bound on input tokens: one a byte, plus what providers add and what they fetch by URL."""
     payload = chat.payload
     parts = (
         part

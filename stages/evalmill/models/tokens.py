@@ -14,7 +14,7 @@ _TOKENS_PER_MESSAGE = 4
 
 
 class TokenEstimator:
-    """What one role's calls to one model have lately used."""
+    """Running averages of the tokens that one role's calls to one model use."""
 
     def __init__(self) -> None:
         self.per_guess = 1.0
@@ -34,6 +34,8 @@ class TokenEstimator:
 
 
 class Chat(Request):
+    """A chat request, with estimates of what it takes of each quota."""
+
     usage: Usage | None = None
 
     def __init__(self, payload: dict[str, Any], body: bytes, role: Role, habits: TokenEstimator) -> None:
@@ -45,6 +47,7 @@ class Chat(Request):
 
     @cached_property
     def guess(self) -> float:
+        """Input tokens, guessed from the length of the text."""
         messages = self.payload["messages"]
         characters = sum(
             len(text_of(message)) + len(str(message.get("tool_calls", ""))) for message in messages

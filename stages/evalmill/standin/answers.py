@@ -1,18 +1,19 @@
 """What the stand-in says when no script does."""
 
-import json
 import re
 from pathlib import Path
 from typing import Any
 
-from evalmill.standin.exchange import Json, Request, text_of
+from evalmill.standin.exchange import Json, Request, from_json, text_of, to_json
 
 SUM = re.compile(r"What is (\d{1,999}) \+ (\d{1,999})\?")
 NO_MODEL = "This is a stand-in's reply. No model wrote it."
-VERDICT = json.dumps({"reasoning": "A stand-in passes every answer.", "score": 1.0, "pass": True})
+VERDICT = to_json({"reasoning": "A stand-in passes every answer.", "score": 1.0, "pass": True})
 
 
 class Answers:
+    """The default answers: a replayed one, one that fits the schema asked for, a sum, or a fixed text."""
+
     def __init__(self, pad: int, replay: str | Path | None) -> None:
         self._padding = "step " * pad
         self._recorded = read_recorded(Path(replay)) if replay else {}
@@ -54,7 +55,7 @@ def read_recorded(path: Path) -> dict[str, str]:
             if not line.strip():
                 continue
             try:
-                row = json.loads(line)
+                row = from_json(line)
                 if not (isinstance(row["input"], str) and isinstance(row["output"], str)):
                     raise TypeError
             except (ValueError, KeyError, TypeError):
@@ -70,7 +71,7 @@ def _shaped(body: Json, tool: Json | None) -> Json | None:
         schema = _parameters(tool)
         return {"tool_calls": [{"name": tool["name"], "arguments": _fill(schema, schema)}]}
     wanted = _reply_schema(body)
-    return {"content": json.dumps(_fill(wanted, wanted))} if wanted else None
+    return {"content": to_json(_fill(wanted, wanted))} if wanted else None
 
 
 def _tools(body: Json) -> list[Json]:

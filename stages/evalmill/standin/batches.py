@@ -1,7 +1,6 @@
 """OpenAI's and Anthropic's batch endpoints. Each line of a batch is answered as an ordinary request is."""
 
 import asyncio
-import json
 import random
 import re
 import time
@@ -12,7 +11,7 @@ from functools import partial
 from urllib.parse import parse_qsl
 
 from evalmill.standin.connection import Handler, Send
-from evalmill.standin.exchange import Json, Request, Response, error
+from evalmill.standin.exchange import Json, Request, Response, error, from_json, to_json
 from evalmill.standin.options import Options
 
 _PATH = re.compile(r"/(messages/batches|batches|files)(?:/([\w-]+))?(/\w+)?$")
@@ -31,16 +30,19 @@ _DAY = 86400
 
 
 @dataclass
-class Batch:
+class StoredBatch:
+    """A batch that the stand-in was sent, and its progress."""
+
     id: str
     path: str
     """The endpoint that answers its lines."""
     bodies: dict[str, Json]
-    """By custom id."""
+    """The requests' bodies, by custom id."""
     given: Json = field(default_factory=dict)
     """OpenAI's parameters, which it echoes."""
     created: float = field(default_factory=time.time)
     responses: dict[str, Response] = field(default_factory=dict)
+    loop: asyncio.AbstractEventLoop = field(default_factory=asyncio.get_running_loop)
     has_begun: bool = False
     is_cancelled: bool = False
     has_ended: bool = False
@@ -55,32 +57,42 @@ class Batch:
         return sum(response.status == 200 for response in self.responses.values())
 
 
-class Batches:
+class BatchEndpoints:
+    """The handlers of the batch and file endpoints, and the batches and files that they hold."""
+
     def __init__(self, options: Options, handle: Handler, count: dict[str, int]) -> None:
+        self.latency = options.batch_latency
+        """Seconds after which a new batch is worked through."""
         self._options = options
         self._handle = handle
         self._count = count
-        self._files: dict[str, bytes] = {}
-        self._batches: dict[str, Batch] = {}
+        self.files: dict[str, bytes] = {}
+        self.by_id: dict[str, StoredBatch] = {}
         self._random = random.Random(options.seed)
+
+    def release(self) -> None:
+        """Work through the open batches now, and through later ones at once. Any thread may call it."""
+        self.latency = 0
+        for batch in [*self.by_id.values()]:
+            batch.loop.call_soon_threadsafe(self._work_through, batch)
 
     def route(self, request: Request) -> Handler | None:
         found = None if self._options.no_batches else _PATH.search(request.path)
         if not found:
             return None
         kind, name, action = found.groups()
-        answer = self._answerer(request.method, kind, name, action)
+        answer = self._endpoint(request.method, kind, name, action)
         return lambda request, send: send(answer(request))
 
-    def _answerer(
+    def _endpoint(
         self, method: str, kind: str, name: str | None, action: str | None
     ) -> Callable[[Request], Response]:
-        batch = self._batches.get(name or "")
+        batch = self.by_id.get(name or "")
         match method, kind, action:
             case "POST", "files", None if not name:
                 return self._upload
-            case "GET", "files", "/content" if name in self._files:
-                return lambda _: Response(body=self._files[name or ""])
+            case "GET", "files", "/content" if name in self.files:
+                return lambda _: Response(body=self.files[name or ""])
             case "POST", _, None if not name:
                 return self._create_at_openai if kind == "batches" else self._create_at_anthropic
             case "GET", "batches" | "messages/batches", None if not name:
@@ -90,7 +102,7 @@ class Batches:
             case "POST", _, "/cancel" if batch:
                 return partial(self._cancel, batch)
             case "GET", _, "/results" if batch and batch.has_ended:
-                return lambda _: Response(body=self._files[batch.id])
+                return lambda _: Response(body=self.files[batch.id])
         return lambda request: error(404, "not_found_error", f"There is no {request.path}.")
 
     def _upload(self, request: Request) -> Response:
@@ -99,8 +111,8 @@ class Batches:
         for part in request.raw.split(f"--{boundary}".encode())[1:-1]:
             head, _, content = part[2:-2].partition(b"\r\n\r\n")
             form[BytesHeaderParser().parsebytes(head).get_param("name", "", "content-disposition")] = content
-        name = f"file-standin{len(self._files)}"
-        self._files[name] = form["file"]
+        name = f"file-standin{len(self.files)}"
+        self.files[name] = form["file"]
         facts = {"bytes": len(form["file"]), "created_at": int(time.time()), "filename": f"{name}.jsonl"}
         purpose = form["purpose"].decode()
         return Response(
@@ -109,12 +121,12 @@ class Batches:
 
     def _create_at_openai(self, request: Request) -> Response:
         given = request.body
-        lines = [json.loads(line) for line in self._files[given["input_file_id"]].split(b"\n") if line]
+        lines = [from_json(line) for line in self.files[given["input_file_id"]].split(b"\n") if line]
         if given["completion_window"] != "24h":
             return error(400, "invalid_request_error", "The completion window must be 24h.")
         bodies = {line["custom_id"]: line["body"] for line in lines}
-        batch = Batch(f"batch_standin{len(self._batches)}", given["endpoint"], bodies, given)
-        queued = sum(len(other.bodies) for other in self._batches.values() if not other.has_ended)
+        batch = StoredBatch(f"batch_standin{len(self.by_id)}", given["endpoint"], bodies, given)
+        queued = sum(len(other.bodies) for other in self.by_id.values() if not other.has_ended)
         room = self._options.batch_queue
         for code, is_at_fault in {
             "duplicate_custom_id": len(bodies) < len(lines),
@@ -136,33 +148,37 @@ class Batches:
             0 < len(bodies) == len(lines) <= _MAX_AT_ANTHROPIC and all(map(_ANTHROPIC_ID.fullmatch, bodies))
         ):
             return error(400, "invalid_request_error", "requests: too many, or a bad or repeated custom_id.")
-        return self._accept(Batch(f"msgbatch_standin{len(self._batches)}", "/v1/messages", bodies), request)
+        return self._accept(
+            StoredBatch(f"msgbatch_standin{len(self.by_id)}", "/v1/messages", bodies), request
+        )
 
-    def _accept(self, batch: Batch, request: Request) -> Response:
-        self._batches[batch.id] = batch
+    def _accept(self, batch: StoredBatch, request: Request) -> Response:
+        self.by_id[batch.id] = batch
         if batch.failure:
             batch.has_ended = True
         else:
             self._count["batches"] += 1
             self._count["batch_requests"] += len(batch.bodies)
-            asyncio.get_running_loop().call_later(self._options.batch_latency, self.work_through, batch)
+            batch.loop.call_later(self.latency, self._work_through, batch)
         return Response(body=self._describe(batch, request))
 
-    def _cancel(self, batch: Batch, request: Request) -> Response:
+    def _cancel(self, batch: StoredBatch, request: Request) -> Response:
         if not batch.has_begun:
             batch.is_cancelled = True
-            asyncio.get_running_loop().call_soon(self.work_through, batch)
+            batch.loop.call_soon(self._work_through, batch)
         return Response(body=self._describe(batch, request))
 
-    def work_through(self, batch: Batch) -> None:
-        if batch.has_begun:
+    def _work_through(self, batch: StoredBatch) -> None:
+        if batch.has_begun or batch.failure:
             return
         batch.has_begun = True
         most = self._options.batch_finishes
         names = self._shuffled(batch)[: (most or 0) if batch.is_cancelled else most]
 
         def note(name: str, response: Response) -> None:
-            is_broken = not isinstance(response.body, dict) or (response.status < 300 and not response.sound)
+            is_broken = not isinstance(response.body, dict) or (
+                response.status < 300 and not response.is_success
+            )
             batch.responses[name] = error(500, "api_error", "The request broke.") if is_broken else response
             if len(batch.responses) == len(names):
                 self._end(batch)
@@ -173,30 +189,28 @@ class Batches:
         if not names:
             self._end(batch)
 
-    def _shuffled(self, batch: Batch) -> list[str]:
+    def _shuffled(self, batch: StoredBatch) -> list[str]:
         return self._random.sample([*batch.bodies], len(batch.bodies))
 
-    def _end(self, batch: Batch) -> None:
+    def _end(self, batch: StoredBatch) -> None:
         files: dict[str, list[str]] = {}
         for name in self._shuffled(batch):
             file, line = (_anthropic_line if batch.at_anthropic else _openai_line)(batch, name)
-            files.setdefault(file, []).append(json.dumps({"custom_id": name, **line}) + "\n")
-        self._files |= {file: "".join(lines).encode() for file, lines in files.items()}
+            files.setdefault(file, []).append(to_json({"custom_id": name, **line}) + "\n")
+        self.files |= {file: "".join(lines).encode() for file, lines in files.items()}
         batch.has_ended = True
 
     def _list(self, at_anthropic: bool, request: Request) -> Response:
         query = dict(parse_qsl(request.query))
-        names = [
-            name for name, batch in reversed(self._batches.items()) if batch.at_anthropic == at_anthropic
-        ]
+        names = [name for name, batch in reversed(self.by_id.items()) if batch.at_anthropic == at_anthropic]
         if after := query.get("after_id" if at_anthropic else "after"):
             names = names[names.index(after) + 1 :]
         page = names[: int(query.get("limit", 20))]
         ends = {"first_id": page[0] if page else None, "last_id": page[-1] if page else None}
-        data = [self._describe(self._batches[name], request) for name in page]
+        data = [self._describe(self.by_id[name], request) for name in page]
         return Response(body={"object": "list", "data": data, "has_more": len(names) > len(page)} | ends)
 
-    def _describe(self, batch: Batch, request: Request) -> Json:
+    def _describe(self, batch: StoredBatch, request: Request) -> Json:
         if batch.at_anthropic:
             return _anthropic_batch(batch, request.headers.get("host", ""))
         files = {kind: f"file-{batch.id}-{kind}" for kind in ("output", "error")}
@@ -209,11 +223,11 @@ class Batches:
             "status": _openai_status(batch),
             "errors": batch.failure and {"object": "list", "data": [batch.failure]},
             "request_counts": {"total": len(batch.bodies), **counts},
-            **{f"{kind}_file_id": name if name in self._files else None for kind, name in files.items()},
+            **{f"{kind}_file_id": name if name in self.files else None for kind, name in files.items()},
         }
 
 
-def _openai_status(batch: Batch) -> str:
+def _openai_status(batch: StoredBatch) -> str:
     if batch.failure:
         return "failed"
     if batch.is_cancelled:
@@ -223,8 +237,8 @@ def _openai_status(batch: Batch) -> str:
     return "completed" if len(batch.responses) == len(batch.bodies) else "expired"
 
 
-def _openai_line(batch: Batch, name: str) -> tuple[str, Json]:
-    """The file that it belongs in, and the line."""
+def _openai_line(batch: StoredBatch, name: str) -> tuple[str, Json]:
+    """The file that a request's result belongs in, and its line."""
     response, line_id = batch.responses.get(name), f"batch_req_{name}"
     if response is None:
         cause = {"code": f"batch_{'cancelled' if batch.is_cancelled else 'expired'}", "message": "Not run."}
@@ -234,7 +248,7 @@ def _openai_line(batch: Batch, name: str) -> tuple[str, Json]:
     return f"file-{batch.id}-{kind}", {"id": line_id, "response": sent, "error": None}
 
 
-def _anthropic_line(batch: Batch, name: str) -> tuple[str, Json]:
+def _anthropic_line(batch: StoredBatch, name: str) -> tuple[str, Json]:
     response = batch.responses.get(name)
     if response is None:
         return batch.id, {"result": {"type": "canceled" if batch.is_cancelled else "expired"}}
@@ -245,7 +259,7 @@ def _anthropic_line(batch: Batch, name: str) -> tuple[str, Json]:
     return batch.id, {"result": {"type": "errored", "error": {"type": "error", "error": cause}}}
 
 
-def _anthropic_batch(batch: Batch, host: str) -> Json:
+def _anthropic_batch(batch: StoredBatch, host: str) -> Json:
     def stamp(seconds: float) -> str:
         return time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(seconds))
 

@@ -1,14 +1,13 @@
 """One HTTP connection. It is written at this level because it must be able to break the protocol."""
 
 import asyncio
-import json
 from collections.abc import Callable
 from http.client import responses
 from typing import cast
 
 import httptools
 
-from evalmill.standin.exchange import Json, Request, Response, error
+from evalmill.standin.exchange import Json, Request, Response, error, from_json, to_json
 
 MAX_REQUEST_BYTES = 256 * 2**20
 
@@ -16,7 +15,9 @@ Send = Callable[[Response], None]
 Handler = Callable[[Request, Send], None]
 
 
-class Connection(asyncio.Protocol):
+class HttpConnection(asyncio.Protocol):
+    """Parses requests, and writes responses whole, slowly, in part or not at all."""
+
     def __init__(self, handle: Handler, transports: set[asyncio.Transport]) -> None:
         self._handle = handle
         self._transports = transports
@@ -97,10 +98,9 @@ class Connection(asyncio.Protocol):
             self._transport.close()
 
 
-# The standard json module, unlike orjson, carries the lone surrogates that real providers may send.
 def _object(raw: bytes) -> Json:
     try:
-        body = json.loads(raw)
+        body = from_json(raw)
     except (ValueError, RecursionError):
         return {}
     return body if isinstance(body, dict) else {}
@@ -109,7 +109,7 @@ def _object(raw: bytes) -> Json:
 def _encode(response: Response) -> tuple[bytes, bytes]:
     body = b"" if response.body is None else response.body
     if not isinstance(body, bytes):
-        body = (body if isinstance(body, str) else json.dumps(body)).encode()
+        body = (body if isinstance(body, str) else to_json(body)).encode()
     headers = {"server": "evalmill stand-in", "content-type": "application/json", "content-length": len(body)}
     for name, value in response.headers.items():
         headers[name.lower()] = value

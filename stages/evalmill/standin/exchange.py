@@ -1,20 +1,26 @@
 """What a script is given, and what it may return."""
 
+import json
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
 Json = dict[str, Any]
 
+# Only the standard module passes on the NaN and lone surrogates with which a script imitates a faulty server.
+to_json, from_json = json.dumps, json.loads
+
 
 @dataclass(slots=True)
 class Request:
+    """An HTTP request, as a script sees it."""
+
     method: str
     path: str
     headers: dict[str, str]
-    """With names in lower case."""
+    """The headers, with names in lower case."""
     body: Json
-    """Empty unless `raw` is a JSON object."""
+    """The parsed body; empty unless `raw` is a JSON object."""
     raw: bytes = b""
     query: str = ""
 
@@ -51,7 +57,8 @@ class Response:
     """Close the connection halfway through the body."""
 
     @property
-    def sound(self) -> bool:
+    def is_success(self) -> bool:
+        """Whether the client gets a whole reply with a success status."""
         return self.status < 300 and not (self.hang or self.drop or self.cut)
 
 

@@ -3,13 +3,12 @@
 Beside its usual keys the message may hold `finish_reason` and `usage`.
 """
 
-import json
 import time
 from collections.abc import Iterator
 from typing import Protocol
 
 from evalmill.models.streaming import completion_events
-from evalmill.standin.exchange import Json
+from evalmill.standin.exchange import Json, from_json, to_json
 from evalmill.standin.quota import Bucket
 
 STOP_REASONS = {
@@ -21,6 +20,8 @@ STOP_REASONS = {
 
 
 class WireFormat(Protocol):
+    """How one API prices requests, reports its limits and renders replies."""
+
     def price(self, body: Json, tokens_in: int) -> int:
         """Tokens that the request takes from the quota."""
 
@@ -84,7 +85,7 @@ class AnthropicMessages:
 
     def events(self, reply: Json) -> Iterator[str]:
         def event(kind: str, **fields: object) -> str:
-            return f"event: {kind}\ndata: {json.dumps({'type': kind, **fields})}\n\n"
+            return f"event: {kind}\ndata: {to_json({'type': kind, **fields})}\n\n"
 
         yield event("message_start", message={**reply, "content": [], "stop_reason": None})
         for index, block in enumerate(reply["content"]):
@@ -101,7 +102,7 @@ class AnthropicMessages:
         if block["type"] == "text":
             return {**block, "text": ""}, {"type": "text_delta", "text": block["text"]}
         if block["type"] == "tool_use":
-            delta = {"type": "input_json_delta", "partial_json": json.dumps(block["input"])}
+            delta = {"type": "input_json_delta", "partial_json": to_json(block["input"])}
             return {**block, "input": {}}, delta
         return block, None
 
@@ -111,11 +112,11 @@ class AnthropicMessages:
         if content := message.get("content") or message.get("refusal"):
             yield from [{"type": "text", "text": content}] if isinstance(content, str) else content
         for call in _calls(number, message):
-            name, arguments = call["function"]["name"], json.loads(call["function"]["arguments"])
+            name, arguments = call["function"]["name"], from_json(call["function"]["arguments"])
             yield {"type": "tool_use", "id": call["id"], "name": name, "input": arguments}
 
     def _translate(self, usage: Json | None) -> Json | None:
-        """Anthropic counts cached tokens apart from the input. Usage already in its form is kept."""
+        """Usage in Anthropic's form, which counts cached tokens apart from the input."""
         if not usage or "prompt_tokens" not in usage:
             return usage
         cached = (usage.get("prompt_tokens_details") or {}).get("cached_tokens", 0)
@@ -132,7 +133,7 @@ def _calls(number: int, message: Json) -> list[Json]:
     for index, call in enumerate(message.get("tool_calls") or ()):
         function = call.get("function", call)
         arguments = function.get("arguments", {})
-        text = arguments if isinstance(arguments, str) else json.dumps(arguments)
+        text = arguments if isinstance(arguments, str) else to_json(arguments)
         identity = {"id": call.get("id", f"call_{number}_{index}"), "type": "function"}
         calls.append({**identity, "function": {"name": function["name"], "arguments": text}})
     return calls

@@ -8,7 +8,7 @@ from dataclasses import replace
 from functools import partial
 
 from evalmill.standin.answers import Answers, verdict, wants_verdict
-from evalmill.standin.batches import Batches
+from evalmill.standin.batches import BatchEndpoints
 from evalmill.standin.connection import Handler, Send
 from evalmill.standin.exchange import Json, Request, Response, Script, error, text_of
 from evalmill.standin.formats import AnthropicMessages, OpenAIChat, WireFormat
@@ -34,7 +34,9 @@ class ScriptError(Exception):
     """The script raised. Its exception is the cause."""
 
 
-class Provider:
+class SimulatedProvider:
+    """Answers the stand-in's requests. All of it runs in the server's thread."""
+
     def __init__(self, options: Options, script: Script | None = None) -> None:
         self.routes: dict[tuple[str, str], Handler] = {
             ("GET", "/stats"): lambda _, send: send(Response(body=self.stats())),
@@ -46,12 +48,12 @@ class Provider:
         self.requests: deque[Json] = deque(maxlen=REQUESTS_KEPT)
         self.script_error: BaseException | None = None
         self._options = options
-        self._script = script
+        self.script = script
         self._answers = Answers(options.pad, options.replay)
         self._random = random.Random(options.seed)
         self._quotas: dict[str, Quota] = defaultdict(lambda: Quota(options.rpm, options.tpm, options.burst))
         self._count = dict.fromkeys(COUNTS, 0)
-        self.batches = Batches(options, self.handle, self._count)
+        self.batches = BatchEndpoints(options, self.handle, self._count)
         self._answered: set[int] = set()
         self._in_flight = 0
         self._first = self._last = 0.0
@@ -67,10 +69,8 @@ class Provider:
         except ScriptError as failure:
             self.script_error = self.script_error or failure.__cause__
             send(error(500, "api_error", f"The stand-in's script raised {failure.__cause__!r}."))
-        except (
-            Exception
-        ) as flaw:  # Bodies are not validated first: a malformed one fails wherever it is read.
-            send(error(400, "invalid_request_error", f"The stand-in cannot answer this request: {flaw!r}."))
+        except Exception as cause:  # bodies are not validated first, so a malformed one fails anywhere
+            send(error(400, "invalid_request_error", f"The stand-in cannot answer this request: {cause!r}."))
 
     def _route(self, request: Request) -> Handler:
         for (method, ending), handler in self.routes.items():
@@ -79,7 +79,7 @@ class Provider:
         return self.batches.route(request) or self._elsewhere
 
     def _elsewhere(self, request: Request, send: Send) -> None:
-        """A script may serve any other path, as long as it spells the response out."""
+        """Serve any other path from the script, which must return a whole Response."""
         response = self._run_script(request)
         if not isinstance(response, Response):
             response = error(404, "not_found_error", f"The stand-in has no {request.method} {request.path}.")
@@ -129,7 +129,7 @@ class Provider:
 
     def _run_script(self, request: Request) -> str | Json | Response | None:
         try:
-            return self._script(request) if self._script else None
+            return self.script(request) if self.script else None
         except BaseException as cause:  # pytest's own failures are not Exceptions
             raise ScriptError from cause
 
@@ -156,7 +156,7 @@ class Provider:
     def _land(self, response: Response, send: Send, role: str, key: int) -> None:
         count = self._count
         self._in_flight -= 1
-        if response.sound:
+        if response.is_success:
             self._last = time.monotonic()
             count["ok"] += 1
             count[f"{role}_ok"] += 1

@@ -1,13 +1,12 @@
 """OpenAI's Responses API. A script sees `messages` in the chat form, and answers as it does for a chat."""
 
-import json
 import time
 from collections import OrderedDict
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 
 from evalmill.standin.connection import Send
-from evalmill.standin.exchange import Json, Request, Response, error
+from evalmill.standin.exchange import Json, Request, Response, error, to_json
 from evalmill.standin.formats import OpenAIChat
 
 _THREADS_KEPT = 10_000
@@ -15,25 +14,22 @@ _INCOMPLETE = {"length": "max_output_tokens", "content_filter": "content_filter"
 
 
 class OpenAIResponses(OpenAIChat):
-    """A script's message may also hold `items`: output items, such as a hosted tool's call, to go first."""
+    """The Responses endpoint. A script's message may hold `items`, such as a hosted tool's call, to go first."""
 
     def __init__(self, chat: Callable[["OpenAIResponses", Request, Send], None]) -> None:
         self._chat = chat
         self._threads: OrderedDict[str, list[Json]] = OrderedDict()
-        self._said: list[Json] = []
+        self._conversation: list[Json] = []
 
     def __call__(self, request: Request, send: Send) -> None:
         body = request.body
         previous, given = body.get("previous_response_id"), body.get("input", [])
         if previous and previous not in self._threads:
-            send(
-                error(
-                    400, "previous_response_not_found", f"Previous response with id '{previous}' not found."
-                )
-            )
+            message = f"Previous response with id '{previous}' not found."
+            send(error(400, "previous_response_not_found", message))
             return
         items = [{"role": "user", "content": given}] if isinstance(given, str) else given
-        self._said = [*self._threads.get(previous or "", ()), *filter(None, map(_as_message, items))]
+        self._conversation = [*self._threads.get(previous or "", ()), *filter(None, map(_as_message, items))]
         system = [{"role": "system", "content": body["instructions"]}] if body.get("instructions") else []
 
         def sent(response: Response) -> None:
@@ -41,7 +37,7 @@ class OpenAIResponses(OpenAIChat):
                 self._threads.pop(response.body.get("id", ""), None)
             send(response)
 
-        self._chat(self, replace(request, body=body | {"messages": [*system, *self._said]}), sent)
+        self._chat(self, replace(request, body=body | {"messages": [*system, *self._conversation]}), sent)
 
     def price(self, body: Json, tokens_in: int) -> int:
         return max(tokens_in, int(body.get("max_output_tokens") or 0))
@@ -50,7 +46,10 @@ class OpenAIResponses(OpenAIChat):
         completion = super().reply(number, model, message, tokens_in)
         [choice] = completion["choices"]
         output, reason = [*_as_items(choice["message"], number)], _INCOMPLETE.get(choice["finish_reason"])
-        self._threads[f"resp_standin_{number}"] = [*self._said, *filter(None, map(_as_message, output))]
+        self._threads[f"resp_standin_{number}"] = [
+            *self._conversation,
+            *filter(None, map(_as_message, output)),
+        ]
         if len(self._threads) > _THREADS_KEPT:
             self._threads.popitem(last=False)
         return {
@@ -69,34 +68,21 @@ class OpenAIResponses(OpenAIChat):
         }
 
     def events(self, reply: Json) -> Iterator[str]:
-        told: list[Json] = [{"type": "created", "response": reply | {"status": "in_progress", "output": []}}]
-        for index, item in enumerate(reply["output"]):
-            at = {"output_index": index, "item_id": item.get("id")}
-            told.append(
-                {
-                    "type": "output_item.added",
-                    "item": item | ({"content": []} if "content" in item else {}),
-                    **at,
-                }
-            )
-            for part in (part for part in item.get("content", ()) if "text" in part):
-                told.append(
-                    {"type": "content_part.added", "content_index": 0, "part": part | {"text": ""}, **at}
-                )
-                told.append(
-                    {
-                        "type": "output_text.delta",
-                        "content_index": 0,
-                        "delta": part["text"],
-                        "logprobs": [],
-                        **at,
-                    }
-                )
-            told.append({"type": "output_item.done", "item": item, **at})
-        told.append({"type": reply["status"], "response": reply})
-        for number, event in enumerate(told):
-            event |= {"type": f"response.{event['type']}", "sequence_number": number}
-            yield f"event: {event['type']}\ndata: {json.dumps(event)}\n\n"
+        for number, (kind, fields) in enumerate(_events(reply)):
+            event = {"type": f"response.{kind}", **fields, "sequence_number": number}
+            yield f"event: response.{kind}\ndata: {to_json(event)}\n\n"
+
+
+def _events(reply: Json) -> Iterator[tuple[str, Json]]:
+    yield "created", {"response": reply | {"status": "in_progress", "output": []}}
+    for index, item in enumerate(reply["output"]):
+        at = {"output_index": index, "item_id": item.get("id")}
+        yield "output_item.added", {"item": item | ({"content": []} if "content" in item else {}), **at}
+        for part in (part for part in item.get("content", ()) if "text" in part):
+            yield "content_part.added", {"content_index": 0, "part": part | {"text": ""}, **at}
+            yield "output_text.delta", {"content_index": 0, "delta": part["text"], "logprobs": [], **at}
+        yield "output_item.done", {"item": item, **at}
+    yield reply["status"], {"response": reply}
 
 
 def _as_message(item: Json) -> Json | None:

@@ -21,10 +21,11 @@ class StandIn:
     """
 
     def __init__(self, *, script: Script | None = None, **options: Any) -> None:
-        from evalmill.standin.provider import Provider
+        from evalmill.standin.provider import SimulatedProvider
 
         self._options = Options(**options)
-        self._provider = Provider(self._options, script)
+        self.provider = SimulatedProvider(self._options, script)
+        self.batches = self.provider.batches
 
     def __enter__(self) -> Self:
         if sys.platform == "win32":
@@ -43,8 +44,8 @@ class StandIn:
     def __exit__(self, *_: object) -> None:
         self._loop.call_soon_threadsafe(self._stop.set_result, None)
         self._thread.join()
-        if self._provider.script_error:
-            raise self._provider.script_error
+        if self.provider.script_error:
+            raise self.provider.script_error
 
     @property
     def env(self) -> dict[str, str]:
@@ -53,10 +54,10 @@ class StandIn:
     @property
     def requests(self) -> list[Json]:
         """The most recent request bodies, oldest first."""
-        return list(self._provider.requests)
+        return list(self.provider.requests)
 
     def stats(self) -> dict[str, float]:
-        return self._provider.stats()
+        return self.provider.stats()
 
     def _run(self, listener: socket.socket) -> None:
         try:
@@ -65,11 +66,11 @@ class StandIn:
             self._loop.close()
 
     async def _serve(self, listener: socket.socket) -> None:
-        from evalmill.standin.connection import Connection
+        from evalmill.standin.connection import HttpConnection
 
         transports: set[asyncio.Transport] = set()
         server = await self._loop.create_server(
-            lambda: Connection(self._provider.handle, transports), sock=listener, backlog=8192
+            lambda: HttpConnection(self.provider.handle, transports), sock=listener, backlog=8192
         )
         await self._stop
         server.close()

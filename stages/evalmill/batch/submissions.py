@@ -13,7 +13,7 @@ from evalmill.records import Record, Reply, Role
 from evalmill_pipeline.checkpoint.files import replace_file, sync_folder
 
 
-class Slip(Record, frozen=True):
+class RequestRecord(Record, frozen=True):
     """All that is needed to read and keep one reply, even if no task asks for it any more."""
 
     owner: int
@@ -22,27 +22,29 @@ class Slip(Record, frozen=True):
     most_usd: float
     cap: int | None = None
     is_our_cap: bool = False
-    """The budget set it, so a reply that it cuts off is no answer."""
+    """True if the budget set the cap, so that a reply which it cuts off is no answer."""
     hints: str = ""
     """What the reply's translation needs to know of the request."""
 
 
 class Submission(msgspec.Struct, kw_only=True):
+    """The stored record of one batch."""
+
     id: str | None = None
-    """The provider's. While it is None, the batch may or may not exist."""
+    """The provider's id. While it is None, the batch may or may not exist."""
     token: str
-    """Ours. A request's id is this and its place among the slips."""
+    """Our id for the batch. A request's id is this and its place among the records."""
     model: str
     endpoint: str
     anchor: str | None = None
     """What the batch can be found by without its id."""
     sent_at: float = 0.0
     size: int = 0
-    slips: list[Slip]
+    records: list[RequestRecord] = msgspec.field(name="slips")
 
 
-class Keeper(Protocol):
-    """The run's checkpoint."""
+class ReplyStore(Protocol):
+    """What batches need of the run's checkpoint."""
 
     def keep(self, owner: int, key: int, role: Role, model: str, reply: Reply) -> None: ...
 
@@ -52,7 +54,9 @@ class Keeper(Protocol):
         """Whether all that was kept would now outlast a power cut."""
 
 
-class Ledger:
+class SubmissionFiles:
+    """The folder of submissions, a JSON file for each."""
+
     def __init__(self, folder: Path) -> None:
         self._folder = folder
 
@@ -60,7 +64,7 @@ class Ledger:
         return self._folder / f"{submission.token}.json"
 
     def read(self) -> list[Submission]:
-        """Oldest first."""
+        """All submissions, oldest first."""
         return sorted(map(_read, self._folder.glob("*.json")), key=lambda found: found.sent_at)
 
     def save(self, submission: Submission) -> None:
