@@ -9,8 +9,8 @@ from pytest import approx
 from scipy import stats as scipy
 
 import evalmill as mill
-from evalmill.aggregate.side import choose_sides
 from evalmill.aggregate.summary import summarize
+from evalmill.aggregate.variant_ref import choose_sides
 from evalmill.config.gates import GateSettings
 from evalmill.reports import check_outputs
 from support.runs import row, rows, write_run

@@ -15,7 +15,7 @@ import evalmill as mill
 from evalmill.aggregate import parts
 from evalmill.aggregate.summary import summarize
 from evalmill.config.gates import GateSettings
-from evalmill.store.manifest import Invocation, Spend
+from evalmill.store.manifest import Invocation, Spend, read_manifest, write_manifest
 from evalmill.store.schemas import RESULTS, TRACES
 from support.runs import row, rows, write_run
 
@@ -269,6 +269,26 @@ def test_columns_that_older_parts_lack_are_null(evalmill, older_parts):
     assert list(pd.read_csv("rows.csv", keep_default_na=False)["category"]) == [
         each or "" for each in categories
     ]
+
+
+def test_six_variants_with_long_names_fit_a_hundred_columns(evalmill):
+    names = [f"openai/gpt-large-2027 system=terse template=few-shot t=0.{number}" for number in range(6)]
+    write_run("run", [each for name in names for each in rows("PPF", variant=name, category="sums")])
+    shown = evalmill("report", "run", "--min-pass-rate", "0").stdout
+    tables = [line for line in shown.splitlines() if line.startswith("  ")]
+    assert max(map(len, tables)) <= 100
+    assert all(sum(f"t=0.{number}" in line for line in tables) >= 2 for number in range(6))
+
+
+def test_a_stand_in_is_known_by_its_model_and_not_by_the_variants_name():
+    folder = write_run("run", [*rows("P", variant="terse"), *rows("P", variant="standin/only-by-name")])
+    manifest = read_manifest(folder)
+    for record, model in zip(manifest.variants, ("standin/a", "openai/gpt"), strict=True):
+        record.identity = {"model": model}
+    write_manifest(folder, manifest)
+    assert [each["stand_in"] for each in summarize(folder)["variants"]] == [True, False]
+    compared = mill.load(folder).compare(folder)
+    assert [compared[side]["stand_in"] for side in "ab"] == [True, False]
 
 
 def test_a_summary_loads_nothing_heavy():

@@ -40,6 +40,11 @@ def rows(outcomes, **columns):
     ]
 
 
+def _identity(variant):
+    """A variant that is named like a model is that model."""
+    return {"model": variant} if "/" in variant else {}
+
+
 def write_run(folder, results, *, total=None, traces=(), part_rows=1000, settings=None, **manifest):
     folder = Path(folder)
     for name, schema, table in (("results", RESULTS, results), ("traces", TRACES, list(traces))):
@@ -51,6 +56,8 @@ def write_run(folder, results, *, total=None, traces=(), part_rows=1000, setting
     counts = defaultdict(int)
     for result in results:
         counts[result["variant"]] += 1
-    variants = [VariantRecord(name, total or count, {}) for name, count in (counts or {"m": 0}).items()]
+    variants = [
+        VariantRecord(name, total or count, _identity(name)) for name, count in (counts or {"m": 0}).items()
+    ]
     write_manifest(folder, Manifest(FORMAT_VERSION, settings or {}, [], variants, **manifest))
     return folder

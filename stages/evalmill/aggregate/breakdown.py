@@ -1,28 +1,27 @@
-"""`--by`: verdicts by a key of the tasks' metadata."""
+"""`--by`: verdicts by a key of the tasks' metadata, or by a column."""
 
 from collections import defaultdict
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
-import pyarrow as pa
-
-from evalmill.aggregate.figures import breakdown
+from evalmill.aggregate.figures import group_summaries
 from evalmill.aggregate.parts import list_parts
 from evalmill.aggregate.sql import Connection, connect, literal
-from evalmill.aggregate.tally import Counting, Counts, most_tries
+from evalmill.aggregate.totals import RowGroup, VerdictCounts, most_tries
+from evalmill.aggregate.types import VariantSummary
 from evalmill.errors import UsageError, did_you_mean
 
 _COLUMNS = ("category", "task_id", "repeat", "finish_reason", "error_kind", "expected")
 
 
-def add_breakdowns(folder: Path, variants: Sequence[dict[str, Any]], keys: Sequence[str]) -> None:
+def add_breakdowns(folder: Path, variants: Sequence[VariantSummary], keys: Sequence[str]) -> None:
+    """Give each variant its verdicts by each key, under `by`."""
     tries = most_tries(list_parts(folder, "results"))
     with connect(folder) as db:
         for key in keys:
             groups = _count(db, key, tries)
             for variant in variants:
-                variant.setdefault("by", {})[key] = breakdown(groups[variant["variant"]])
+                variant.setdefault("by", {})[key] = group_summaries(groups[variant["variant"]])
 
 
 def check_keys(folder: Path, keys: Sequence[str]) -> None:
@@ -38,20 +37,21 @@ def check_keys(folder: Path, keys: Sequence[str]) -> None:
                 )
 
 
-def _count(db: Connection, key: str, tries: int) -> dict[str, dict[str | None, Counts]]:
-    counting = Counting(["variant", "value"], tries)
+def _count(db: Connection, key: str, tries: int) -> dict[str, dict[str | None, VerdictCounts]]:
+    groups: dict[str, dict[str | None, VerdictCounts]]
+    groups = defaultdict(lambda: defaultdict(lambda: VerdictCounts(tries)))
     query = f"SELECT variant, task_id, status, score, {_value_of(key)} AS value FROM results"
     for batch in db.sql(query).to_arrow_reader(16_384):
-        counting.add(pa.Table.from_batches([batch]))
-    groups: dict[str, dict[str | None, Counts]] = defaultdict(dict)
-    for (variant, value), counts in counting.counts().items():
-        groups[variant][value] = counts
+        for variant, rows in RowGroup.of(batch).split("variant"):
+            for value, own in rows.split("value"):
+                groups[variant][value].add(own)
     return groups
 
 
 def _value_of(key: str) -> str:
-    """A key may itself hold dots, or be a dotted path, or name a column."""
+    """SQL for a key's value. A key may itself hold dots, or be a dotted path, or name a column."""
     paths = dict.fromkeys([(key,), tuple(key.split(".")), tuple(key.removeprefix("metadata.").split("."))])
     pointers = ["".join("/" + step.replace("~", "~0").replace("/", "~1") for step in path) for path in paths]
     places = [f"json_extract_string(metadata, {literal(pointer)})" for pointer in pointers]
-    return f"coalesce({', '.join([f'{key}::VARCHAR'] * (key in _COLUMNS) + places)})"
+    column = [f"{key}::VARCHAR"]
+    return f"coalesce({', '.join(column * (key in _COLUMNS) + places)})"

@@ -2,8 +2,8 @@
 
 import re
 
-from evalmill.aggregate.side import Side
 from evalmill.aggregate.sql import Connection, literal, source
+from evalmill.aggregate.variant_ref import VariantRef
 from evalmill.store.manifest import read_manifest
 
 # A template's other fields are all in the results: in `metadata`, or in a column of their own.
@@ -15,7 +15,7 @@ _IMAGES = """
 """
 
 
-def case_digests(db: Connection, a: Side, b: Side) -> tuple[str, str] | None:
+def case_digests(db: Connection, a: VariantRef, b: VariantRef) -> tuple[str, str] | None:
     """For each side, SQL for a digest of a row's case. None where only the inputs can tell."""
     one, other = (read_manifest(side.folder).settings.get("template") or "" for side in (a, b))
     if one == other or _UNSTORED_FIELD.search(one + other):
@@ -38,6 +38,6 @@ def _digest(fields: str) -> str:
     """
 
 
-def _keys(db: Connection, side: Side) -> set[str]:
+def _keys(db: Connection, side: VariantRef) -> set[str]:
     query = f"SELECT DISTINCT unnest(json_keys(metadata)) FROM {source(side.folder, 'results')}"
     return {key for (key,) in db.execute(query).fetchall()}

@@ -9,10 +9,11 @@ import duckdb
 
 from evalmill.aggregate import stats
 from evalmill.aggregate.figures import is_stand_in
-from evalmill.aggregate.pairing import Cell, Pairs, Tries, count_cells, pairs_query
+from evalmill.aggregate.pairing import OutcomeCount, PairedTasks, TaskTries, count_cells, pairs_query
 from evalmill.aggregate.parts import count_pending, refuse_copies, retry_if_parts_changed
-from evalmill.aggregate.side import Side
 from evalmill.aggregate.sql import connect
+from evalmill.aggregate.types import BriefComparison, ComparedVariant, Comparison
+from evalmill.aggregate.variant_ref import VariantRef
 from evalmill.store.manifest import read_manifest
 
 # A summary is made inside the run's own process, whose memory has to stay flat. DuckDB spills the rest.
@@ -23,25 +24,30 @@ _Rates = Counter[tuple[float, float]]
 
 
 class _Coverage(NamedTuple):
+    """How much of a side is still to come."""
+
     pending: int
     repeats: int
 
-    def tries(self, rows: Tries) -> int:
+    def tries(self, rows: TaskTries) -> int:
         """How many rows the task will have."""
         return max(rows.rows, self.repeats) if self.pending else rows.rows
 
 
-def compare(a: Side, b: Side) -> dict[str, Any]:
+def compare(a: VariantRef, b: VariantRef) -> Comparison:
     """The verdict on B, with the tasks that flipped and the changes in tools, cost and latency."""
 
-    def read() -> dict[str, Any]:
+    def read() -> Comparison:
         with connect() as db:
-            pairs = Pairs(db, a, b)
+            pairs = PairedTasks(db, a, b)
             cells = pairs.cells()
-            agreement = _rates(cells) if _single_tries(cells) else pairs.agreement()
+            tries: Mapping[Any, int] = _rates(cells) if _single_tries(cells) else pairs.agreement()
+            both, only_a, only_b, neither = (tries.get(key, 0) for key in ((1, 1), (1, 0), (0, 1), (0, 0)))
+            total = both + only_a + only_b + neither
             return {
                 **_judge(a, b, cells, stats.ALPHA),
-                **_agreement(agreement),
+                "agreement": (both + neither) / total if total else None,
+                "kappa": stats.kappa(both, only_a, only_b, neither),
                 "cost_usd": pairs.usage("cost_usd", "sum"),
                 "latency_s": pairs.usage("latency_s", "median"),
                 "tools": pairs.tool_changes(),
@@ -50,13 +56,19 @@ def compare(a: Side, b: Side) -> dict[str, Any]:
             }
 
     found = retry_if_parts_changed([a.folder, b.folder], read)
-    return found | _early_decision(a, b) if found["a"]["pending"] or found["b"]["pending"] else found
+    # Where `--until-decided` ranked these two, the rows that it left pending do not unsettle that.
+    if (found["a"]["pending"] or found["b"]["pending"]) and a.folder.samefile(b.folder):
+        best = (read_manifest(a.folder).decision or {}).get("best")
+        if a.variant != b.variant and best in (a.variant, b.variant):
+            found["verdict"] = "better" if best == b.variant else "worse"
+            found["stopped_early"], found["undecided_by_missing"] = True, False
+    return found
 
 
-def brief_comparison(a: Side, b: Side, alpha: float = stats.ALPHA) -> dict[str, Any]:
+def brief_comparison(a: VariantRef, b: VariantRef, alpha: float = stats.ALPHA) -> BriefComparison:
     """The verdict on B, and the figures that it rests on."""
 
-    def read(memory_mb: int | None = _BRIEF_MEMORY_MB) -> dict[str, Any]:
+    def read(memory_mb: int | None = _BRIEF_MEMORY_MB) -> BriefComparison:
         with connect(memory_mb=memory_mb) as db:
             return _judge(a, b, count_cells(db, f"({pairs_query(db, a, b)})"), alpha)
 
@@ -66,7 +78,7 @@ def brief_comparison(a: Side, b: Side, alpha: float = stats.ALPHA) -> dict[str, 
         return retry_if_parts_changed([a.folder, b.folder], lambda: read(None))
 
 
-def _judge(a: Side, b: Side, cells: Sequence[Cell], alpha: float) -> dict[str, Any]:
+def _judge(a: VariantRef, b: VariantRef, cells: Sequence[OutcomeCount], alpha: float) -> BriefComparison:
     rates = _rates(cells)
     found = _difference(rates, _single_tries(cells))
     coverage = (
@@ -100,17 +112,18 @@ def _judge(a: Side, b: Side, cells: Sequence[Cell], alpha: float) -> dict[str, A
     }
 
 
-def _describe(side: Side, coverage: _Coverage, passes: float, paired: int) -> dict[str, Any]:
+def _describe(side: VariantRef, coverage: _Coverage, passes: float, paired: int) -> ComparedVariant:
+    records = (each for each in read_manifest(side.folder).variants if each.name == side.variant)
     return {
         "run": str(side.folder),
         "variant": side.variant,
         "pass_rate": passes / paired if paired else None,
         "pending": coverage.pending,
-        "stand_in": is_stand_in(side.variant),
+        "stand_in": any(is_stand_in(each.identity.get("model")) for each in records),
     }
 
 
-def _coverage(side: Side, tasks: Sequence[tuple[Tries, int]]) -> _Coverage:
+def _coverage(side: VariantRef, tasks: Sequence[tuple[TaskTries, int]]) -> _Coverage:
     manifest = read_manifest(side.folder)
     total = sum(each.total for each in manifest.variants if each.name == side.variant)
     rows = sum(tries.rows * count for tries, count in tasks)
@@ -120,11 +133,11 @@ def _coverage(side: Side, tasks: Sequence[tuple[Tries, int]]) -> _Coverage:
     )
 
 
-def _single_tries(cells: Sequence[Cell]) -> bool:
+def _single_tries(cells: Sequence[OutcomeCount]) -> bool:
     return all(cell.a.rows <= 1 and cell.b.rows <= 1 for cell in cells)
 
 
-def _rates(cells: Sequence[Cell]) -> _Rates:
+def _rates(cells: Sequence[OutcomeCount]) -> _Rates:
     rates: _Rates = Counter()
     for cell in cells:
         if cell.paired:
@@ -146,7 +159,7 @@ def _is_ahead(found: stats.Difference, alpha: float) -> bool:
 
 
 def _holds_whatever_is_missing(
-    cells: Sequence[Cell], coverage: tuple[_Coverage, _Coverage], alpha: float, *, b_leads: bool
+    cells: Sequence[OutcomeCount], coverage: tuple[_Coverage, _Coverage], alpha: float, *, b_leads: bool
 ) -> bool:
     if not b_leads:
         cells, coverage = [cell._replace(a=cell.b, b=cell.a) for cell in cells], (coverage[1], coverage[0])
@@ -157,13 +170,15 @@ def _holds_whatever_is_missing(
     return _is_ahead(_difference(+rates, single), alpha)
 
 
-def _worst_for_b(cells: Sequence[Cell], a: _Coverage, b: _Coverage) -> Iterator[tuple[float, float, int]]:
+def _worst_for_b(
+    cells: Sequence[OutcomeCount], a: _Coverage, b: _Coverage
+) -> Iterator[tuple[float, float, int]]:
     """Each task's two rates, were all of A's errors and pending rows to pass, and all of B's to fail."""
 
-    def best(rows: Tries) -> float:
+    def best(rows: TaskTries) -> float:
         return 1 - (rows.verdicts - rows.passes) / a.tries(rows) if rows.rows else 1.0
 
-    def worst(rows: Tries) -> float:
+    def worst(rows: TaskTries) -> float:
         return rows.passes / b.tries(rows) if rows.rows else 0.0
 
     # A pending task has no row, so it is not known which it is: take those that would harm B most.
@@ -181,24 +196,6 @@ def _worst_for_b(cells: Sequence[Cell], a: _Coverage, b: _Coverage) -> Iterator[
     yield 1.0, 0.0, min(left_a, left_b)
 
 
-def _unstarted(side: _Coverage, tasks: Sequence[tuple[Tries, int]]) -> int:
+def _unstarted(side: _Coverage, tasks: Sequence[tuple[TaskTries, int]]) -> int:
     of_started = sum((side.tries(rows) - rows.rows) * count for rows, count in tasks if rows.rows)
     return max(0, ceil((side.pending - of_started) / side.repeats))
-
-
-def _agreement(tries: Mapping[Any, int]) -> dict[str, float | None]:
-    both, only_a, only_b, neither = (tries.get(key, 0) for key in ((1, 1), (1, 0), (0, 1), (0, 0)))
-    total = both + only_a + only_b + neither
-    return {
-        "agreement": (both + neither) / total if total else None,
-        "kappa": stats.kappa(both, only_a, only_b, neither),
-    }
-
-
-def _early_decision(a: Side, b: Side) -> dict[str, Any]:
-    """Where `--until-decided` ranked these two, the rows that it left pending do not unsettle that."""
-    decision = read_manifest(a.folder).decision if a.folder.samefile(b.folder) else None
-    if not decision or a.variant == b.variant or decision["best"] not in (a.variant, b.variant):
-        return {}
-    verdict = "better" if decision["best"] == b.variant else "worse"
-    return {"stopped_early": True, "verdict": verdict, "undecided_by_missing": False}

@@ -1,52 +1,85 @@
-"""A variant's entry in the summary, from its tally."""
+"""A variant's entry in the summary, from its totals."""
 
-from collections import Counter, defaultdict
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections import Counter
+from collections.abc import Mapping
 
 from evalmill.aggregate import stats
-from evalmill.aggregate.tally import USAGE, Counts, Row, Tally
+from evalmill.aggregate.totals import UsageTotals, VariantTotals, VerdictCounts
+from evalmill.aggregate.types import CauseSummary, CheckSummary, GroupSummary, RoleUsage, VariantSummary
+from evalmill.store.manifest import VariantRecord
 
 NO_GROUP = "(none)"
 
 _EXAMPLE_LENGTH = 500
 
 
-def variant_figures(name: str, total: int, repeats: int, tally: Tally) -> dict[str, Any]:
-    figures = _verdicts(tally.counts)
-    pending = total - figures["total"]
-    most = figures["passed"] + figures["errors"] + pending
-    answering = [row["name"] for row in tally.roles if row["role"] == "agent" and row["name"]]
+def variant_summary(record: VariantRecord, repeats: int, totals: VariantTotals) -> VariantSummary:
+    """All of a variant's figures that do not depend on the other variants."""
+    verdicts, tries, total = _group_summary(totals.verdicts), _tries(totals.verdicts), record.total
+    pending = total - verdicts["total"]
+    most = verdicts["passed"] + verdicts["errors"] + pending
+    repeats = max([repeats, *(rows for rows, _, _ in totals.verdicts.tasks())])
+    ks = [k for k in range(1, repeats + 1) if k <= 100 or k % 100 == 0 or k == repeats]
+    latencies = {ms / 1000: count for ms, count in totals.latencies_ms.items()}
+    usage = _usage(totals)
+    costs = [role["cost_usd"] for role in usage.values()]
     return {
-        "variant": name,
-        **figures,
+        "variant": record.name,
         "total": total,
+        "passed": verdicts["passed"],
+        "failed": verdicts["failed"],
+        "errors": verdicts["errors"],
+        "pass_rate": verdicts["pass_rate"],
+        "interval": verdicts["interval"],
+        "stderr": verdicts["stderr"],
+        "mean_score": verdicts["mean_score"],
         "pending": pending,
-        "bounds": [figures["passed"] / total, most / total] if total else [0.0, 1.0],
-        **_repeats(tally.counts.tries, max(repeats, tally.counts.most_rows)),
-        "categories": breakdown(tally.categories) if any(tally.categories) else {},
-        "checks": _checks(tally.checks),
-        "cut_off": sum(row["rows"] for row in tally.outcomes if row["finish_reason"] == "length"),
-        "no_answer": sum(row["rows"] for row in tally.outcomes if row["error_kind"] == "no_answer"),
-        "causes": _causes(tally.outcomes),
-        "latency_s": _latency(tally.latencies),
-        **_costs(tally),
-        "stand_in": any(map(is_stand_in, [name, *answering])),
+        "bounds": [verdicts["passed"] / total, most / total] if total else [0.0, 1.0],
+        "tasks_scored": sum(count for (scored, _), count in tries.items() if scored),
+        "flaky": sum(count for (scored, passes), count in tries.items() if 0 < passes < scored),
+        "pass_at_k": {str(k): stats.pass_at_k(tries, k) for k in ks},
+        "pass_hat_k": {str(k): stats.pass_hat_k(tries, k) for k in ks},
+        "categories": group_summaries(totals.categories) if any(totals.categories) else {},
+        "checks": _checks(totals),
+        "cut_off": totals.cut_off,
+        "no_answer": sum(count for (_, _, kind), count in totals.causes.items() if kind == "no_answer"),
+        "causes": _causes(totals),
+        "latency_s": {
+            "p50": stats.percentile(latencies, 0.5),
+            "p90": stats.percentile(latencies, 0.9),
+            "p95": stats.percentile(latencies, 0.95),
+            "p99": stats.percentile(latencies, 0.99),
+            "max": max(latencies, default=None),
+        },
+        "usage": usage,
+        "cost_usd": usage["agent"]["cost_usd"],
+        "judge_cost_usd": totals.judging.whole("judge_cost_usd"),
+        "total_cost_usd": None if None in costs else sum(cost or 0.0 for cost in costs),
+        "known_cost_usd": sum(role["known_cost_usd"] for role in usage.values()),
+        "stand_in": any(map(is_stand_in, [record.identity.get("model"), *usage["agent"]["models"]])),
+        "rank": None,
     }
 
 
-def is_stand_in(name: str) -> bool:
-    """Of a model, or of a variant such as `agent@model`."""
-    return name.rpartition("@")[2].startswith("standin/")
+def is_stand_in(model: object) -> bool:
+    """Whether a model's name, if there is one, is a stand-in's."""
+    return isinstance(model, str) and model.startswith("standin/")
 
 
-def breakdown(groups: Mapping[str | None, Counts]) -> dict[str, Any]:
+def used_stand_in(variant: VariantSummary) -> bool:
+    """Whether a stand-in took any role, such as the judge's."""
+    called = (model for role in variant["usage"].values() for model in role["models"])
+    return variant["stand_in"] or any(map(is_stand_in, called))
+
+
+def group_summaries(groups: Mapping[str | None, VerdictCounts]) -> dict[str, GroupSummary]:
+    """Each group's figures, by name, with the rows that are in no group last."""
     names = sorted(groups, key=lambda name: (name is None, name))
-    return {NO_GROUP if name is None else name: _verdicts(groups[name]) for name in names}
+    return {NO_GROUP if name is None else name: _group_summary(groups[name]) for name in names}
 
 
-def _verdicts(counts: Counts) -> dict[str, Any]:
-    rate = stats.pass_rate(counts.tries)
+def _group_summary(counts: VerdictCounts) -> GroupSummary:
+    rate = stats.pass_rate(_tries(counts))
     return {
         "total": counts.statuses.total(),
         "passed": counts.statuses["passed"],
@@ -55,96 +88,56 @@ def _verdicts(counts: Counts) -> dict[str, Any]:
         "pass_rate": rate.value,
         "interval": rate.interval,
         "stderr": rate.stderr,
-        "mean_score": counts.score_sum / counts.scores if counts.scores else None,
+        "mean_score": counts.scores.mean,
     }
 
 
-def _repeats(tries: stats.Tries, repeats: int) -> dict[str, Any]:
-    ks = [k for k in range(1, repeats + 1) if k <= 100 or k % 100 == 0 or k == repeats]
+def _tries(counts: VerdictCounts) -> stats.Tries:
+    tries: Counter[tuple[int, int]] = Counter()
+    for (_, verdicts, passes), tasks in counts.tasks().items():
+        tries[verdicts, passes] += tasks
+    return tries
+
+
+def _checks(totals: VariantTotals) -> dict[str, CheckSummary]:
     return {
-        "tasks_scored": sum(count for (verdicts, _), count in tries.items() if verdicts),
-        "flaky": sum(count for (verdicts, passes), count in tries.items() if 0 < passes < verdicts),
-        "pass_at_k": {str(k): stats.pass_at_k(tries, k) for k in ks},
-        "pass_hat_k": {str(k): stats.pass_hat_k(tries, k) for k in ks},
-    }
-
-
-def _checks(rows: Sequence[Row]) -> dict[str, Any]:
-    checks = {}
-    for name, own in sorted(_grouped(rows, "name").items(), key=str):
-        verdicts: Counter[bool | None] = Counter({row["passed"]: row["rows"] for row in own})
-        scores = sum(row["score_known"] for row in own)
-        checks[name[0] or NO_GROUP] = {
+        name or NO_GROUP: {
             "passed": verdicts[True],
             "failed": verdicts[False],
             "errors": verdicts[None],
-            "mean_score": sum(row["score"] or 0.0 for row in own) / scores if scores else None,
+            "mean_score": totals.check_scores[name].mean,
         }
-    return checks
-
-
-def _causes(outcomes: Sequence[Row]) -> list[Row]:
-    troubled = [row for row in outcomes if row["error_kind"] or row["status"] == "error"]
-    causes = [
-        {
-            "status": status,
-            "stage": stage,
-            "kind": kind,
-            "count": sum(row["rows"] for row in own),
-            "example": min((row["example"][:_EXAMPLE_LENGTH] for row in own if row["example"]), default=None),
-        }
-        for (status, stage, kind), own in _grouped(troubled, "status", "error_stage", "error_kind").items()
-    ]
-    return sorted(causes, key=lambda cause: (cause["status"], -cause["count"], str(cause["kind"])))
-
-
-def _latency(counts: Mapping[float, int]) -> dict[str, float | None]:
-    shares = {"p50": 0.5, "p90": 0.9, "p95": 0.95, "p99": 0.99, "max": 1.0}
-    return {name: stats.percentile(counts, share) for name, share in shares.items()}
-
-
-def _costs(tally: Tally) -> dict[str, Any]:
-    # A request that the provider refused brought no usage, and leaves that of the answers known.
-    answered = [_without_unanswered(row) if row["status"] == "error" else row for row in tally.outcomes]
-    usage = {"agent": _role([])}
-    usage |= {role: _role(own) for (role,), own in sorted(_grouped(tally.roles, "role").items(), key=str)}
-    usage["agent"] |= _usage(answered)
-    # Traces are written just before their results, so the results say what the visible rows cost.
-    judged = _usage(tally.outcomes, ["judge_cost_usd"])
-    if "judge" in usage:
-        usage["judge"] |= {"cost_usd": judged["judge_cost_usd"], "known_cost_usd": judged["known_cost_usd"]}
-    costs = [role["cost_usd"] for role in usage.values()]
-    return {
-        "usage": usage,
-        "cost_usd": usage["agent"]["cost_usd"],
-        "judge_cost_usd": judged["judge_cost_usd"],
-        "total_cost_usd": None if None in costs else sum(costs),
-        "known_cost_usd": sum(role["known_cost_usd"] for role in usage.values()),
+        for name, verdicts in sorted(totals.check_verdicts.items(), key=lambda item: item[0] or "")
     }
 
 
-def _role(rows: Sequence[Row]) -> Row:
-    models = sorted(row["name"] for row in rows if row["name"])
-    return {"models": models, "calls": sum(row["rows"] for row in rows), **_usage(rows)}
+def _causes(totals: VariantTotals) -> list[CauseSummary]:
+    causes: list[CauseSummary] = []
+    for (status, stage, kind), count in totals.causes.items():
+        example = totals.examples.get((status, stage, kind), "")[:_EXAMPLE_LENGTH] or None
+        causes.append({"status": status, "stage": stage, "kind": kind, "count": count, "example": example})
+    return sorted(causes, key=lambda cause: (cause["status"], -cause["count"], str(cause["kind"])))
 
 
-def _without_unanswered(row: Row) -> Row:
-    if row["error_stage"] == "judge":
-        return row
-    return row | {"rows": max(row[f"{column}_known"] for column in USAGE)}
+def _usage(totals: VariantTotals) -> dict[str, RoleUsage]:
+    def of_role(role: str, used: UsageTotals) -> RoleUsage:
+        return {
+            "models": sorted(totals.models[role]),
+            "calls": totals.calls[role].rows,
+            "input_tokens": used.whole("input_tokens"),
+            "output_tokens": used.whole("output_tokens"),
+            "cached_tokens": used.whole("cached_tokens"),
+            "reasoning_tokens": used.whole("reasoning_tokens"),
+            "cost_usd": used.whole("cost_usd"),
+            "known_cost_usd": float(used.sums["cost_usd"].value),
+        }
 
-
-def _usage(rows: Sequence[Row], columns: Sequence[str] = USAGE) -> Row:
-    """Sums, each of which is None unless every row knows its part. The last column is the cost."""
-    count = sum(row["rows"] for row in rows)
-    sums = {column: sum(row[column] or 0 for row in rows) for column in columns}
-    whole = {column for column in columns if 0 < count == sum(row[f"{column}_known"] for row in rows)}
-    known = {column: total if column in whole else None for column, total in sums.items()}
-    return {**known, "known_cost_usd": float(sums[columns[-1]])}
-
-
-def _grouped(rows: Sequence[Row], *keys: str) -> dict[tuple[Any, ...], list[Row]]:
-    groups = defaultdict(list)
-    for row in rows:
-        groups[tuple(row[key] for key in keys)].append(row)
-    return groups
+    # Traces are written just before their results, so the results say what the visible rows cost.
+    usage = {"agent": of_role("agent", totals.answers)}
+    usage |= {
+        role: of_role(role, totals.calls[role]) for role in sorted({*totals.calls} - {"agent"}, key=str)
+    }
+    if "judge" in usage:
+        usage["judge"]["cost_usd"] = totals.judging.whole("judge_cost_usd")
+        usage["judge"]["known_cost_usd"] = float(totals.judging.sums["judge_cost_usd"].value)
+    return usage

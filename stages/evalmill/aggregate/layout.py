@@ -1,13 +1,13 @@
 """A summary as sentences and tables of plain text, which the terminal, Markdown and HTML each render."""
 
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from datetime import date
 from typing import Any, Literal, NamedTuple
 
 from evalmill._util.jsonio import encode
+from evalmill.aggregate.types import RateEstimate, Summary
 
-Data = Mapping[str, Any]
 Tone = Literal["good", "bad", "warning", "plain"]
 
 UNKNOWN = "-"
@@ -18,12 +18,16 @@ _UNPRINTABLE = re.compile(
 )
 
 
-class Line(NamedTuple):
+class Sentence(NamedTuple):
+    """A sentence of a page, and the tone that colours it."""
+
     text: str
     tone: Tone = "plain"
 
 
-STAND_IN_NOTE = Line("A stand-in took part. Its scripted replies say nothing of any real model.", "warning")
+STAND_IN_NOTE = Sentence(
+    "A stand-in took part. Its scripted replies say nothing of any real model.", "warning"
+)
 
 
 class Rate(str):
@@ -34,6 +38,8 @@ class Rate(str):
 
 
 class Table(NamedTuple):
+    """A table of a page, with every cell as text."""
+
     title: str
     columns: Sequence[str]
     """A name that ends in a colon heads figures, which are set to the right."""
@@ -46,8 +52,10 @@ class Table(NamedTuple):
 
 
 class Page(NamedTuple):
-    verdict: Line
-    notes: Sequence[Line]
+    """All that a report says."""
+
+    verdict: Sentence
+    notes: Sequence[Sentence]
     tables: Sequence[Table]
 
 
@@ -70,7 +78,7 @@ def cell_text(value: Any) -> str:
 
 
 def percent(share: float | None) -> str:
-    """To a tenth of a point, but never 0% or 100% for what is not."""
+    """A share as a percentage to a tenth of a point, but never 0% or 100% for what is not."""
     if share is None:
         return UNKNOWN
     text = f"{share:.1%}"
@@ -97,7 +105,7 @@ def span(ends: Sequence[float] | None) -> str:
     return f"{percent(ends[0])} to {percent(ends[1])}" if ends else UNKNOWN
 
 
-def rate(figures: Data) -> Rate:
+def rate(figures: RateEstimate) -> Rate:
     text = Rate(percent(figures["pass_rate"]))
     text.value, text.interval = figures["pass_rate"], figures["interval"]
     return text
@@ -123,7 +131,7 @@ def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'s' * (count != 1)}"
 
 
-def by_variant(summary: Data, title: str, columns: Sequence[str], rows: Iterator[Sequence[str]]) -> Table:
+def by_variant(summary: Summary, title: str, columns: Sequence[str], rows: Iterator[Sequence[str]]) -> Table:
     """A table whose rows start with their variant, which is left out where there is only one."""
     if len(summary["variants"]) > 1:
         return Table(title, ["variant", *columns], list(rows))

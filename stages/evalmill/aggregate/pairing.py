@@ -1,16 +1,17 @@
 """Two sides' rows, matched task by task in DuckDB."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from evalmill.aggregate.case_matching import case_digests
 from evalmill.aggregate.parts import retry_if_parts_changed
-from evalmill.aggregate.side import Side, baseline_for
 from evalmill.aggregate.sql import Connection, connect, literal, source
+from evalmill.aggregate.types import FlippedTasks, MeasureChange, ToolChanges
+from evalmill.aggregate.variant_ref import VariantRef, baseline_for
 
 _TOOL_CHANGES_LISTED = 1000
 
-# Tries are matched by a hash of their keys, and sequences by a digest: texts and lists cost twice the time.
+# TaskTries are matched by a hash of their keys, and sequences by a digest: texts and lists cost twice the time.
 # A try's tool calls have consecutive steps.
 _TRY = "hash(task_id, repeat)"
 _DIGESTS = """
@@ -19,7 +20,7 @@ _DIGESTS = """
 """
 
 
-class Tries(NamedTuple):
+class TaskTries(NamedTuple):
     """One side's rows for one task."""
 
     rows: int
@@ -31,11 +32,11 @@ class Tries(NamedTuple):
         return self.rows - self.errors
 
 
-class Cell(NamedTuple):
+class OutcomeCount(NamedTuple):
     """The number of tasks that went the same way."""
 
-    a: Tries
-    b: Tries
+    a: TaskTries
+    b: TaskTries
     input_differs: bool
     tasks: int
 
@@ -44,11 +45,12 @@ class Cell(NamedTuple):
         return bool(self.a.verdicts and self.b.verdicts and not self.input_differs)
 
 
-def rows_of(side: Side, table: str = "results") -> str:
+def rows_of(side: VariantRef, table: str = "results") -> str:
+    """SQL for one variant's rows of a table."""
     return f"(FROM {source(side.folder, table)} WHERE variant = {literal(side.variant)})"
 
 
-def pairs_query(db: Connection, a: Side, b: Side, *, in_full: bool = False) -> str:
+def pairs_query(db: Connection, a: VariantRef, b: VariantRef, *, in_full: bool = False) -> str:
     """One row for each task of either side. Grouping both sides' rows takes less memory than a join."""
     # Variants of one run share their tasks, so their inputs need not be read.
     text = "0" if a.folder.samefile(b.folder) else "hash(input)"
@@ -73,18 +75,19 @@ def pairs_query(db: Connection, a: Side, b: Side, *, in_full: bool = False) -> s
     return f"SELECT {key} AS task_id, {', '.join(measures)} FROM ({rows}) GROUP BY {key}"
 
 
-def count_cells(db: Connection, pairs: str) -> list[Cell]:
+def count_cells(db: Connection, pairs: str) -> list[OutcomeCount]:
+    """The tasks of a `pairs_query`, counted by how they went."""
     rows = db.execute(f"""
         SELECT a_rows, a_passes, a_errors, b_rows, b_passes, b_errors, input_differs, count(*)
         FROM {pairs} GROUP BY ALL ORDER BY ALL
     """).fetchall()
-    return [Cell(Tries(*row[:3]), Tries(*row[3:6]), *row[6:]) for row in rows]
+    return [OutcomeCount(TaskTries(*row[:3]), TaskTries(*row[3:6]), *row[6:]) for row in rows]
 
 
-class Pairs:
+class PairedTasks:
     """The paired tasks, held for several questions."""
 
-    def __init__(self, db: Connection, a: Side, b: Side) -> None:
+    def __init__(self, db: Connection, a: VariantRef, b: VariantRef) -> None:
         self._db, self._a, self._b = db, a, b
         db.execute(f"CREATE TEMP TABLE tasks AS {pairs_query(db, a, b, in_full=True)}")
         db.execute("""
@@ -93,18 +96,15 @@ class Pairs:
             FROM tasks WHERE a_rows > a_errors AND b_rows > b_errors AND NOT input_differs
         """)
 
-    def cells(self) -> list[Cell]:
+    def cells(self) -> list[OutcomeCount]:
         return count_cells(self._db, "tasks")
 
-    def flipped(self) -> dict[str, list[str]]:
-        """The ids of the tasks on which each side did better, the largest changes first."""
+    def flipped(self) -> FlippedTasks:
         query = "SELECT task_id FROM paired WHERE change {} 0 ORDER BY abs(change) DESC, task_id"
-        return {
-            name: self._db.sql(query.format(sign)).to_arrow_table()[0].to_pylist()
-            for name, sign in (("only_a", "<"), ("only_b", ">"))
-        }
+        a, b = (self._db.sql(query.format(sign)).to_arrow_table()[0].to_pylist() for sign in "<>")
+        return {"only_a": a, "only_b": b}
 
-    def usage(self, column: str, measure: str) -> dict[str, float | None]:
+    def usage(self, column: str, measure: str) -> MeasureChange:
         """A measure of a column over the paired tasks, for each side that knows it for all of them."""
         sides = (
             f"CASE WHEN count({side}_{column}) = count(*) THEN {measure}({side}_{column}) END"
@@ -123,7 +123,7 @@ class Pairs:
         """).fetchall()
         return {(in_a, in_b): count for in_a, in_b, count in rows}
 
-    def tool_changes(self) -> dict[str, Any]:
+    def tool_changes(self) -> ToolChanges:
         """The paired tasks in which a try called other tools, or the same in another order."""
         for name, side in (("a", self._a), ("b", self._b)):
             self._db.execute(f"""
@@ -166,7 +166,9 @@ class Pairs:
         return int(count)
 
 
-def inputs_of(side: Side, tasks: Sequence[str]) -> dict[str, str | None]:
+def inputs_of(side: VariantRef, tasks: Sequence[str]) -> dict[str, str | None]:
+    """The inputs of these tasks, by id."""
+
     def read() -> dict[str, str | None]:
         with connect() as db:
             wanted = f"task_id IN ({', '.join(map(literal, tasks))})"
@@ -179,7 +181,7 @@ def baseline_rates(baseline: str, variants: Sequence[str]) -> dict[str, dict[str
     """For each variant, its baseline's pass rate on each task that has no error."""
     sides = {variant: baseline_for(baseline, variant) for variant in variants}
 
-    def rates(side: Side) -> dict[str, float]:
+    def rates(side: VariantRef) -> dict[str, float]:
         with connect() as db:
             query = f"""
                 SELECT task_id, avg((status = 'passed')::INT) FROM {rows_of(side)}

@@ -3,13 +3,14 @@
 import os
 from contextlib import suppress
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Literal
 
 import pyarrow as pa
 
 from evalmill import registry
 from evalmill.aggregate.parts import SCHEMAS, read_table, retry_if_parts_changed
 from evalmill.aggregate.summary import summarize
+from evalmill.aggregate.types import Comparison, Summary
 from evalmill.errors import UsageError
 from evalmill.store.manifest import read_manifest
 
@@ -22,30 +23,32 @@ TableName = Literal["results", "traces"]
 class Run:
     """A run's results, read from its folder on demand."""
 
-    def __init__(self, path: Path, summary: dict[str, Any] | None = None) -> None:
+    def __init__(self, path: Path, summary: Summary | None = None) -> None:
         self.path = Path(path)
         self._folder = self.path.absolute()
         self._summary = summary
 
     @property
-    def summary(self) -> dict[str, Any]:
+    def summary(self) -> Summary:
         """What `--json` prints, as of the first time it is asked for."""
         if self._summary is None:
-            self._summary = summarize(self._folder) | {"run": str(self.path)}
+            self._summary = {**summarize(self._folder), "run": str(self.path)}
         return self._summary
 
     @property
     def exit_code(self) -> int:
         """0: the gates are met. 1: a gate is missed. 3: the run is incomplete."""
-        return int(self.summary["exit_code"])
+        return self.summary["exit_code"]
 
     def to_arrow(self, table: TableName = "results") -> pa.Table:
+        """All of `results` or `traces`, as an Arrow table."""
         if table not in SCHEMAS:
             raise UsageError(f"A run has no table {table!r}. Ask for 'results' or 'traces'.")
 
         return retry_if_parts_changed([self._folder], lambda: read_table(self._folder, table))
 
     def to_pandas(self, table: TableName = "results") -> "pd.DataFrame":
+        """All of `results` or `traces`, as a DataFrame."""
         from importlib.util import find_spec
 
         if not find_spec("pandas"):
@@ -76,10 +79,10 @@ class Run:
                 f"{error}\nThe tables are `results` and `traces`; DESCRIBE lists their columns."
             ) from error
 
-    def compare(self, other: "Run | str | os.PathLike[str]") -> dict[str, Any]:
+    def compare(self, other: "Run | str | os.PathLike[str]") -> Comparison:
         """What `evalmill compare` says of the other run, as B, against this one."""
         from evalmill.aggregate.compare import compare
-        from evalmill.aggregate.side import choose_sides
+        from evalmill.aggregate.variant_ref import choose_sides
 
         names = [self._folder, other._folder if isinstance(other, Run) else other]
         return compare(*choose_sides([os.fspath(name) for name in names]))
@@ -92,7 +95,7 @@ class Run:
 
 
 def _plain_numbers(table: pa.Table) -> pa.Table:
-    """DuckDB's sum of integers is a decimal, which JSON and pandas would not treat as a number."""
+    """The table with its decimals, such as DuckDB's sums of integers, as numbers that JSON and pandas know."""
     for at, field in enumerate(table.schema):
         if pa.types.is_decimal(field.type):
             with suppress(pa.ArrowInvalid):  # It is beyond 64 bits.

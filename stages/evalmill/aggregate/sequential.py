@@ -7,17 +7,21 @@ weight. An error counts against whichever conclusion is being tested.
 from collections import Counter
 from collections.abc import Mapping
 from itertools import permutations
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from evalmill.aggregate import stats
 from evalmill.aggregate.confidence_sequence import Bet, anytime_interval
+from evalmill.aggregate.types import EarlyDecision, RateEstimate
 from evalmill.config.gates import GateSettings
 from evalmill.errors import UsageError
 from evalmill.records import Status
 
+_GateKey = tuple[Literal["min_pass_rate", "baseline"], str]
+"""A kind of gate, and a variant."""
 
-class _Outcome(NamedTuple):
-    """Of one variant's tries at one task."""
+
+class _TaskOutcome(NamedTuple):
+    """How one variant's tries at one task went."""
 
     passes: int
     errors: int
@@ -33,13 +37,15 @@ class _Outcome(NamedTuple):
 
 
 class _RateGate:
+    """The sequential test of `--min-pass-rate`."""
+
     def __init__(self, minimum: float, tasks: int, repeats: int, alpha: float) -> None:
         self._minimum = minimum
         self._above, self._below = Bet(minimum, tasks, alpha), Bet(1 - minimum, tasks, alpha)
         self._total = tasks * repeats
         self._fewest, self._most = 0, self._total
 
-    def add(self, outcome: _Outcome, task_id: str) -> None:
+    def add(self, outcome: _TaskOutcome, task_id: str) -> None:
         self._above.add(outcome.worst)
         self._below.add(1 - outcome.best)
         self._fewest += outcome.passes
@@ -55,11 +61,13 @@ class _RateGate:
 
 
 class _BaselineGate:
+    """The sequential test of `--baseline`."""
+
     def __init__(self, rates: Mapping[str, float], tasks: int, alpha: float) -> None:
         self._rates = rates
         self._better, self._worse = Bet(0.5, tasks, alpha), Bet(0.5, tasks, alpha)
 
-    def add(self, outcome: _Outcome, task_id: str) -> None:
+    def add(self, outcome: _TaskOutcome, task_id: str) -> None:
         before = self._rates.get(task_id)
         self._better.add(0.5 if before is None else (1 + outcome.worst - before) / 2)
         self._worse.add(0.5 if before is None else (1 + before - outcome.best) / 2)
@@ -83,7 +91,7 @@ class Decider:
                 "or a second --model."
             )
         alpha = stats.ALPHA / max(1, 2 * gate_tests + len(variants) * (len(variants) > 1))
-        self._gates: dict[tuple[str, str], _RateGate | _BaselineGate] = {}
+        self._gates: dict[_GateKey, _RateGate | _BaselineGate] = {}
         for variant in variants if minimum else ():
             self._gates["min_pass_rate", variant] = _RateGate(minimum, tasks, repeats, alpha)
         if gates.baseline:
@@ -93,7 +101,7 @@ class Decider:
                 self._gates["baseline", variant] = _BaselineGate(rates, tasks, alpha)
         self._duels = {pair: Bet(0.5, tasks, alpha) for pair in permutations(variants, 2)}
         self._waiting: dict[int, list[tuple[str, str, Status]]] = {}
-        self._seen: dict[str, Counter[_Outcome]] = {variant: Counter() for variant in variants}
+        self._seen: dict[str, Counter[_TaskOutcome]] = {variant: Counter() for variant in variants}
         self._used = 0
         self._decision: dict[str, Any] | None = None
 
@@ -112,7 +120,7 @@ class Decider:
         outcomes = {}
         for variant, seen in self._seen.items():
             statuses = [status for name, _, status in results if name == variant]
-            outcomes[variant] = _Outcome(statuses.count("passed"), statuses.count("error"), len(statuses))
+            outcomes[variant] = _TaskOutcome(statuses.count("passed"), statuses.count("error"), len(statuses))
             seen[outcomes[variant]] += 1
         for (_, variant), gate in self._gates.items():
             gate.add(outcomes[variant], results[0][1])
@@ -126,10 +134,10 @@ class Decider:
         beaten = {loser for (_, loser), duel in self._duels.items() if duel.won}
         for best in set(self._variants) - beaten:
             if all(duel.won for (winner, _), duel in self._duels.items() if winner == best):
-                return self._describe(met, best if self._duels else None)
+                return dict(self._describe(met, best if self._duels else None))
         return None
 
-    def _describe(self, met: Mapping[tuple[str, str], bool | None], best: str | None) -> dict[str, Any]:
+    def _describe(self, met: Mapping[_GateKey, bool | None], best: str | None) -> EarlyDecision:
         return {
             "tasks_used": self._used,
             "tasks": self._tasks,
@@ -141,7 +149,7 @@ class Decider:
         }
 
 
-def _headline(seen: Counter[_Outcome]) -> dict[str, Any]:
+def _headline(seen: Counter[_TaskOutcome]) -> RateEstimate:
     tries: Counter[tuple[int, int]] = Counter()
     rates: dict[float, int] = Counter()
     for outcome, count in seen.items():

@@ -3,23 +3,33 @@
 from collections.abc import Sequence
 from math import comb
 from pathlib import Path
-from typing import Any
 
-from evalmill.aggregate.figures import is_stand_in, variant_figures
+import msgspec
+
+from evalmill.aggregate.figures import used_stand_in, variant_summary
 from evalmill.aggregate.gates import check_gates, exit_code, stored_gates
 from evalmill.aggregate.parts import count_pending, refuse_copies, retry_if_parts_changed
 from evalmill.aggregate.stats import ALPHA
-from evalmill.aggregate.tally import tally_run
+from evalmill.aggregate.totals import add_up
+from evalmill.aggregate.types import (
+    EarlyDecision,
+    InvocationSummary,
+    SpendSummary,
+    SpendTotals,
+    Summary,
+    VariantSummary,
+)
+from evalmill.aggregate.variant_ref import VariantRef
 from evalmill.config.gates import GateSettings
-from evalmill.store.manifest import Manifest, Spend, read_manifest
+from evalmill.store.manifest import Invocation, Manifest, Spend, read_manifest
 
 
-def summarize(folder: Path, gates: GateSettings | None = None, by: Sequence[str] = ()) -> dict[str, Any]:
+def summarize(folder: Path, gates: GateSettings | None = None, by: Sequence[str] = ()) -> Summary:
     """The summary of what the folder holds now. The gates default to those that the run was given."""
     return retry_if_parts_changed([folder], lambda: _summarize(folder, gates, by))
 
 
-def _summarize(folder: Path, gates: GateSettings | None, by: Sequence[str]) -> dict[str, Any]:
+def _summarize(folder: Path, gates: GateSettings | None, by: Sequence[str]) -> Summary:
     manifest = read_manifest(folder)
     gates = gates or stored_gates(manifest)
     variants = _variants(folder, manifest)
@@ -28,10 +38,13 @@ def _summarize(folder: Path, gates: GateSettings | None, by: Sequence[str]) -> d
     complete = bool(has_tasks or shard) and all(
         each["total"] == each["passed"] + each["failed"] for each in variants
     )
-    decision = manifest.decision if any(each["pending"] for each in variants) else None
-    if decision:
+    decision: EarlyDecision | None = None
+    if manifest.decision and any(each["pending"] for each in variants):
+        decision = msgspec.convert(manifest.decision, EarlyDecision)
         for variant in variants:
-            variant |= decision["headlines"].get(variant["variant"], {})
+            if headline := decision["headlines"].get(variant["variant"]):
+                variant["pass_rate"], variant["interval"] = headline["pass_rate"], headline["interval"]
+                variant["stderr"] = headline["stderr"]
     if keys := list(dict.fromkeys([*gates.by, *by])):
         from evalmill.aggregate.breakdown import add_breakdowns
 
@@ -41,77 +54,80 @@ def _summarize(folder: Path, gates: GateSettings | None, by: Sequence[str]) -> d
         _test_against_best(folder, variants)
     checked = check_gates(folder, variants, gates, complete=complete, decision=decision) if has_tasks else []
     decided = bool(decision and (checked or decision["best"]))
-    return {
+    last = manifest.invocations[-1] if manifest.invocations else None
+    summary: Summary = {
         "run": str(folder),
-        **({"shard": shard} if shard else {}),
         "complete": complete,
         "exit_code": exit_code(checked, settled=complete or decided),
         "stopped_early": bool(decision),
         "decision": decision,
         "gates": checked,
         "variants": variants,
-        "judge": {"models": [], "self_judged": False}
-        | {key: manifest.judge[key] for key in ("models", "self_judged") if key in manifest.judge},
-        "stand_in": any(map(is_stand_in, _models(variants))),
+        "judge": {
+            "models": manifest.judge.get("models", []),
+            "self_judged": manifest.judge.get("self_judged", False),
+        },
+        "stand_in": any(map(used_stand_in, variants)),
         "spend": _spend(manifest),
-        **_invocations(manifest),
+        "finished_at": last.finished_at if last else None,
+        "wall_s": last.wall_s if last else None,
+        "reuse": last.reuse if last else None,
+        "stopped": last.stopped if last else None,
+        "stages": last.stages if last else None,
+        "bottleneck": last.bottleneck if last else None,
+        "invocations": list(map(_invocation, manifest.invocations)),
     }
+    if shard:
+        summary["shard"] = shard
+    return summary
 
 
-def _variants(folder: Path, manifest: Manifest) -> list[dict[str, Any]]:
-    tallies = tally_run(folder)
+def _variants(folder: Path, manifest: Manifest) -> list[VariantSummary]:
+    totals = add_up(folder)
     refuse_copies(folder)
     for each in manifest.variants:
-        count_pending(folder, each.name, each.total, tallies[each.name].counts.statuses.total())
+        count_pending(folder, each.name, each.total, totals[each.name].verdicts.statuses.total())
     repeats = manifest.settings.get("repeats", 1)
-    return [variant_figures(each.name, each.total, repeats, tallies[each.name]) for each in manifest.variants]
+    return [variant_summary(each, repeats, totals[each.name]) for each in manifest.variants]
 
 
-def _rank(variants: list[dict[str, Any]]) -> None:
+def _rank(variants: list[VariantSummary]) -> None:
     variants.sort(key=lambda each: (each["pass_rate"] is None, -(each["pass_rate"] or 0)))
     rates = [each["pass_rate"] for each in variants]
     for variant in variants:
         variant["rank"] = None if variant["pass_rate"] is None else rates.index(variant["pass_rate"]) + 1
 
 
-def _test_against_best(folder: Path, variants: list[dict[str, Any]]) -> None:
+def _test_against_best(folder: Path, variants: list[VariantSummary]) -> None:
     scored = [each for each in variants if each["rank"]]
     if len(scored) < 2:
         return
     from evalmill.aggregate.compare import brief_comparison
-    from evalmill.aggregate.side import Side
 
     # The best was picked after the fact, so the verdicts allow for every pair that could have been tested.
     alpha = ALPHA / comb(len(scored), 2)
-    best = Side(folder, scored[0]["variant"])
+    best = VariantRef(folder, scored[0]["variant"])
     for each in scored[1:]:
-        each["versus_best"] = brief_comparison(best, Side(folder, each["variant"]), alpha)
+        each["versus_best"] = brief_comparison(best, VariantRef(folder, each["variant"]), alpha)
 
 
-def _models(variants: Sequence[dict[str, Any]]) -> list[str]:
-    called = [model for each in variants for role in each["usage"].values() for model in role["models"]]
-    return [*(each["variant"] for each in variants), *called]
-
-
-def _spend(manifest: Manifest) -> dict[str, Any]:
-    """All that the folder's work has used, including what was since redone."""
+def _spend(manifest: Manifest) -> SpendSummary:
     # A killed process leaves no record of the calls that it had in flight.
     is_open = any(invocation.finished_at is None for invocation in manifest.invocations)
 
-    def totals(spends: Sequence[Spend], assumed_usd: float = 0.0) -> dict[str, Any]:
+    def totals(spends: Sequence[Spend], assumed_usd: float = 0.0) -> SpendTotals:
         priced = sum(spend.priced_usd for spend in spends)
         unpriced = sum(spend.unpriced_calls for spend in spends)
         calls = sum(spend.calls for spend in spends)
         lost = sum(spend.lost_requests for spend in spends)
+        is_known = calls and not (unpriced or lost or assumed_usd or (is_open and priced))
         return {
             "calls": calls,
             "unpriced_calls": unpriced,
             "lost_requests": lost,
             "input_tokens": sum(spend.input_tokens for spend in spends),
             "output_tokens": sum(spend.output_tokens for spend in spends),
-            "cost_usd": priced
-            if calls and not (unpriced or lost or assumed_usd or (is_open and priced))
-            else None,
+            "cost_usd": priced if is_known else None,
             "known_cost_usd": priced,
         }
 
@@ -123,8 +139,14 @@ def _spend(manifest: Manifest) -> dict[str, Any]:
     }
 
 
-def _invocations(manifest: Manifest) -> dict[str, Any]:
-    fields = ("command", "started_at", "finished_at", "wall_s", "reuse", "stopped", "stages", "bottleneck")
-    invocations = [{name: getattr(each, name) for name in fields} for each in manifest.invocations]
-    latest = invocations[-1] if invocations else dict.fromkeys(fields)
-    return {**{name: latest[name] for name in fields[2:]}, "invocations": invocations}
+def _invocation(invocation: Invocation) -> InvocationSummary:
+    return {
+        "command": invocation.command,
+        "started_at": invocation.started_at,
+        "finished_at": invocation.finished_at,
+        "wall_s": invocation.wall_s,
+        "reuse": invocation.reuse,
+        "stopped": invocation.stopped,
+        "stages": invocation.stages,
+        "bottleneck": invocation.bottleneck,
+    }

@@ -1,12 +1,12 @@
 """What a summary says, and in which order."""
 
 from collections.abc import Callable, Iterator, Sequence
+from typing import Final
 
 from evalmill.aggregate.layout import (
     STAND_IN_NOTE,
-    Data,
-    Line,
     Page,
+    Sentence,
     Table,
     by_variant,
     counted,
@@ -20,13 +20,14 @@ from evalmill.aggregate.layout import (
     seconds,
     span,
 )
+from evalmill.aggregate.types import GroupSummary, Summary, VariantSummary
 
 _EXAMPLES_IN_FULL = 3
 _LONG_EXAMPLE = 100
 
 
-def summary_page(summary: Data, most_groups: int) -> Page:
-    """A breakdown with more than `most_groups` groups shows its weakest."""
+def summary_page(summary: Summary, most_groups: int) -> Page:
+    """The summary as a page. A breakdown with more than `most_groups` groups shows its weakest."""
     keys = dict.fromkeys(key for variant in summary["variants"] for key in variant.get("by", ()))
     tables = [
         _headline(summary),
@@ -47,28 +48,28 @@ def summary_page(summary: Data, most_groups: int) -> Page:
     return Page(_verdict(summary), notes, [table for table in tables if table.rows])
 
 
-def _verdict(summary: Data) -> Line:
+def _verdict(summary: Summary) -> Sentence:
     variants = summary["variants"]
     total, errors, pending = (sum(each[key] for each in variants) for key in ("total", "errors", "pending"))
     coverage = f"{total - errors - pending:,}/{total:,} scored"
     coverage += f" in shard {summary['shard']}" if "shard" in summary else ""
     if summary["complete"] and summary.get("callback_errors"):
-        return Line(f"Complete: {coverage}, but a callback failed.", "warning")
+        return Sentence(f"Complete: {coverage}, but a callback failed.", "warning")
     if summary["exit_code"] == 3:
         missing = [counted(errors, "error")] * bool(errors) + [f"{pending:,} pending"] * bool(pending)
-        return Line(
+        return Sentence(
             f"{'Undecided' if summary['complete'] else 'Incomplete'}: {', '.join([coverage, *missing])}.",
             "warning",
         )
     state = "Stopped early, decided" if summary["stopped_early"] else "Complete"
     if summary["exit_code"]:
-        return Line(f"{state}: {coverage}. Gate missed.", "bad")
-    return Line(f"{state}: {coverage}. Gate met.", "good")
+        return Sentence(f"{state}: {coverage}. Gate missed.", "bad")
+    return Sentence(f"{state}: {coverage}. Gate met.", "good")
 
 
-def _headline(summary: Data) -> Table:
+def _headline(summary: Summary) -> Table:
     variants = summary["variants"]
-    columns: dict[str, Callable[[Data], str]] = {
+    columns: dict[str, Callable[[VariantSummary], str]] = {
         "rank:": lambda each: number(each["rank"]),
         "variant": lambda each: each["variant"] + " (stand-in)" * each["stand_in"],
         "pass rate:": rate,
@@ -84,10 +85,14 @@ def _headline(summary: Data) -> Table:
         del columns["rank:"]
     if summary["complete"]:
         del columns["could end at:"]
+    if len(variants) > 1:  # Their names need the room.
+        for name in ("errors:", "pending:"):
+            if all(columns[name](each) == "0" for each in variants):
+                del columns[name]
     return Table("Results", list(columns), [[cell(each) for cell in columns.values()] for each in variants])
 
 
-def _ranking(summary: Data) -> Table:
+def _ranking(summary: Summary) -> Table:
     rows = [
         [
             each["variant"],
@@ -103,7 +108,7 @@ def _ranking(summary: Data) -> Table:
     return Table(title, ["variant", "points:", "95% interval:", "p:", "verdict"], rows)
 
 
-def _repeats(summary: Data) -> Table:
+def _repeats(summary: Summary) -> Table:
     def rows() -> Iterator[Sequence[str]]:
         for each in summary["variants"]:
             ks = list(each["pass_at_k"])
@@ -114,7 +119,7 @@ def _repeats(summary: Data) -> Table:
     return by_variant(summary, "Repeats", ["k:", "pass@k (any):", "pass^k (all):"], rows())
 
 
-def _groups(summary: Data, key: str, breakdowns: Sequence[Data], most: int) -> Table:
+def _groups(summary: Summary, key: str, breakdowns: Sequence[dict[str, GroupSummary]], most: int) -> Table:
     def rows() -> Iterator[Sequence[str]]:
         for variant, groups in zip(summary["variants"], breakdowns, strict=True):
             shown = list(groups.items())
@@ -137,7 +142,7 @@ def _groups(summary: Data, key: str, breakdowns: Sequence[Data], most: int) -> T
     return table._replace(footnote=f"The lowest {most:,} of {count:,}; --json has all." * (count > most))
 
 
-def _checks(summary: Data) -> Table:
+def _checks(summary: Summary) -> Table:
     rows = (
         [
             each["variant"],
@@ -152,7 +157,7 @@ def _checks(summary: Data) -> Table:
     return by_variant(summary, "By check", ["check", "passed:", "failed:", "errors:", "mean score:"], rows)
 
 
-def _causes(summary: Data) -> Table:
+def _causes(summary: Summary) -> Table:
     rows = (
         [
             each["variant"],
@@ -165,15 +170,15 @@ def _causes(summary: Data) -> Table:
     return by_variant(summary, "What went wrong", ["rows:", "status", "stage", "cause", "example"], rows)
 
 
-def _long_examples(summary: Data) -> Iterator[Line]:
-    """A table's cell is cut short, and a message's fix comes at its end."""
+def _long_examples(summary: Summary) -> Iterator[Sentence]:
+    """Long error messages in full, since a table's cell is cut short and the fix comes at the end."""
     examples = {cause["kind"]: cause["example"] for each in summary["variants"] for cause in each["causes"]}
     for kind, example in list(examples.items())[:_EXAMPLES_IN_FULL]:
         if example and len(example) > _LONG_EXAMPLE:
-            yield Line(f"{kind}: {example}")
+            yield Sentence(f"{kind}: {example}")
 
 
-def _usage(summary: Data) -> Table:
+def _usage(summary: Summary) -> Table:
     rows = (
         [
             each["variant"],
@@ -188,8 +193,8 @@ def _usage(summary: Data) -> Table:
     return by_variant(summary, "Usage", ["role", "calls:", "tokens in:", "tokens out:", "cost:"], rows)
 
 
-def _latency(summary: Data) -> Table:
-    names = ("p50", "p90", "p99", "max")
+def _latency(summary: Summary) -> Table:
+    names: Final = ("p50", "p90", "p99", "max")
     rows = (
         [each["variant"], *(seconds(each["latency_s"][name]) for name in names)]
         for each in summary["variants"]
@@ -198,28 +203,28 @@ def _latency(summary: Data) -> Table:
     return by_variant(summary, "Latency", [f"{name}:" for name in names], rows)
 
 
-def _gate_lines(summary: Data) -> Iterator[Line]:
+def _gate_lines(summary: Summary) -> Iterator[Sentence]:
     if decision := summary["decision"]:
         used = f"the first {decision['tasks_used']:,} of {decision['tasks']:,} tasks in a random order"
-        yield Line(f"Stopped early. Pass rates are over {used}; `evalmill resume` runs the rest.")
+        yield Sentence(f"Stopped early. Pass rates are over {used}; `evalmill resume` runs the rest.")
         if decision["best"]:
-            yield Line(f"{decision['best']} is the best.", "good")
+            yield Sentence(f"{decision['best']} is the best.", "good")
     for gate in summary["gates"]:
         if gate["met"] is not None:
-            yield Line(gate["message"], "good" if gate["met"] else "bad")
+            yield Sentence(gate["message"], "good" if gate["met"] else "bad")
         elif summary["complete"] or summary["stopped_early"]:
-            yield Line(gate["message"], "warning")
+            yield Sentence(gate["message"], "warning")
 
 
-def _cautions(summary: Data) -> Iterator[Line]:
+def _cautions(summary: Summary) -> Iterator[Sentence]:
     if (stopped := summary["stopped"]) and not (summary["complete"] or summary["stopped_early"]):
-        yield Line(f"Stopped ({stopped.get('kind')}): {stopped.get('message')}", "warning")
+        yield Sentence(f"Stopped ({stopped.get('kind')}): {stopped.get('message')}", "warning")
     if summary["invocations"] and not (summary["finished_at"] or summary["complete"]):
-        yield Line("The run is still going, or was killed.", "warning")
+        yield Sentence("The run is still going, or was killed.", "warning")
     if summary["stand_in"]:
         yield STAND_IN_NOTE
     if summary["judge"]["self_judged"] and any("judge" in each["usage"] for each in summary["variants"]):
-        yield Line(
+        yield Sentence(
             "The judge is the model under test, which may favour itself. --judge-model names another.",
             "warning",
         )
@@ -227,42 +232,44 @@ def _cautions(summary: Data) -> Iterator[Line]:
         rows = each["total"] - each["pending"]
         if count := each["cut_off"]:
             share = percent(count / rows)
-            yield Line(
+            yield Sentence(
                 f"{each['variant']}: {counted(count, 'answer')} cut off ({share}). Raise --max-tokens.",
                 "warning",
             )
         if count := each["no_answer"]:
-            yield Line(
+            yield Sentence(
                 f"{each['variant']}: no answer could be extracted from {counted(count, 'output')}.", "warning"
             )
         if count := each["flaky"]:
-            yield Line(f"{each['variant']}: {counted(count, 'flaky task')}, with both passes and failures.")
+            yield Sentence(
+                f"{each['variant']}: {counted(count, 'flaky task')}, with both passes and failures."
+            )
 
 
-def _spend(summary: Data) -> Iterator[Line]:
+def _spend(summary: Summary) -> Iterator[Sentence]:
     """What the table of usage, which covers only the rows, does not show."""
     spend, invocations = summary["spend"], len(summary["invocations"])
     calls, lost, assumed = spend["calls"], spend["lost_requests"], spend["assumed_usd"]
     in_rows = sum(used["calls"] for each in summary["variants"] for used in each["usage"].values())
     total = f"{counted(calls, 'call')}, cost {dollars(spend['cost_usd'], spend['known_cost_usd'])}."
     if calls and invocations > 1:
-        yield Line(f"Over {invocations} invocations: {total}")
+        yield Sentence(f"Over {invocations} invocations: {total}")
     elif calls > in_rows:
-        yield Line(f"In all, with replies that no result uses: {total}")
+        yield Sentence(f"In all, with replies that no result uses: {total}")
     elif calls and (lost or assumed):
-        yield Line(f"In all: {total}")
+        yield Sentence(f"In all: {total}")
     if lost:
-        yield Line(
+        yield Sentence(
             f"{counted(lost, 'request')} gave no reply or usage, and may have been billed too.", "warning"
         )
     if assumed:
-        yield Line(f"--max-cost holds {dollars(assumed)} more for requests of unknown cost.", "warning")
+        yield Sentence(f"--max-cost holds {dollars(assumed)} more for requests of unknown cost.", "warning")
 
 
-def _work(summary: Data) -> Iterator[Line]:
+def _work(summary: Summary) -> Iterator[Sentence]:
     reuse = summary["reuse"] or {}
     if reuse.get("kept"):
-        yield Line(f"Kept {counted(reuse['kept'], 'result')} from earlier work.")
+        yield Sentence(f"Kept {counted(reuse['kept'], 'result')} from earlier work.")
     yield from _spend(summary)
     if summary["wall_s"] is not None:
         bottleneck = summary["bottleneck"]
@@ -271,4 +278,4 @@ def _work(summary: Data) -> Iterator[Line]:
             if bottleneck
             else ""
         )
-        yield Line(f"Took {summary['wall_s']:,.1f} s.{limit}")
+        yield Sentence(f"Took {summary['wall_s']:,.1f} s.{limit}")

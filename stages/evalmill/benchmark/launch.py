@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from evalmill import records
 from evalmill._util.code_fingerprint import source_fingerprint
+from evalmill.aggregate.types import Summary
 from evalmill.benchmark.callbacks import Announcer, Report
 from evalmill.benchmark.digests import digest
 from evalmill.benchmark.errors import IncompleteRunError
@@ -158,7 +159,7 @@ class Launch:
             )
         return benchmark.reports
 
-    def _missing(self, summary: dict[str, Any], has_reports: bool) -> int:
+    def _missing(self, summary: Summary, has_reports: bool) -> int:
         [variant] = summary["variants"]
         return int(variant["total"] - len(self._benchmark.reports) if has_reports else variant["pending"])
 

@@ -17,6 +17,7 @@ from evalmill._util.redaction import register_environment
 from evalmill._version import __version__
 from evalmill.aggregate.run import Run
 from evalmill.aggregate.summary import summarize
+from evalmill.aggregate.types import Summary
 from evalmill.config.build import build, canonical, fields_of, non_defaults
 from evalmill.config.gates import GateSettings
 from evalmill.cost.spend_history import unrecorded_usd
@@ -60,7 +61,7 @@ def merge(runs: Sequence[str | os.PathLike[str]], out: str | os.PathLike[str], *
         [saved] = pieces[0].folder.checkpoint.glob(f"tasks-{first.tasks_digest}.jsonl.zst")
         _copy([saved], iter([draft.checkpoint / saved.name]))
         _copy_work(pieces, draft, manifest)
-        run = Run(target.path, _conclude(draft, manifest, pieces, settings) | {"run": str(target.path)})
+        run = Run(target.path, {**_conclude(draft, manifest, pieces, settings), "run": str(target.path)})
         write_json(draft.path / SUMMARY, run.summary)
     write_outputs(run, settings)
     return run
@@ -180,9 +181,7 @@ def _append_file(source: Path, target: Path) -> None:
             shutil.copyfileobj(reader, writer)
 
 
-def _conclude(
-    draft: RunFolder, manifest: Manifest, pieces: list[Piece], gates: GateSettings
-) -> dict[str, Any]:
+def _conclude(draft: RunFolder, manifest: Manifest, pieces: list[Piece], gates: GateSettings) -> Summary:
     """Whether the run is finished is read from its rows: a shard that is missing may have been empty."""
     this = manifest.invocations[-1]
     this.finished_at = now()

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from evalmill.aggregate.parts import list_parts, read_batches
 from evalmill.aggregate.run import Run
-from evalmill.aggregate.side import baseline_for, parse_side
+from evalmill.aggregate.variant_ref import baseline_for, parse_candidates
 from evalmill.config.gates import GateSettings
 from evalmill.errors import UsageError
 from evalmill.store.manifest import MANIFEST, SUMMARY
@@ -70,7 +70,7 @@ def _check_path(path: Path) -> None:
 
 def _check_baseline(baseline: str, out: str | None, variants: Sequence[str]) -> None:
     try:
-        folder = parse_side(baseline).folder
+        folder = parse_candidates(baseline).folder
         for variant in variants:
             baseline_for(baseline, variant)
     except UsageError as error:

@@ -4,7 +4,7 @@ from base64 import b64encode
 from functools import cache
 from hashlib import sha256
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import BinaryIO
 
 import jinja2
 
@@ -12,6 +12,7 @@ from evalmill._version import __version__
 from evalmill.aggregate import layout
 from evalmill.aggregate.run import Run
 from evalmill.aggregate.summary_page import summary_page
+from evalmill.aggregate.types import Summary
 from evalmill.reports.rows import row_name, sample_rows, why
 
 ASSETS = Path(__file__).with_name("assets")
@@ -55,6 +56,6 @@ def write(run: Run, file: BinaryIO) -> None:
     file.write(page.encode())
 
 
-def notebook_html(summary: dict[str, Any]) -> str:
+def notebook_html(summary: Summary) -> str:
     """Plain tables, which take the notebook's own style."""
     return templates().get_template("notebook.html").render(page=summary_page(summary, most_groups=20))

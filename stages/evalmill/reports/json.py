@@ -11,11 +11,10 @@ from operator import itemgetter
 from pathlib import Path
 from typing import Any, BinaryIO
 
-import msgspec
-
-from evalmill._util.jsonio import encode
+from evalmill._util.jsonio import encode, indented, loads_exact
 from evalmill.aggregate.run import Run
-from evalmill.aggregate.side import Side
+from evalmill.aggregate.types import Summary
+from evalmill.aggregate.variant_ref import VariantRef
 from evalmill.config import Settings
 from evalmill.errors import UsageError
 from evalmill.reports.rows import Row, stream_rows, why
@@ -26,8 +25,8 @@ from evalmill.store.spool import saved_tasks
 _CASES_AT_ONCE = 64
 
 
-class _Totals:
-    """Over cases, each of which passes if any of its tries does."""
+class _CaseTotals:
+    """Totals over cases, each of which passes if any of its tries does."""
 
     def __init__(self) -> None:
         self.verdicts: Counter[bool | None] = Counter()
@@ -67,24 +66,24 @@ class _Totals:
 
 
 def write(run: Run, file: BinaryIO) -> None:
-    manifest, totals = read_manifest(run.path), _Totals()
+    manifest, totals = read_manifest(run.path), _CaseTotals()
     # The totals come first in the file but last in the making, and the cases may not fit in memory.
     with tempfile.TemporaryFile() as cases:
         found = _cases(run, _behaviors(run.path, manifest))
         while batch := list(islice(found, _CASES_AT_ONCE)):
             # Nested as deep as they will be in the file, so that they are indented rightly.
-            text = msgspec.json.format(encode([batch])).removeprefix(b"[\n  [").removesuffix(b"\n  ]\n]")
+            text = indented(encode([batch])).removeprefix(b"[\n  [").removesuffix(b"\n  ]\n]")
             cases.write(b"," * bool(totals.verdicts) + text)
             for case in batch:
                 totals.add(case)
-        head = msgspec.json.format(encode(_head(run.summary, manifest, totals) | run.summary))
+        head = indented(encode({**_head(run.summary, manifest, totals), **run.summary}))
         file.write(head.removesuffix(b"\n}") + b',\n  "results": [')
         cases.seek(0)
         shutil.copyfileobj(cases, file)
         file.write(b"\n  ]\n}\n")
 
 
-def _head(summary: Row, manifest: Manifest, totals: _Totals) -> Row:
+def _head(summary: Summary, manifest: Manifest, totals: _CaseTotals) -> Row:
     def setting(name: str) -> Any:
         return manifest.settings.get(name, getattr(Settings, name))
 
@@ -97,7 +96,7 @@ def _head(summary: Row, manifest: Manifest, totals: _Totals) -> Row:
             "generated_at": datetime.now(UTC),
             "total_cases": totals.verdicts.total() + unstarted,
             "threshold": setting("threshold"),
-            "execution_time_seconds": None if None in times else sum(times),
+            "execution_time_seconds": None if None in times else sum(filter(None, times)),
         },
         "configuration": {
             "provider": provider,
@@ -130,7 +129,7 @@ def _behaviors(folder: Path, manifest: Manifest) -> dict[str, str]:
 def _cases(run: Run, behaviors: Mapping[str, str]) -> Iterator[Row]:
     for variant in run.summary["variants"]:
         repeated = len(variant["pass_at_k"]) > 1
-        rows = stream_rows(Side(run.path, variant["variant"]), "ORDER BY task_id, repeat" * repeated)
+        rows = stream_rows(VariantRef(run.path, variant["variant"]), "ORDER BY task_id, repeat" * repeated)
         for task_id, tries in groupby(rows, itemgetter("task_id")):
             yield _case(list(tries), behaviors.get(task_id), repeated)
 
@@ -146,7 +145,7 @@ def _case(tries: Sequence[Row], behavior: str | None, repeated: bool) -> Row:
         "case": {
             "input": first["input"],
             "expected_output": None if description is None else {"type": kind, "description": description},
-            "metadata": category | msgspec.json.decode(first["metadata"] or "{}"),
+            "metadata": category | loads_exact(first["metadata"] or "{}"),
         },
         "variant": first["variant"],
         "task_id": first["task_id"],

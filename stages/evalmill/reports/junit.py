@@ -6,7 +6,8 @@ from typing import BinaryIO
 
 from evalmill.aggregate.layout import counted, one_line, printable
 from evalmill.aggregate.run import Run
-from evalmill.aggregate.side import Side
+from evalmill.aggregate.types import Summary, VariantSummary
+from evalmill.aggregate.variant_ref import VariantRef
 from evalmill.reports.rows import Row, row_name, stream_rows, why
 
 _TEXT_LENGTH = 4000
@@ -28,7 +29,7 @@ def _lines(run: Run) -> Iterator[str]:
     for variant, counts in zip(summary["variants"], suites, strict=True):
         yield f"<testsuite {_attributes(name=variant['variant'], **counts)}>"
         yield _properties(variant, summary)
-        for row in stream_rows(Side(run.path, variant["variant"]), columns=_COLUMNS):
+        for row in stream_rows(VariantRef(run.path, variant["variant"]), columns=_COLUMNS):
             yield _case(row, summary)
         if variant["pending"]:
             yield _pending(variant, summary)
@@ -36,7 +37,7 @@ def _lines(run: Run) -> Iterator[str]:
     yield "</testsuites>"
 
 
-def _counts(variant: Row, summary: Row) -> dict[str, int]:
+def _counts(variant: VariantSummary, summary: Summary) -> dict[str, int]:
     pending = int(variant["pending"] > 0)
     skipped = pending * summary["stopped_early"]
     return {
@@ -47,8 +48,8 @@ def _counts(variant: Row, summary: Row) -> dict[str, int]:
     }
 
 
-def _properties(variant: Row, summary: Row) -> str:
-    values = {key: variant[key] for key in ("pass_rate", "interval", "pending", "cost_usd", "stand_in")}
+def _properties(variant: VariantSummary, summary: Summary) -> str:
+    values: Row = {key: variant[key] for key in ("pass_rate", "interval", "pending", "cost_usd", "stand_in")}
     values |= {
         gate["gate"]: gate["message"] for gate in summary["gates"] if gate["variant"] == variant["variant"]
     }
@@ -56,7 +57,7 @@ def _properties(variant: Row, summary: Row) -> str:
     return f"<properties>{''.join(f'<property {each} />' for each in listed)}</properties>"
 
 
-def _case(row: Row, summary: Row) -> str:
+def _case(row: Row, summary: Summary) -> str:
     group = f"{row['variant']}.{row['category']}" if row["category"] else row["variant"]
     named = _attributes(name=row_name(row, summary), classname=group)
     time = "" if row["latency_s"] is None else f' time="{row["latency_s"]:.3f}"'
@@ -69,13 +70,13 @@ def _case(row: Row, summary: Row) -> str:
     return f"<testcase {named}{time}><{tag} {finding}>{escape(body, quote=False)}</{tag}></testcase>"
 
 
-def _pending(variant: Row, summary: Row) -> str:
-    """Pending tasks have no rows, and without this case an unfinished run could look all green."""
+def _pending(variant: VariantSummary, summary: Summary) -> str:
+    """A case for the pending tasks, which have no rows. Without it an unfinished run could look all green."""
     tag = "skipped" if summary["stopped_early"] else "error"
     named = _attributes(name="(pending)", classname=variant["variant"])
     return f'<testcase {named}><{tag} message="{counted(variant["pending"], "result")} pending" /></testcase>'
 
 
 def _attributes(**values: object) -> str:
-    """Written as text, since an ElementTree for each case costs more than all the rest."""
+    """XML attributes, written as text, since an ElementTree for each case costs more than all the rest."""
     return " ".join([f'{name}="{escape(one_line(str(value)))}"' for name, value in values.items()])

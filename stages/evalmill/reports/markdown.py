@@ -8,6 +8,7 @@ from typing import BinaryIO
 from evalmill.aggregate.layout import Table, by_variant, one_line
 from evalmill.aggregate.run import Run
 from evalmill.aggregate.summary_page import summary_page
+from evalmill.aggregate.types import Summary
 from evalmill.reports.rows import Row, regressed_rows, row_name, sample_rows, why
 
 _MAX_ROWS = 20
@@ -31,7 +32,7 @@ def write(run: Run, file: BinaryIO) -> None:
 
 def _regressions(run: Run) -> Table:
     summary = run.summary
-    count = sum(gate["comparison"]["only_a"] for gate in summary["gates"] if gate.get("comparison"))
+    count = sum(found["only_a"] for gate in summary["gates"] if (found := gate.get("comparison")))
     return _listing(
         summary, "Worse than in the baseline", regressed_rows(run.path, summary, _MAX_ROWS), count
     )
@@ -45,7 +46,7 @@ def _failures(run: Run) -> Table:
     )
 
 
-def _listing(summary: Row, title: str, rows: list[Row], count: int) -> Table:
+def _listing(summary: Summary, title: str, rows: list[Row], count: int) -> Table:
     shown = ("status", "input", "expected", "output")
     cells = (
         [row["variant"], row_name(row, summary), *(row[key] or "" for key in shown), why(row)] for row in rows

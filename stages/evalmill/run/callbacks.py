@@ -77,7 +77,7 @@ class Callbacks:
         await self._tell("on_run_end", {"run": run})
         self._thread.close()
         if self._failures:
-            run.summary.update(callback_errors=list(self._failures.values()), exit_code=_INCOMPLETE)
+            run.summary.update({"callback_errors": list(self._failures.values()), "exit_code": _INCOMPLETE})
             count = sum(failure["count"] for failure in self._failures.values())
             say(
                 f"{count:,} of the calls to callbacks failed, so the exit code is 3. The results are unaffected."

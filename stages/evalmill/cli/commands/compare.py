@@ -15,7 +15,7 @@ def command(names: tuple[str, ...], as_json: bool) -> None:
     """
     from evalmill.aggregate.compare import compare
     from evalmill.aggregate.comparison_page import comparison_page
-    from evalmill.aggregate.side import choose_sides
+    from evalmill.aggregate.variant_ref import choose_sides
     from evalmill.cli.show import show_json, show_page
 
     found = compare(*choose_sides(names))

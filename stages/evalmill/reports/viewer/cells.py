@@ -31,7 +31,7 @@ PLACED = (
     "variant, task_id, repeat, status, category, error_kind, score, latency_s, cost_usd, output_tokens, "
     f"{PLACE} AS place"
 )
-"""All that the table filters and sorts by."""
+"""The columns that the table filters and sorts by."""
 
 # Of a list of messages, the last one says the most.
 INPUT = """coalesce(CASE WHEN input ^@ '[{"' THEN try(input ->> '$[#-1].content') END, input)"""
@@ -61,6 +61,7 @@ def read_at(db: Connection, results: str, columns: str, places: Iterable[int]) -
 
 
 def worded(row: Row) -> Row:
+    """The row with its figures as text."""
     return row | {name: words(row[name]) for name, words in WORDS.items() if name in row}
 
 

@@ -4,13 +4,15 @@ from collections import defaultdict
 
 from evalmill.aggregate import layout
 from evalmill.aggregate.comparison_page import comparison_page
-from evalmill.aggregate.side import Side
 from evalmill.aggregate.sql import connect, literal, source
+from evalmill.aggregate.types import Comparison, ToolChange
+from evalmill.aggregate.variant_ref import VariantRef
 from evalmill.reports.viewer.cells import INPUT, PLACE, Row, page_data, preview, read_at, select
-from evalmill.reports.viewer.questions import PAGE_ROWS, OfChanges, paging
+from evalmill.reports.viewer.queries import PAGE_ROWS, ChangesQuery, paging
 
 
-def verdict(found: Row) -> Row:
+def verdict(found: Comparison) -> Row:
+    """A comparison's figures, worded for the page."""
     page = comparison_page(found, lists_tasks=False)
     return {
         **page_data(page._replace(tables=[]), without=()),
@@ -32,15 +34,15 @@ def verdict(found: Row) -> Row:
                     "agent cost": layout.dollars(found["cost_usd"][side]),
                 },
             }
-            for side in "ab"
+            for side in ("a", "b")
         },
     }
 
 
-def changed_tasks(a: Side, b: Side, found: Row, asked: OfChanges) -> Row:
+def changed_tasks(a: VariantRef, b: VariantRef, found: Comparison, asked: ChangesQuery) -> Row:
     tools = {task["task_id"]: task for task in found["tools"]["tasks"]}
-    lists = {**found["flipped"], "tools": list(tools)}
-    ids = lists[asked.change] if asked.change else lists["only_a"] + lists["only_b"]
+    only_a, only_b = found["flipped"]["only_a"], found["flipped"]["only_b"]
+    ids = {"only_a": only_a, "only_b": only_b, "tools": list(tools), None: only_a + only_b}[asked.change]
     if search := asked.search.casefold():
         ids = [task for task in ids if search in task.casefold()]
     pages = paging(len(ids), asked.page)
@@ -54,7 +56,7 @@ def changed_tasks(a: Side, b: Side, found: Row, asked: OfChanges) -> Row:
     return {**pages, "rows": rows}
 
 
-def _tries(side: Side, ids: list[str]) -> dict[str, list[Row]]:
+def _tries(side: VariantRef, ids: list[str]) -> dict[str, list[Row]]:
     tries: dict[str, list[Row]] = defaultdict(list)
     if ids:
         results = source(side.folder, "results")
@@ -73,10 +75,11 @@ def _tries(side: Side, ids: list[str]) -> dict[str, list[Row]]:
     return tries
 
 
-def _pair(a: list[Row], b: list[Row], tools: Row | None) -> Row:
-    """Each side is shown by a try that is typical of the change."""
+def _pair(a: list[Row], b: list[Row], tools: ToolChange | None) -> Row:
+    """One task's row, in which each side is shown by a try that is typical of the change."""
     pair = {"task_id": a[0]["task_id"], "input": a[0]["input"]}
-    for side, own, other in (("a", a, b), ("b", b, a)):
+    for side in ("a", "b"):
+        own, other = (a, b) if side == "a" else (b, a)
         is_ahead = _passes(own) * len(other) > _passes(other) * len(own)
         key, wanted = ("repeat", tools["repeat"]) if tools else ("status", "passed" if is_ahead else "failed")
         shown = next((row for row in own if row[key] == wanted), own[0])

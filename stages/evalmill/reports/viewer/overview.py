@@ -2,15 +2,17 @@
 
 from collections import defaultdict
 from pathlib import Path
+from typing import Final
 
-from evalmill.aggregate.figures import is_stand_in
-from evalmill.aggregate.layout import Data, dollars, number, percent, seconds, span
+from evalmill.aggregate.figures import used_stand_in
+from evalmill.aggregate.layout import dollars, number, percent, seconds, span
 from evalmill.aggregate.summary import summarize
 from evalmill.aggregate.summary_page import summary_page
+from evalmill.aggregate.types import GroupSummary, VariantSummary
 from evalmill.reports.viewer.cells import Row, page_data
 
 _MAX_CATEGORIES = 500
-_COVERAGE = ("passed", "failed", "errors", "pending")
+_COVERAGE: Final = ("passed", "failed", "errors", "pending")
 
 
 def overview(folder: Path) -> Row:
@@ -21,13 +23,13 @@ def overview(folder: Path) -> Row:
         "coverage": {key: sum(each[key] for each in variants) for key in _COVERAGE},
         "stand_in": summary["stand_in"],
         "variants": [_variant(each) for each in variants],
-        "causes": sorted({cause["kind"] for each in variants for cause in each["causes"]} - {None}),
+        "causes": sorted({cause["kind"] for each in variants for cause in each["causes"] if cause["kind"]}),
         "repeated": any(len(each["pass_at_k"]) > 1 for each in variants),
         **_categories(variants),
     }
 
 
-def _rate(figures: Data) -> Row:
+def _rate(figures: GroupSummary) -> Row:
     scored = figures["passed"] + figures["failed"]
     return {
         **{key: figures[key] for key in ("pass_rate", "interval", "errors")},
@@ -37,25 +39,25 @@ def _rate(figures: Data) -> Row:
     }
 
 
-def _variant(figures: Data) -> Row:
-    called = [model for role in figures["usage"].values() for model in role["models"]]
+def _variant(figures: VariantSummary) -> Row:
     facts = {
         "mean score": number(figures["mean_score"], ".3f"),
         "median latency": seconds(figures["latency_s"]["p50"]),
         "total cost": dollars(figures["total_cost_usd"], figures["known_cost_usd"]),
     }
     return {
-        **{key: figures[key] for key in ("variant", "rank", "stand_in", *_COVERAGE)},
+        **{key: figures[key] for key in ("variant", "rank", "stand_in")},
+        **{key: figures[key] for key in _COVERAGE},
         **_rate(figures),
         "bounds": span(figures["bounds"]) if figures["errors"] or figures["pending"] else None,
         "facts": facts,
-        "used_stand_in": figures["stand_in"] or any(map(is_stand_in, called)),
+        "used_stand_in": used_stand_in(figures),
     }
 
 
-def _categories(variants: list[Data]) -> Row:
-    """The weakest first."""
-    groups: dict[str, dict[str, Data]] = defaultdict(dict)
+def _categories(variants: list[VariantSummary]) -> Row:
+    """The categories, weakest first."""
+    groups: dict[str, dict[str, GroupSummary]] = defaultdict(dict)
     for variant in variants:
         for name, figures in variant["categories"].items():
             groups[name][variant["variant"]] = figures

@@ -8,13 +8,13 @@ from pathlib import Path
 from evalmill.aggregate.parts import list_parts
 from evalmill.aggregate.sql import Connection, connect, source
 from evalmill.reports.viewer.cells import WORDS, Row
-from evalmill.reports.viewer.questions import OfGroup, double
+from evalmill.reports.viewer.queries import GroupQuery, double
 
 _FORMS = {"score": "{}", "latency_s": "{} s", "cost_usd": "${}", "output_tokens": "{}"}
 _MAX_BARS = 20
 
 
-def plots(folder: Path, group: OfGroup) -> list[Row]:
+def plots(folder: Path, group: GroupQuery) -> list[Row]:
     if not list_parts(folder, "results"):
         return [{"measure": measure, "bars": [], "unknown": 0, "median": None} for measure in _FORMS]
     with connect() as db:

@@ -8,31 +8,33 @@ from typing import Any
 
 from evalmill._util.jsonio import fingerprint, well_formed
 from evalmill.aggregate.parts import list_parts
-from evalmill.aggregate.side import Side
+from evalmill.aggregate.variant_ref import VariantRef
 from evalmill.errors import UsageError, did_you_mean
 from evalmill.store.manifest import MANIFEST, read_manifest
 
 
-class NotFound(UsageError):
-    pass
+class UnknownResource(UsageError):
+    """A request names a run, a variant, a task or a route that is not there."""
 
 
-class Runs:
+class ServedRuns:
+    """The run folders of one viewer, by their short names."""
+
     def __init__(self, paths: Sequence[str | os.PathLike[str]]) -> None:
         folders = list(dict.fromkeys(run.resolve() for path in paths for run in _runs_in(Path(path))))
         self.folders = {_short_name(folder, folders): folder for folder in folders}
 
     def folder(self, name: str) -> Path:
         if name not in self.folders:
-            raise NotFound(f"This viewer has no run {name!r}. {did_you_mean(name, self.folders)}")
+            raise UnknownResource(f"This viewer has no run {name!r}. {did_you_mean(name, self.folders)}")
         return self.folders[name]
 
-    def side(self, name: str, variant: str) -> Side:
+    def side(self, name: str, variant: str) -> VariantRef:
         folder = self.folder(name)
         variants = [each.name for each in read_manifest(folder).variants]
         if variant not in variants:
-            raise NotFound(f"{name} has no variant {variant!r}. {did_you_mean(variant, variants)}")
-        return Side(folder, variant)
+            raise UnknownResource(f"{name} has no variant {variant!r}. {did_you_mean(variant, variants)}")
+        return VariantRef(folder, variant)
 
     def listing(self) -> list[dict[str, Any]]:
         """What the page polls. It reads no table."""

@@ -19,7 +19,7 @@ _SHORT_TEXTS = "concat_ws(chr(10), task_id, expected, category, metadata, error_
 
 
 class Searches:
-    """The latest few, so that two windows do not undo each other's."""
+    """The latest few searches, kept so that two windows do not undo each other's."""
 
     def __init__(self, db: Connection) -> None:
         self._db = db

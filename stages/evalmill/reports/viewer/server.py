@@ -20,9 +20,9 @@ from evalmill._util.jsonio import encode
 from evalmill._util.terminal import say
 from evalmill.aggregate.sql import connect
 from evalmill.errors import UsageError
-from evalmill.reports.viewer.api import Api
+from evalmill.reports.viewer.api import ViewerApi
 from evalmill.reports.viewer.peer_uid import is_another_users
-from evalmill.reports.viewer.runs import NotFound, Runs
+from evalmill.reports.viewer.runs import ServedRuns, UnknownResource
 
 USUAL_PORT = 7357
 
@@ -52,9 +52,9 @@ _QUESTIONS_AT_ONCE = 6
 @contextmanager
 def serving(paths: Sequence[str | os.PathLike[str]], port: int | None = None) -> Iterator[str]:
     """Serve these runs from a thread, and give the page's URL."""
-    runs = Runs(paths)
+    runs = ServedRuns(paths)
     with connect() as db, _listen(port) as server:
-        server.api = Api(runs, db)
+        server.api = ViewerApi(runs, db)
         server.api.prepare()
         threading.Thread(target=server.serve_forever, args=[0.1], daemon=True).start()
         try:
@@ -66,27 +66,27 @@ def serving(paths: Sequence[str | os.PathLike[str]], port: int | None = None) ->
                 server.turns.acquire()
 
 
-def _listen(port: int | None) -> "_Server":
+def _listen(port: int | None) -> "_ViewerServer":
     if port is None:
         with suppress(OSError):
-            return _Server(USUAL_PORT)
+            return _ViewerServer(USUAL_PORT)
     try:
-        return _Server(port or 0)
+        return _ViewerServer(port or 0)
     except OSError as error:
         raise UsageError(f"Cannot listen on port {port}: {error.strerror}. Choose another --port.") from None
 
 
-class _Server(socketserver.ThreadingTCPServer):
+class _ViewerServer(socketserver.ThreadingTCPServer):
     """Not http.server's own, which looks the machine's name up as it starts."""
 
-    api: Api
+    api: ViewerApi
     is_stopping = False
     daemon_threads = True
     allow_reuse_address = os.name != "nt"  # There it would let two servers share a port.
     request_queue_size = 64
 
     def __init__(self, port: int) -> None:
-        super().__init__(("127.0.0.1", port), _Handler)
+        super().__init__(("127.0.0.1", port), _ViewerHandler)
         self.turns = threading.Semaphore(_QUESTIONS_AT_ONCE)
 
     def handle_error(self, request: Any, client_address: Any) -> None:
@@ -94,8 +94,8 @@ class _Server(socketserver.ThreadingTCPServer):
             say(traceback.format_exc())
 
 
-class _Handler(BaseHTTPRequestHandler):
-    server: _Server
+class _ViewerHandler(BaseHTTPRequestHandler):
+    server: _ViewerServer
     protocol_version = "HTTP/1.1"
     disable_nagle_algorithm = True
     timeout = 120
@@ -129,7 +129,8 @@ class _Handler(BaseHTTPRequestHandler):
                 body = encode(self.server.api.answer(route, parameters))
         except UsageError as error:
             self._refuse(
-                HTTPStatus.NOT_FOUND if isinstance(error, NotFound) else HTTPStatus.BAD_REQUEST, str(error)
+                HTTPStatus.NOT_FOUND if isinstance(error, UnknownResource) else HTTPStatus.BAD_REQUEST,
+                str(error),
             )
         except (duckdb.Error, OSError) as error:
             self._refuse(HTTPStatus.INTERNAL_SERVER_ERROR, f"The run cannot be read: {error}")

@@ -17,7 +17,7 @@ from evalmill.reports.viewer.cells import (
     select,
     worded,
 )
-from evalmill.reports.viewer.questions import PAGE_ROWS, OfRows, paging
+from evalmill.reports.viewer.queries import PAGE_ROWS, RowsQuery, paging
 from evalmill.reports.viewer.search import Searches
 
 # Final digits count as a number, so that task-9 comes before task-10.
@@ -25,13 +25,15 @@ _BY_TASK = ("rtrim(task_id, '0123456789')", "length(task_id)", "task_id", "varia
 
 
 class TaskTable:
+    """Serves pages of results, filtered, searched and sorted."""
+
     def __init__(self, db: Connection) -> None:
         self._db = db
         self._searches = Searches(db)
         self._one_at_a_time = threading.Lock()
 
-    def page(self, folder: Path, asked: OfRows) -> Row:
-        """While `searched` is under 1, the rows are those found so far, and asking again goes on."""
+    def page(self, folder: Path, asked: RowsQuery) -> Row:
+        """One page. While `searched` is under 1, the rows are those found so far, and asking again goes on."""
         if not list_parts(folder, "results"):
             return {**paging(0, 1), "searched": 1, "rows": []}
         with self._one_at_a_time:
@@ -46,7 +48,7 @@ class TaskTable:
             shown = self._with_text(results, rows, asked.search)
         return {**pages, "searched": searched, "rows": shown}
 
-    def _slice(self, chosen: str, asked: OfRows, start: int, total: int) -> list[Row]:
+    def _slice(self, chosen: str, asked: RowsQuery, start: int, total: int) -> list[Row]:
         # Skipped rows have to be sorted too, so a late page is counted from the end.
         end = min(total, start + PAGE_ROWS)
         backwards = total - end < start
@@ -65,7 +67,7 @@ class TaskTable:
         return [_shown(row | texts[_key(row)]) for row in rows]
 
 
-def _order(asked: OfRows, backwards: bool) -> str:
+def _order(asked: RowsQuery, backwards: bool) -> str:
     direction = (
         f"{'ASC' if asked.descending == backwards else 'DESC'} NULLS {'FIRST' if backwards else 'LAST'}"
     )

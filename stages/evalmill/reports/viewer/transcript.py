@@ -9,16 +9,16 @@ from evalmill._util.jsonio import encode
 from evalmill.aggregate.figures import is_stand_in
 from evalmill.aggregate.pairing import rows_of
 from evalmill.aggregate.parts import list_parts
-from evalmill.aggregate.side import Side
 from evalmill.aggregate.sql import connect, literal, source
+from evalmill.aggregate.variant_ref import VariantRef
 from evalmill.reports.viewer.cells import Row, select, worded
-from evalmill.reports.viewer.runs import NotFound
+from evalmill.reports.viewer.runs import UnknownResource
 
 _STARTED = "strftime(started_at::TIMESTAMP, '%Y-%m-%d %H:%M:%S UTC') AS started_at"
 
 
-def transcript(side: Side, task: str, repeat: int | None) -> Row:
-    missing = NotFound(f"{side.variant} has no such result for {task!r}. It may still be pending.")
+def transcript(side: VariantRef, task: str, repeat: int | None) -> Row:
+    missing = UnknownResource(f"{side.variant} has no such result for {task!r}. It may still be pending.")
     if not list_parts(side.folder, "results"):
         raise missing
     with connect() as db:

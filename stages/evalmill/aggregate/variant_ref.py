@@ -1,4 +1,4 @@
-"""One side of a comparison, and how a user names it: RUN, or RUN:VARIANT."""
+"""A variant of a run, such as one side of a comparison, and how a user names it: RUN, or RUN:VARIANT."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -8,48 +8,51 @@ from evalmill.errors import UsageError, did_you_mean
 from evalmill.store.manifest import MANIFEST, read_manifest
 
 
-class Side(NamedTuple):
+class VariantRef(NamedTuple):
+    """One variant of one run."""
+
     folder: Path
     variant: str
 
 
-class Choice(NamedTuple):
+class VariantCandidates(NamedTuple):
     """A run, and those of its variants that a name may mean."""
 
     folder: Path
     variants: list[str]
 
-    def only(self) -> Side:
+    def only(self) -> VariantRef:
         if len(self.variants) != 1:
             names = ", ".join(self.variants)
             raise UsageError(f"{self.folder} has the variants {names}. Name one, as {self.folder}:VARIANT.")
-        return Side(self.folder, self.variants[0])
+        return VariantRef(self.folder, self.variants[0])
 
 
-def parse_side(name: str) -> Choice:
+def parse_candidates(name: str) -> VariantCandidates:
+    """What RUN or RUN:VARIANT may mean."""
     # Both paths and variants may hold colons, so the run is the longest start that is one.
     ends = [len(name), *(at for at in reversed(range(len(name))) if name[at] == ":")]
     end = next((at for at in ends if Path(name[:at], MANIFEST).is_file()), len(name))
     folder, wanted = Path(name[:end]), name[end + 1 :]
     variants = [each.name for each in read_manifest(folder).variants]
     if not wanted:
-        return Choice(folder, variants)
+        return VariantCandidates(folder, variants)
     matches = [wanted] if wanted in variants else [each for each in variants if each.endswith(f"/{wanted}")]
     if not matches:
         raise UsageError(f"{folder} has no variant {wanted!r}. {did_you_mean(wanted, variants)}")
-    return Choice(folder, matches)
+    return VariantCandidates(folder, matches)
 
 
-def choose_sides(names: Sequence[str]) -> tuple[Side, Side]:
+def choose_sides(names: Sequence[str]) -> tuple[VariantRef, VariantRef]:
     """A and B from `RUN` with two variants, from `A B`, or from `RUN VARIANT VARIANT`."""
     if len(names) == 3:
         names = [f"{names[0]}:{variant}" for variant in names[1:]]
     if len(names) > 2:
         raise UsageError("compare takes two runs, or a run and two of its variants.")
-    a, b = parse_side(names[0]), parse_side(names[-1])
+    a, b = parse_candidates(names[0]), parse_candidates(names[-1])
     same_run = a.folder.samefile(b.folder)
     if same_run and a.variants == b.variants and len(a.variants) == 2:
-        return Side(a.folder, a.variants[0]), Side(b.folder, b.variants[1])
+        return VariantRef(a.folder, a.variants[0]), VariantRef(b.folder, b.variants[1])
     if len(names) == 1:
         raise UsageError(
             f"{names[0]} has not two variants but {len(a.variants)} ({', '.join(a.variants)}). "
@@ -57,11 +60,11 @@ def choose_sides(names: Sequence[str]) -> tuple[Side, Side]:
         )
     shared = [each for each in a.variants if each in b.variants]
     if len(shared) == 1 and not same_run:
-        return Side(a.folder, shared[0]), Side(b.folder, shared[0])
+        return VariantRef(a.folder, shared[0]), VariantRef(b.folder, shared[0])
     return a.only(), b.only()
 
 
-def baseline_for(baseline: str, variant: str) -> Side:
+def baseline_for(baseline: str, variant: str) -> VariantRef:
     """The baseline's variant of the same name, or else its only one."""
-    choice = parse_side(baseline)
-    return Side(choice.folder, variant) if variant in choice.variants else choice.only()
+    candidates = parse_candidates(baseline)
+    return VariantRef(candidates.folder, variant) if variant in candidates.variants else candidates.only()

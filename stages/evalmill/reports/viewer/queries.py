@@ -1,4 +1,4 @@
-"""What a request may ask. A value here is a number, one of a fixed set of names, or text that is quoted."""
+"""The parameters of the viewer's requests. Each is a number, one of a fixed set of names, or quoted text."""
 
 from typing import Annotated, Literal
 
@@ -15,15 +15,19 @@ _Search = Annotated[str, Meta(max_length=500)]
 _Page = Annotated[int, Meta(ge=1, le=2**31)]
 
 
-class Question(Struct, frozen=True, forbid_unknown_fields=True):
-    pass
+class ApiQuery(Struct, frozen=True, forbid_unknown_fields=True):
+    """A request with no parameter."""
 
 
-class OfRun(Question, frozen=True):
+class RunQuery(ApiQuery, frozen=True):
+    """A request about one run."""
+
     run: str
 
 
-class OfGroup(OfRun, frozen=True):
+class GroupQuery(RunQuery, frozen=True):
+    """A request about a run's rows, or those of one variant or category."""
+
     variant: str | None = None
     category: str | None = None
 
@@ -32,7 +36,9 @@ class OfGroup(OfRun, frozen=True):
         return ["true", *_equal(group)]
 
 
-class OfRows(OfGroup, frozen=True):
+class RowsQuery(GroupQuery, frozen=True):
+    """A request for a page of the task table."""
+
     status: Literal["passed", "failed", "error"] | None = None
     cause: str | None = None
     search: _Search = ""
@@ -44,7 +50,7 @@ class OfRows(OfGroup, frozen=True):
     page: _Page = 1
 
     def conditions(self) -> list[str]:
-        """All but the search."""
+        """SQL conditions for all but the search."""
         ends = {">=": self.least, "<": self.below}
         return [
             *super().conditions(),
@@ -53,32 +59,38 @@ class OfRows(OfGroup, frozen=True):
         ]
 
 
-class OfTask(OfRun, frozen=True):
+class TaskQuery(RunQuery, frozen=True):
+    """A request for one try's transcript."""
+
     variant: str
     task: str
     repeat: int | None = None
 
 
-class OfPair(Question, frozen=True):
+class PairQuery(ApiQuery, frozen=True):
+    """A request to compare two variants."""
+
     a: str
     a_variant: str
     b: str
     b_variant: str
 
 
-class OfChanges(OfPair, frozen=True):
+class ChangesQuery(PairQuery, frozen=True):
+    """A request for a page of the tasks that went differently."""
+
     change: Literal["only_a", "only_b", "tools"] | None = None
     search: _Search = ""
     page: _Page = 1
 
 
 def double(value: float) -> str:
-    """A bare number would be read as a decimal, and may round to another double."""
+    """A float as SQL. A bare number would be read as a decimal, and may round to another double."""
     return f"'{float(value)!r}'::DOUBLE"
 
 
 def paging(total: int, page: int) -> dict[str, int]:
-    """A page past the end is the last one."""
+    """Where a page starts, and how many there are. A page past the end is the last one."""
     pages = max(1, -(-total // PAGE_ROWS))
     page = min(page, pages)
     return {"total": total, "page": page, "pages": pages, "start": (page - 1) * PAGE_ROWS}

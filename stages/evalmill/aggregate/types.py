@@ -1,0 +1,248 @@
+"""The shapes of a summary and of a comparison. Both are plain dictionaries, and what `--json` prints.
+
+A rate is a share from 0 to 1, an interval is its 95% ends, and None stands for a figure that is not known.
+"""
+
+from typing import Any, Literal, NotRequired, TypedDict
+
+
+class RateEstimate(TypedDict):
+    """A pass rate over the rows that have a verdict, and its uncertainty."""
+
+    pass_rate: float | None
+    interval: list[float] | None
+    stderr: float | None
+
+
+class GroupSummary(RateEstimate):
+    """The verdicts of a group of rows, such as a category."""
+
+    total: int
+    passed: int
+    failed: int
+    errors: int
+    mean_score: float | None
+
+
+class CheckSummary(TypedDict):
+    """One check's verdicts."""
+
+    passed: int
+    failed: int
+    errors: int
+    mean_score: float | None
+
+
+class CauseSummary(TypedDict):
+    """The rows that went wrong in one way."""
+
+    status: str
+    stage: str | None
+    kind: str | None
+    count: int
+    example: str | None
+
+
+class RoleUsage(TypedDict):
+    """What one role, such as the agent or the judge, used. A sum is None unless all its parts are known."""
+
+    models: list[str]
+    calls: int
+    input_tokens: int | None
+    output_tokens: int | None
+    cached_tokens: int | None
+    reasoning_tokens: int | None
+    cost_usd: float | None
+    known_cost_usd: float
+
+
+class ComparedVariant(TypedDict):
+    """One side of a comparison. Its pass rate is over the paired tasks."""
+
+    run: str
+    variant: str
+    pass_rate: float | None
+    pending: int
+    stand_in: bool
+
+
+class BriefComparison(TypedDict):
+    """The verdict on B against A, and the figures that it rests on."""
+
+    a: ComparedVariant
+    b: ComparedVariant
+    paired: int
+    difference: float | None
+    interval: list[float] | None
+    p_value: float | None
+    test: Literal["exact McNemar", "paired t"]
+    only_a: int
+    only_b: int
+    verdict: Literal["better", "worse", "inconclusive"]
+    undecided_by_missing: bool
+    input_differs: int
+    unscored: int
+    absent_from_a: int
+    absent_from_b: int
+
+
+class MeasureChange(TypedDict):
+    """A measure of each side over the paired tasks, and B's less A's."""
+
+    a: float | None
+    b: float | None
+    change: float | None
+
+
+class ToolChange(TypedDict):
+    """The names of the tools that each side called in one try."""
+
+    task_id: str
+    repeat: int
+    a: list[str | None]
+    b: list[str | None]
+
+
+class ToolChanges(TypedDict):
+    """How many tasks called other tools, and the first of them."""
+
+    changed: int
+    tasks: list[ToolChange]
+
+
+class FlippedTasks(TypedDict):
+    """The ids of the tasks on which each side did better, the largest changes first."""
+
+    only_a: list[str]
+    only_b: list[str]
+
+
+class Comparison(BriefComparison):
+    """What `Run.compare` returns and `evalmill compare --json` prints."""
+
+    agreement: float | None
+    kappa: float | None
+    cost_usd: MeasureChange
+    latency_s: MeasureChange
+    tools: ToolChanges
+    flipped: FlippedTasks
+    stopped_early: bool
+
+
+class VariantSummary(GroupSummary):
+    """One variant's figures. Its `total` includes the pending rows."""
+
+    variant: str
+    pending: int
+    bounds: list[float]
+    tasks_scored: int
+    flaky: int
+    pass_at_k: dict[str, float | None]
+    pass_hat_k: dict[str, float | None]
+    categories: dict[str, GroupSummary]
+    checks: dict[str, CheckSummary]
+    cut_off: int
+    no_answer: int
+    causes: list[CauseSummary]
+    latency_s: dict[Literal["p50", "p90", "p95", "p99", "max"], float | None]
+    usage: dict[str, RoleUsage]
+    cost_usd: float | None
+    judge_cost_usd: float | None
+    total_cost_usd: float | None
+    known_cost_usd: float
+    stand_in: bool
+    rank: int | None
+    by: NotRequired[dict[str, dict[str, GroupSummary]]]
+    versus_best: NotRequired[BriefComparison]
+
+
+class GateState(TypedDict):
+    """Whether a variant meets a gate: None while that cannot be told."""
+
+    gate: Literal["min_pass_rate", "baseline"]
+    variant: str
+    met: bool | None
+
+
+class GateSummary(GateState):
+    """A gate's state, with what it asks for and a sentence that explains it."""
+
+    message: str
+    min_pass_rate: NotRequired[float]
+    baseline: NotRequired[str]
+    comparison: NotRequired[BriefComparison | None]
+
+
+class EarlyDecision(TypedDict):
+    """What `--until-decided` settled, and on how many tasks."""
+
+    tasks_used: int
+    tasks: int
+    min_pass_rate: float
+    baseline: str | None
+    gates: list[GateState]
+    best: str | None
+    headlines: dict[str, RateEstimate]
+
+
+class JudgeSummary(TypedDict):
+    """The judge's models, and whether they default to the model under test."""
+
+    models: list[str]
+    self_judged: bool
+
+
+class SpendTotals(TypedDict):
+    """What some calls used, over all invocations."""
+
+    calls: int
+    unpriced_calls: int
+    lost_requests: int
+    input_tokens: int
+    output_tokens: int
+    cost_usd: float | None
+    known_cost_usd: float
+
+
+class SpendSummary(SpendTotals):
+    """All that a run folder's work has used, including what was since redone."""
+
+    assumed_usd: float
+    roles: dict[str, SpendTotals]
+    set_aside_usd: float
+
+
+class InvocationOutcome(TypedDict):
+    """How one command's work on a run went."""
+
+    finished_at: str | None
+    wall_s: float | None
+    reuse: dict[str, Any] | None
+    stopped: dict[str, str] | None
+    stages: list[dict[str, Any]] | None
+    bottleneck: dict[str, str] | None
+
+
+class InvocationSummary(InvocationOutcome):
+    """One command's work on a run."""
+
+    command: str
+    started_at: str
+
+
+class Summary(InvocationOutcome):
+    """What `Run.summary` is and `evalmill run --json` prints. The inherited keys are the last invocation's."""
+
+    run: str
+    shard: NotRequired[str]
+    complete: bool
+    exit_code: int
+    stopped_early: bool
+    decision: EarlyDecision | None
+    gates: list[GateSummary]
+    variants: list[VariantSummary]
+    judge: JudgeSummary
+    stand_in: bool
+    spend: SpendSummary
+    invocations: list[InvocationSummary]
+    callback_errors: NotRequired[list[dict[str, Any]]]
