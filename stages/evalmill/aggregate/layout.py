@@ -6,7 +6,7 @@ from datetime import date
 from typing import Any, Literal, NamedTuple
 
 from evalmill._util.jsonio import encode
-from evalmill.aggregate.types import RateEstimate, Summary
+from evalmill.aggregate.types import PassRateEstimate, Summary
 
 Tone = Literal["good", "bad", "warning", "plain"]
 
@@ -105,7 +105,7 @@ def span(ends: Sequence[float] | None) -> str:
     return f"{percent(ends[0])} to {percent(ends[1])}" if ends else UNKNOWN
 
 
-def rate(figures: RateEstimate) -> Rate:
+def rate(figures: PassRateEstimate) -> Rate:
     text = Rate(percent(figures["pass_rate"]))
     text.value, text.interval = figures["pass_rate"], figures["interval"]
     return text

@@ -11,7 +11,7 @@ from typing import Any, Literal, NamedTuple
 
 from evalmill.aggregate import stats
 from evalmill.aggregate.confidence_sequence import Bet, anytime_interval
-from evalmill.aggregate.types import EarlyDecision, RateEstimate
+from evalmill.aggregate.types import EarlyDecision, PassRateEstimate
 from evalmill.config.gates import GateSettings
 from evalmill.errors import UsageError
 from evalmill.records import Status
@@ -149,7 +149,7 @@ class Decider:
         }
 
 
-def _headline(seen: Counter[_TaskOutcome]) -> RateEstimate:
+def _headline(seen: Counter[_TaskOutcome]) -> PassRateEstimate:
     tries: Counter[tuple[int, int]] = Counter()
     rates: dict[float, int] = Counter()
     for outcome, count in seen.items():

@@ -6,7 +6,7 @@ A rate is a share from 0 to 1, an interval is its 95% ends, and None stands for 
 from typing import Any, Literal, NotRequired, TypedDict
 
 
-class RateEstimate(TypedDict):
+class PassRateEstimate(TypedDict):
     """A pass rate over the rows that have a verdict, and its uncertainty."""
 
     pass_rate: float | None
@@ -14,7 +14,7 @@ class RateEstimate(TypedDict):
     stderr: float | None
 
 
-class GroupSummary(RateEstimate):
+class GroupSummary(PassRateEstimate):
     """The verdicts of a group of rows, such as a category."""
 
     total: int
@@ -182,7 +182,7 @@ class EarlyDecision(TypedDict):
     baseline: str | None
     gates: list[GateState]
     best: str | None
-    headlines: dict[str, RateEstimate]
+    headlines: dict[str, PassRateEstimate]
 
 
 class JudgeSummary(TypedDict):
