@@ -69,10 +69,10 @@ class LimitDiscovery:
         self._agreeing = 0  # earlier bursts that came at that level too
         self._busiest = -1.0  # calls at work beside one that was admitted, since the last burst
         self._miscounted = False
-        self._stalled_bursts = 0
-        self._next_try = (0.0, 0.0, 0)
+        self._stalled_bursts = 0  # in a row, with nothing admitted between them
+        self._next_try = (0.0, 0.0, 0)  # for more slots: the soonest time, the latest, and the count to reach
         self._sampled_at = -math.inf
-        self._early_bursts, self._max_early_bursts = 0, 8
+        self._early_bursts, self._max_early_bursts = 0, 8  # those that came well before `_CYCLE` requests
         self._ignore_until, self._ignored = -math.inf, 0
 
     def sample(self, now: float, admitted: int) -> None:
@@ -126,17 +126,12 @@ class LimitDiscovery:
         """Set `slots` or `pace` from a burst that is over."""
         progress = burst.admitted - self._last.admitted
         if self.pace and progress > 0:
-            self._early_bursts = (
-                self._early_bursts + 1 if progress < _CYCLE / 5 else max(0, self._early_bursts - 1)
-            )
+            self._early_bursts = max(0, self._early_bursts + (1 if progress < _CYCLE / 5 else -1))
         self._stalled_bursts = self._stalled_bursts + 1 if progress <= 0 and self._last.sent else 0
         if self._early_bursts >= self._max_early_bursts:
             # Slowing down has not helped, so these refusals are not about our pace.
-            self._ignore_until, self._ignored, self._early_bursts = (
-                now + _IGNORE_SECONDS,
-                0,
-                self._max_early_bursts,
-            )
+            self._ignore_until, self._ignored = now + _IGNORE_SECONDS, 0
+            self._early_bursts = self._max_early_bursts
             self.slots, self.pace, self._history = math.inf, None, AdmissionHistory()
         elif self._means_slots(burst, progress, latency):
             self.slots, self.pace = self._level, None
@@ -178,13 +173,12 @@ class LimitDiscovery:
         return not self.pace or agreeing > 0 or (level >= 4 and progress > _CYCLE / 2)
 
     def _pace_after(self, burst: RefusalBurst) -> "RateEstimate":
-        low, high = self._history.bounds(burst.at, burst.admitted, uncertainty=burst.round_trip / 4)
+        low, high = self._history.bounds(burst.at, burst.admitted, jitter=burst.round_trip / 4)
         if not self._history.empty:  # it rests on a guess at the bucket's size, so a wrong one must be cheap
             low = min(low, 2 / (burst.round_trip + 1e-6))
         if self._stalled_bursts or self._history.age(burst.at) < 10:  # pauses back off, so the pace need not
-            low = max(
-                low, min(_USUAL_MIN_RATE, self.pace.low if self.pace and self._stalled_bursts else math.inf)
-            )
+            earlier = self.pace.low if self.pace and self._stalled_bursts else math.inf
+            low = max(low, min(_USUAL_MIN_RATE, earlier))
         if not burst.admitted:  # nothing has been learnt
             high = 100 * low
         elif self._stalled_bursts:
@@ -223,34 +217,32 @@ class AdmissionHistory:
             at, admitted = self.empty.pop()
             self.empty.append((at, admitted - 1))
 
-    def bounds(self, now: float, admitted: int, uncertainty: float) -> tuple[float, float]:
+    def bounds(self, now: float, admitted: int, jitter: float) -> tuple[float, float]:
         """The lowest and highest rate, for the smallest bucket that fits.
 
         If none fits, the quota has changed, and the oldest history is dropped.
         """
         while True:
             for depth in _BUCKET_SECONDS:
-                low, high = self._bounds(now, admitted, depth, uncertainty)
+                low, high = self._bounds(now, admitted, depth, jitter)
                 if low <= (_LOOSE_FIT if depth == MINUTE else _FIT) * high:
                     return min(low, high), max(low, high)
             if not self._forget_oldest():
                 return high, high
 
-    def _bounds(self, now: float, admitted: int, depth: float, uncertainty: float) -> tuple[float, float]:
+    def _bounds(self, now: float, admitted: int, depth: float, jitter: float) -> tuple[float, float]:
         """The rates for a bucket of `depth` seconds that is empty now and at each burst, and never overfull."""
         samples = [(at, admitted - before) for at, before in self.samples if at <= now]
         last = max((at for at, count in samples[-4:] if count == 1), default=now)
-        low = max(
-            (count / (last - at + depth + uncertainty) for at, count in samples if at <= last), default=0
-        )
+        low = max((count / (last - at + depth + jitter) for at, count in samples if at <= last), default=0)
         if_full = [(at, (count + 1) / (now - at + depth)) for at, count in samples]
         high = max((rate for _, rate in if_full), default=_USUAL_MIN_RATE)
         highs = []
         for then, before in self.empty:
             count, seconds = admitted - before, max(now - then, 1e-3)
-            low = max(low, (count - 1) / (seconds + uncertainty))
+            low = max(low, (count - 1) / (seconds + jitter))
             since = max((rate for at, rate in if_full if at > then), default=0)
-            highs.append(max(since, (max(count, 0) + 1) / max(seconds - uncertainty, seconds / 2)))
+            highs.append(max(since, (max(count, 0) + 1) / max(seconds - jitter, seconds / 2)))
         return max(low, 1 / MINUTE), max(min(highs, default=high), 1 / MINUTE)
 
     def _forget_oldest(self) -> bool:

@@ -168,9 +168,8 @@ class Pacer:
         """How many calls should be under way, in flight or ready to go, to leave no room unused."""
         limit = min(self.concurrency or math.inf, self.sockets, self.discovery.slots + 1)
         if self._backlog:
-            limit = min(
-                limit, self._backlog.limit if self._limits_backlog else math.inf, 2 * self.in_flight + 128
-            )
+            backlog = self._backlog.limit if self._limits_backlog else math.inf
+            limit = min(limit, backlog, 2 * self.in_flight + 128)
         elif self.latency < QUICK_REPLY_S + limit / 4000:  # the second term is our own work on those calls
             return int(limit)  # replies are so quick that queueing would cost more than it gains
         return int(limit + limit / 8 + 8)
@@ -266,10 +265,8 @@ class Pacer:
             limit, cause = int(self._backlog.limit), "queue"
         if in_flight >= limit:
             return math.inf, cause
-        if (
-            in_flight >= discovery.slots
-            and (delay := discovery.slots_delay(now, self.sent - self.refusals)) > 0
-        ):
+        admitted = self.sent - self.refusals
+        if in_flight >= discovery.slots and (delay := discovery.slots_delay(now, admitted)) > 0:
             return delay, "slots"
         delay, cause = self._quota_delay(call, now)
         if delay > _NO_DELAY:

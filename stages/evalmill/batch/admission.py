@@ -1,8 +1,7 @@
 """Lets many tasks of a stage wait for batches, while no more work at once than would without them."""
 
 import threading
-from collections.abc import AsyncIterator, Callable
-from contextlib import asynccontextmanager
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from evalmill_pipeline.ratelimit.waiting import WaitQueue
@@ -17,7 +16,9 @@ _MAX_QUEUED = 512
 
 
 @dataclass(slots=True)
-class _GatedTask:
+class GatedTask:
+    """One task's state at a gate."""
+
     calls: int = 0
     """Its calls that wait for a batch."""
     is_admitted: bool = False
@@ -29,14 +30,14 @@ class Gate:
     """Admits a stage's tasks. Only `limit` of them work at once; one that waits for a batch does not count."""
 
     def __init__(self, limit: Callable[[], int]) -> None:
-        self.seats: dict[int, _GatedTask] = {}
+        self.seats: dict[int, GatedTask] = {}
         """The tasks in the stage, by their row keys."""
         self.working = self.changes = 0
         """`changes` grows whenever a task starts or stops work."""
         self._limit = limit
         self._max_working = 1
         self._admitted = self._bytes = 0
-        self._queue: WaitQueue[_GatedTask] = WaitQueue(self._serve)
+        self._queue: WaitQueue[GatedTask] = WaitQueue(self._serve)
 
     def width(self) -> int:
         """The stage's concurrency, which it asks for many times a second."""
@@ -45,7 +46,7 @@ class Gate:
         return min(MAX_TASKS, self._admitted + _MAX_QUEUED)
 
     async def enter(self, owner: int) -> None:
-        task = self.seats[owner] = _GatedTask()
+        task = self.seats[owner] = GatedTask()
         await self._queue.wait(task, rank=1)
 
     def leave(self, owner: int) -> None:
@@ -54,22 +55,22 @@ class Gate:
         self._admitted -= task.is_admitted
         self._stop_work(task)
 
-    @asynccontextmanager
-    async def waiting(self, owner: int, size: int) -> AsyncIterator[None]:
-        """Let another task work while this one waits on a request of `size` bytes. It resumes before new ones."""
+    def pause(self, owner: int, size: int) -> GatedTask:
+        """Let another task work while this one waits on a request of `size` bytes. Returns it, for `resume`."""
         task = self.seats[owner]
         task.calls += 1
         self._bytes += size
         self._stop_work(task)
-        try:
-            yield
-        finally:
-            task.calls -= 1
-            self._bytes -= size
-            if not task.calls:
-                await self._queue.wait(task, rank=0)
+        return task
 
-    def _stop_work(self, task: _GatedTask) -> None:
+    async def resume(self, task: GatedTask, size: int) -> None:
+        """End a pause. After its last call, the task waits for its turn to work, ahead of new tasks."""
+        task.calls -= 1
+        self._bytes -= size
+        if not task.calls:
+            await self._queue.wait(task, rank=0)
+
+    def _stop_work(self, task: GatedTask) -> None:
         self.changes += 1
         self.working -= task.is_working
         task.is_working = False

@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import AsyncIterator, Awaitable, Callable
-from contextlib import asynccontextmanager, nullcontext
+from contextlib import asynccontextmanager
 from pathlib import Path
 from typing import Any
 
@@ -77,9 +77,13 @@ class Batches:
         chat = Chat(request, body, role, self._estimator)
         target = await self._models.of(model) if self._settings.batch else None
         gate = next((gate for gate in self.gates if owner in gate.seats), None)
-        async with gate.waiting(owner, len(body)) if gate else nullcontext():
+        paused = gate and gate.pause(owner, len(body))
+        try:
             reply = await self._earlier_reply(earlier) if earlier else None
             return await self._request(target, chat, owner, key) if target and not reply else reply
+        finally:
+            if gate and paused:
+                await gate.resume(paused, len(body))
 
     async def _earlier_reply(self, call: BatchCall) -> Reply | None:
         try:

@@ -41,7 +41,9 @@ def read_choice(data: Any, secrets: Iterable[str]) -> tuple[Message, str | None]
         message = {"role": "assistant", "content": content}
         if content is not None and type(content) is not str:
             message["content"] = text_of(given)
-        message |= {key: given[key] for key in _KEPT if given.get(key)}
+        for key in _KEPT:
+            if given.get(key):
+                message[key] = given[key]
         reason = reason.lower() if reason else None
     except (LookupError, TypeError, AttributeError):
         raise _no_answer(data, secrets) from None
