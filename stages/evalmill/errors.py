@@ -1,6 +1,6 @@
 """What can go wrong, sorted by whose fault it is."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
 
 class UsageError(Exception):
@@ -35,6 +35,23 @@ class Rejected(Fault):
 
 class Halted(TaskError):
     """The whole run is stopping (no credit, bad key, budget, outage, signal). The task stays pending."""
+
+
+def causes_of(error: BaseException | None, *, implicit: bool = True) -> Iterator[BaseException]:
+    """The exception, and all that led to it. An `implicit` cause is one that was being handled at the time."""
+    waiting, seen = [error], set()
+    while waiting:
+        if (cause := waiting.pop()) is not None and id(cause) not in seen:
+            seen.add(id(cause))
+            yield cause
+            waiting += [cause.__context__, cause.__cause__] if implicit else [cause.__cause__]
+            waiting += reversed(cause.exceptions) if isinstance(cause, BaseExceptionGroup) else ()
+
+
+def own_error_behind(error: BaseException) -> TaskError | UsageError | None:
+    """The exception of evalmill's that led to this one: frameworks wrap ours in theirs."""
+    causes = causes_of(error, implicit=False)
+    return next((cause for cause in causes if isinstance(cause, TaskError | UsageError)), None)
 
 
 def did_you_mean(word: str, known: Iterable[str]) -> str:

@@ -1,11 +1,17 @@
-"""The frozen records that flow forward through the stages: Task -> Trace -> Score -> Result.
+"""The records that flow forward through the stages: Task -> Job -> Trace -> Verdict -> Result.
 
 Tasks, replies and traces are stored in run folders: add fields with defaults, and never rename one.
 """
 
+from collections import deque
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from itertools import count
 from typing import Any, Literal
 
-from msgspec import Struct, json
+from msgspec import Struct
+
+from evalmill._util.jsonio import encode
 
 Message = dict[str, Any]
 """A message in OpenAI's chat form. In a trace, an `agent` key names which of several agents it belongs to."""
@@ -17,7 +23,7 @@ Status = Literal["passed", "failed", "error"]
 
 
 class Record(Struct, frozen=True, omit_defaults=True):
-    pass
+    """A value that cannot change, and whose JSON leaves out the defaults."""
 
 
 class Expectation(Record, frozen=True):
@@ -61,6 +67,10 @@ class Task(Record, frozen=True):
     """The case's own rule for combining its expectations' scores."""
     history: tuple[Message, ...] = ()
     """Where an agent is handed a conversation turn by turn: what was said before this turn's `input`."""
+    dataset: str | None = None
+    """The name of the file that it came from, without its suffix."""
+    by_template: "dict[str, Task]" = {}
+    """Set by evalmill where variants have several templates: the same case as the others make it."""
 
     @property
     def messages(self) -> list[Message]:
@@ -92,6 +102,14 @@ class Reply(Record, frozen=True):
     latency_s: float = 0.0
     """Of the attempt that succeeded: neither waiting for quota nor failed attempts count."""
     attempts: int = 1
+    started_at: float | None = None
+    """When that attempt was sent, in seconds since 1970."""
+    served_model: str | None = None
+    """The model that the provider says it served."""
+    is_batched: bool = False
+    """It came from a batch, at a batch's price and with no latency."""
+    from_cache: bool = False
+    """It was replayed from the checkpoint, at no cost."""
 
     @property
     def text(self) -> str:
@@ -99,7 +117,7 @@ class Reply(Record, frozen=True):
 
 
 class Call(Record, frozen=True):
-    """A paid call as the trace shows it. An agent that reports only its totals has one."""
+    """A model call as the trace shows it. An agent that reports only its totals has one."""
 
     role: Role = "agent"
     model: str | None = None
@@ -112,9 +130,13 @@ class Call(Record, frozen=True):
     """The reply, where the trace's messages do not hold it."""
     reported: bool = True
     """The agent made it and says so, rather than making it through evalmill."""
+    served_model: str | None = None
+    is_batched: bool = False
 
 
 class ToolCall(Record, frozen=True):
+    """One use of a tool, and its outcome."""
+
     name: str
     arguments: Any = None
     result: Any = None
@@ -129,10 +151,12 @@ class ToolCall(Record, frozen=True):
         """The outcome, as a model is told it."""
         if self.error is not None:
             return f"Error: {self.error}"
-        return self.result if isinstance(self.result, str) else json.encode(self.result).decode()
+        return self.result if isinstance(self.result, str) else encode(self.result).decode()
 
 
 class Failure(Record, frozen=True):
+    """Why an attempt has no answer or no verdict."""
+
     stage: str
     kind: str
     message: str
@@ -141,15 +165,32 @@ class Failure(Record, frozen=True):
     attempts: int = 0
 
 
-class Trace(Record, frozen=True):
-    """What an agent did for one task."""
+class Event(Struct, omit_defaults=True, gc=False):
+    """One entry of a trace. Exactly one of `message`, `model_call` and `tool_call` is set."""
+
+    id: int
+    """Unique within the attempt."""
+    message: Message | None = None
+    model_call: Call | None = None
+    tool_call: ToolCall | None = None
+    turn: int = 0
+    started_at: float | None = None
+    """In seconds since 1970. None where the agent reported it afterwards."""
+    parent: int | None = None
+    """The id of the tool call that it happened in."""
+
+
+@dataclass(slots=True, init=False)
+class Trace:
+    """What an agent did for one task, as one ordered list of events.
+
+    An agent that builds its own may give `messages`, `tool_calls` and `calls`, which are put in order.
+    """
 
     output: str | None = None
-    messages: list[Message] = []
-    tool_calls: list[ToolCall] = []
-    calls: list[Call] = []
+    events: list[Event] = field(default_factory=list)
     finish_reason: str | None = None
-    turn_outputs: list[str] = []
+    turn_outputs: list[str] = field(default_factory=list)
     """The answer to each turn, where there were several."""
     state: Any = None
     """The environment's final state, as JSON data."""
@@ -157,6 +198,41 @@ class Trace(Record, frozen=True):
     latency_s: float | None = None
     first_token_s: float | None = None
     started_at: float = 0.0
+
+    def __init__(
+        self,
+        output: str | None = None,
+        messages: Sequence[Message] = (),
+        tool_calls: Sequence[ToolCall] = (),
+        calls: Sequence[Call] = (),
+        finish_reason: str | None = None,
+        turn_outputs: Sequence[str] = (),
+        state: Any = None,
+        failure: Failure | None = None,
+        latency_s: float | None = None,
+        first_token_s: float | None = None,
+        started_at: float = 0.0,
+        events: Sequence[Event] = (),
+    ) -> None:
+        self.output, self.finish_reason, self.turn_outputs = output, finish_reason, [*turn_outputs]
+        self.state, self.failure = state, failure
+        self.latency_s, self.first_token_s, self.started_at = latency_s, first_token_s, started_at
+        self.events = [*events]
+        if messages or tool_calls or calls:
+            self.events += _events_of(messages, tool_calls, calls, turn_outputs, len(events))
+
+    @property
+    def messages(self) -> list[Message]:
+        return [event.message for event in self.events if event.message is not None]
+
+    @property
+    def tool_calls(self) -> list[ToolCall]:
+        return [event.tool_call for event in self.events if event.tool_call]
+
+    @property
+    def calls(self) -> list[Call]:
+        """The model calls."""
+        return [event.model_call for event in self.events if event.model_call]
 
     @property
     def usage(self) -> Usage:
@@ -176,6 +252,8 @@ class Score(Record, frozen=True):
 
 
 class Verdict(Record, frozen=True):
+    """What the checks of one attempt come to."""
+
     status: Status
     score: float | None = None
     scores: list[Score] = []
@@ -199,10 +277,13 @@ class Job(Record, frozen=True):
 
 
 class Result(Record, frozen=True):
+    """A finished attempt, which makes one row of the results table."""
+
     job: Job
     trace: Trace
     verdict: Verdict
-    judge_calls: list[Call] = []
+    judge_events: list[Event] = []
+    """The model calls that were made to reach the verdict."""
 
 
 def text_of(message: Message) -> str:
@@ -211,6 +292,59 @@ def text_of(message: Message) -> str:
     if isinstance(content, str):
         return content
     return "".join(part if isinstance(part, str) else part.get("text") or "" for part in content or ())
+
+
+def _events_of(
+    messages: Sequence[Message],
+    tool_calls: Sequence[ToolCall],
+    calls: Sequence[Call],
+    turn_outputs: Sequence[str],
+    first_id: int,
+) -> list[Event]:
+    ids, turn, said = count(first_id), 0, []
+    for message in messages:
+        said.append(Event(next(ids), message, turn=turn))
+        is_answer = turn + 1 < len(turn_outputs) and message.get("role") == "assistant"
+        turn += is_answer and text_of(message) == turn_outputs[turn]
+    used = [Event(next(ids), tool_call=call, turn=call.turn) for call in tool_calls]
+    return interleaved(said, used, [Event(next(ids), model_call=call) for call in calls])
+
+
+def interleaved(messages: list[Event], tool_calls: list[Event], model_calls: list[Event]) -> list[Event]:
+    """Three lists as one, each in its own order.
+
+    A tool call follows the message that asks for it, and a model call comes before its reply where they pair
+    off. Other calls come before their turn's answer.
+    """
+    replies = {event.id: event for event in messages if (event.message or {}).get("role") == "assistant"}
+    answers = {event.turn: event for event in replies.values()}
+    tools, models, ordered = deque(tool_calls), deque(model_calls), list[Event]()
+    are_paired = len(model_calls) == len(replies)
+    for event in messages:
+        asked = _asked_for(event.message or {})
+        if event is answers.get(event.turn) and not asked:
+            for waiting in (tools,) if are_paired else (tools, models):
+                while waiting and waiting[0].turn <= event.turn:
+                    ordered.append(waiting.popleft())
+        if are_paired and event.id in replies:
+            ordered.append(call := models.popleft())
+            call.turn = event.turn
+        ordered.append(event)
+        for _ in asked:
+            if tools and tools[0].tool_call and tools[0].tool_call.name in asked:
+                ordered.append(tools.popleft())
+    return [*ordered, *tools, *models]
+
+
+def _asked_for(message: Message) -> list[Any]:
+    """The names of the tools that a message calls. An agent's own messages can hold anything."""
+    requests = message.get("tool_calls")
+    functions = (
+        [each.get("function") for each in requests if isinstance(each, dict)]
+        if isinstance(requests, list)
+        else []
+    )
+    return [function.get("name") for function in functions if isinstance(function, dict)]
 
 
 _UNKNOWN = Usage()

@@ -14,7 +14,8 @@ _BUILT_IN: dict[str, dict[str, str]] = {
         "openai-assistants": "evalmill.http_agents.responses:assistant",
     },
     "agents": {
-        "http": "evalmill.http_agents.agent:remote_agents",
+        "http": "evalmill.http_agents.agent:remote_agent",
+        "http_options": "evalmill.http_agents.options:Options",
     },
     "callers": {
         "batch": "evalmill.batch.caller",
@@ -27,7 +28,7 @@ _BUILT_IN: dict[str, dict[str, str]] = {
         "html": "evalmill.reports.html",
     },
     "runners": {
-        "ray": "evalmill.distributed.ray.driver:ray_runner",
+        "ray": "evalmill.distributed.ray.worker_pool:ray_runner",
     },
     "servers": {
         "standin": "evalmill.standin:StandIn",

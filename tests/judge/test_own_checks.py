@@ -6,8 +6,7 @@ from decimal import Decimal
 import numpy as np
 import pytest
 
-from evalmill import Score, Task, Trace
-from evalmill.errors import Halted
+from evalmill import Eval, Score, Task, Trace
 from support.grading import context, grade, grader, verdict_on
 
 
@@ -63,8 +62,12 @@ def test_a_check_gets_what_it_names():
 
 def test_a_plan_runs_no_check():
     calls = []
-    with pytest.raises(Halted):
-        verdict_on(grader(lambda output: calls.append(output)), Task("q"), "a", context(planning=True))
+    assert (
+        Eval(
+            [{"input": "q", "output": "a"}], agent="recorded", checks=lambda output: calls.append(output)
+        ).plan()["total"]
+        == 1
+    )
     assert not calls
 
 

@@ -5,8 +5,10 @@ import pytest
 
 from evalmill import Task, UsageError, judge
 from evalmill.config.judging import JudgeSettings
+from evalmill.config.limits import LimitSettings
 from evalmill.judge.grader import Grader
 from evalmill.judge.specs import BUILT_IN, parse
+from evalmill.models import Models
 from evalmill.records import Expectation
 from support.grading import grader, outcome
 
@@ -109,7 +111,10 @@ def test_identity_holds_only_what_was_set():
 
 
 def test_only_judges_that_may_be_called_are_listed():
-    plain, judged = (Grader(JudgeSettings(checks=checks), "openai/a") for checks in (("exact",), ()))
+    plain, judged = (
+        Grader(JudgeSettings(checks=checks), "openai/a", Models(LimitSettings()))
+        for checks in (("exact",), ())
+    )
     for judging in (plain, judged):
         judging.admit(Task("q", "a"))
     assert (plain.models, plain.self_judged, plain.waits) == ([], False, False)

@@ -13,11 +13,11 @@ import pytest
 
 from evalmill import Context, Eval, Task, UsageError, judge
 from evalmill.standin import Response
-from support.driving import JUDGED, rows, sum_cases, write_cases
+from support.driving import JUDGED, log_of, rows, sum_cases, write_cases
 
 CONTRACT_COLUMNS = """variant task_id repeat status score input expected output category metadata scores error_stage
 error_kind error_message finish_reason latency_s attempts input_tokens output_tokens cached_tokens reasoning_tokens
-cost_usd judge_cost_usd started_at"""
+cost_usd judge_cost_usd started_at dataset model served_model settings"""
 
 
 def test_cases_and_a_model_give_a_judged_table(evalmill, provider, sums):
@@ -43,8 +43,8 @@ def test_cases_and_a_model_give_a_judged_table(evalmill, provider, sums):
     steps = [(row["kind"], row["role"]) for row in rows("run", "traces") if row["task_id"] == "sum-3"]
     assert steps == [
         ("message", "user"),
-        ("message", "assistant"),
         ("model_call", "agent"),
+        ("message", "assistant"),
         ("model_call", "judge"),
     ]
     assert not list(Path("run").rglob("journal*"))
@@ -137,7 +137,7 @@ def test_an_outage_is_an_error_and_never_a_score(evalmill, provider, sums):
     assert "evalmill resume 'my run'" in done.stderr
     broken = rows("my run")[3]
     assert (broken["status"], broken["score"], broken["error_stage"]) == ("error", None, "execute")
-    assert json.loads(Path("my run/log.jsonl").read_text().splitlines()[-1])["task_id"] == "sum-3"
+    assert [line["task_id"] for line in log_of("my run") if line["event"] == "task error"] == ["sum-3"]
 
 
 async def asking(task: Task, ctx: Context) -> str:

@@ -42,7 +42,7 @@ def test_limits_keys_and_paths_are_no_part_of_the_work(server, monkeypatch):
     monkeypatch.setenv("OPENAI_API_KEY", "sk-another-key-123")
     limits = {"concurrency": 2, "rpm": 600, "retries": 1, "timeout": 9, "min_pass_rate": 0.1}
     assert paid(server, write_cases("b.jsonl", sum_cases(20)), "moved", **limits) == (0, 0)
-    assert rows("moved") == before
+    assert rows("moved") == [row | {"dataset": "b"} for row in before]
 
 
 @pytest.mark.parametrize(

@@ -7,8 +7,8 @@ import pytest
 
 from evalmill import UsageError
 from evalmill._util import hooks, redaction
-from evalmill.distributed.ray import project_archive
-from evalmill.distributed.ray.project_archive import ProjectArchive
+from evalmill.distributed import project_archive
+from evalmill.distributed.project_archive import ProjectArchive
 
 
 @pytest.fixture

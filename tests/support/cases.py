@@ -5,6 +5,8 @@ import gzip
 import json
 from pathlib import Path
 
+from msgspec.structs import replace
+
 from evalmill.config import Settings
 from evalmill.setup.cases import read_tasks
 
@@ -12,7 +14,10 @@ FORMATS = ("jsonl", "json", "yaml", "toml", "csv", "tsv", "xlsx", "parquet")
 
 
 def read(*sources, recorded=False, **options):
-    return list(read_tasks(sources, Settings(**options), recorded=recorded))
+    """The tasks, less the name of the file that they came from."""
+    return [
+        replace(task, dataset=None) for task in read_tasks(sources, Settings(**options), recorded=recorded)
+    ]
 
 
 def save(name, content):

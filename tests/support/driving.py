@@ -21,6 +21,10 @@ def stable_rows(folder, table="results"):
     return [{name: row[name] for name in row.keys() - UNSTABLE} for row in rows(folder, table)]
 
 
+def log_of(folder):
+    return [json.loads(line) for line in Path(folder, "log.jsonl").read_text().splitlines()]
+
+
 def write_cases(path, cases):
     Path(path).write_text("".join(json.dumps(case) + "\n" for case in cases))
     return path

@@ -4,16 +4,18 @@ import asyncio
 from types import SimpleNamespace
 
 from evalmill.config.judging import JudgeSettings
+from evalmill.config.limits import LimitSettings
 from evalmill.judge.grader import Grader
+from evalmill.models import Models
 from evalmill.records import Task, Trace
 
 
 def grader(*checks, **settings):
-    return Grader(JudgeSettings(checks=checks, **settings), None)
+    return Grader(JudgeSettings(checks=checks, **settings), None, Models(LimitSettings()))
 
 
 def context(**attributes):
-    return SimpleNamespace(**{"planning": False, "activity": SimpleNamespace(outage=None)} | attributes)
+    return SimpleNamespace(**{"admit_work": lambda: None, "outage": None} | attributes)
 
 
 def verdict_on(judging, task, trace, ctx=None):

@@ -10,7 +10,7 @@ from evalmill.config.limits import LimitSettings
 from evalmill.errors import Halted, TaskError
 from evalmill.models import Models
 from evalmill.models.faults import sort_status
-from evalmill.models.rate_limited import Request
+from evalmill.models.rate_limited import ChannelCall
 
 
 class _Clock(selectors.DefaultSelector):
@@ -123,7 +123,7 @@ class Server:
         return max(shares)
 
 
-class Sized(Request):
+class Sized(ChannelCall):
     def __init__(self, tokens=100, role="agent"):
         super().__init__(role)
         self.tokens = tokens

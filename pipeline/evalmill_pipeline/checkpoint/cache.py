@@ -25,6 +25,7 @@ class Cache:
         self.unsaved_bytes = 0
         self.disk_error: OSError | None = None
         """Why the journal could not be written. The values still go into the next batch."""
+        self.loaded_owners = integers(())
         self._unsaved: list[Entry] = []
         self._index: sqlite3.Connection | None = None
 
@@ -50,6 +51,7 @@ class Cache:
 
         import pyarrow.compute as pc
 
+        self.loaded_owners = owners
         index = sqlite3.connect("", check_same_thread=False)
         index.execute("CREATE TABLE memory (owner INTEGER, key INTEGER, value BLOB)")
         for part in self.scan(SCHEMA.names):

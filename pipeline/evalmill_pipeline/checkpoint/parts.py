@@ -4,7 +4,7 @@ New rows join the last part, which is replaced whole under the same name until i
 ever vanishes under a reader, no row shows twice, and there is nothing to compact afterwards.
 """
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from itertools import chain
 from pathlib import Path
@@ -25,18 +25,27 @@ _UNREADABLE = (pa.ArrowException, OSError, UnicodeDecodeError)
 
 
 class Parts:
+    """One table's folder. A part may lack the schema's last columns, until `upgrade` adds them."""
+
     def __init__(
-        self, folder: Path, schema: pa.Schema, repetitive: Sequence[str] = (), small: bool = False
+        self,
+        folder: Path,
+        schema: pa.Schema,
+        repetitive: Sequence[str] = (),
+        small: bool = False,
+        first_columns: int | None = None,
     ) -> None:
         """`repetitive` columns have few distinct values. A dictionary only slows the others down.
 
         `small` parts suit rows that do not compress, which take twice their size in memory to write again.
+        `first_columns` is how many the table had in its first format.
         """
         self.folder = folder
         self.schema = schema
         self.damaged: set[Path] = set()
         """Parts that `verify` could not read, and that `scan` passes over."""
         self._repetitive = [name for name in repetitive if name in schema.names]
+        self._least_columns = first_columns or len(schema)
         self._is_small = small
         self._tail_number = 0
         self._tail_groups = 0
@@ -51,7 +60,7 @@ class Parts:
         self.damaged |= visible.difference(self.paths())  # Such as a part's copy, which would count twice.
         for path in self.paths():
             try:
-                if not all(group.schema.equals(self.schema) for group in _groups(path)):
+                if not all(self._fits(group) for group in _groups(path)):
                     self.damaged.add(path)
             except (PermissionError, MemoryError):
                 raise
@@ -67,10 +76,23 @@ class Parts:
             quarantine.mkdir(parents=True, exist_ok=True)
             (quarantine / f"{self.folder.name}-{path.name}.damaged").write_bytes(path.read_bytes())
             if path.match(_PART):
-                self._write(path, self._sound_groups(path))
+                self._write(path, groups := self._sound_groups(path), groups[0].schema if groups else None)
             else:
                 path.unlink()
         self.damaged.clear()
+
+    def upgrade(self, known: Callable[[pa.Table], Mapping[str, pa.Array]]) -> None:
+        """Rewrite each part that lacks columns. They are null, but for those that `known` gives for its rows."""
+
+        def widened(rows: pa.Table) -> pa.Table:
+            added = known(rows)
+            for field in list(self.schema)[rows.num_columns :]:
+                rows = rows.append_column(field, added.get(field.name, pa.nulls(len(rows), field.type)))
+            return rows
+
+        for path in self.paths():
+            if len(pq.read_schema(path)) < len(self.schema):
+                self._write(path, map(widened, _groups(path)))
 
     def retain(
         self,
@@ -119,10 +141,16 @@ class Parts:
         self._tail_groups = 1 if is_folded else self._tail_groups + 1
         self._tail_bytes += rows.nbytes
 
+    def _fits(self, rows: pa.Table) -> bool:
+        return (
+            self._least_columns <= rows.num_columns
+            and list(rows.schema) == list(self.schema)[: rows.num_columns]
+        )
+
     def _tail_path(self) -> Path:
         return self.folder / f"part-{self._tail_number:06}.parquet"
 
-    def _write(self, path: Path, groups: Iterable[pa.Table]) -> None:
+    def _write(self, path: Path, groups: Iterable[pa.Table], schema: pa.Schema | None = None) -> None:
         options = {
             "compression": "zstd",
             "use_dictionary": self._repetitive,
@@ -131,7 +159,7 @@ class Parts:
         }
         # Not straight to a Python file: each of its many small writes would wait for a busy loop's GIL.
         encoded = pa.BufferOutputStream()
-        with pq.ParquetWriter(encoded, self.schema, **options) as writer:
+        with pq.ParquetWriter(encoded, schema or self.schema, **options) as writer:
             for group in groups:
                 writer.write_table(group)
         with replace_file(path) as file:
@@ -143,7 +171,7 @@ class Parts:
             for number in range(part.num_row_groups):
                 with suppress(*_UNREADABLE):
                     groups.append(part.read_row_group(number, use_threads=False))
-        return [group for group in groups if group.schema.equals(self.schema)]
+        return [group for group in groups if self._fits(group)]
 
 
 def _read(path: Path, columns: list[str] | None = None) -> pa.Table:

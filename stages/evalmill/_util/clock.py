@@ -6,38 +6,37 @@ LOOK_EVERY_S = 0.05
 
 
 class Clock:
-    """It stops for each call and is then charged the call's latency, so quota and retries cost a task nothing."""
+    """A task's working time. It stands still inside `with clock:`, so that waiting for quota costs nothing."""
 
-    __slots__ = ("_calls", "_charged_until", "_since", "_used_s")
+    __slots__ = ("_charged_until", "_pauses", "_since", "_used_s")
 
     def __init__(self) -> None:
         self._used_s = 0.0
-        self._calls = 0
+        self._pauses = 0
         self._since = self._charged_until = monotonic()
 
     @property
     def elapsed_s(self) -> float:
-        return self._used_s if self._calls else self._used_s + monotonic() - self._since
+        return self._used_s if self._pauses else self._used_s + monotonic() - self._since
 
     @property
-    def is_waiting(self) -> bool:
-        return self._calls > 0
+    def is_paused(self) -> bool:
+        return self._pauses > 0
 
-    def call_started(self) -> None:
+    def __enter__(self) -> None:
         self._used_s = self.elapsed_s
-        self._calls += 1
+        self._pauses += 1
 
-    def call_ended(self, latency_s: float) -> float:
-        """Returns the charge, which leaves out what a call in parallel has been charged already."""
+    def __exit__(self, *_: object) -> None:
+        self._pauses -= 1
+        self._since = monotonic()
+
+    def share_of(self, latency_s: float) -> float:
+        """The part of a call that has just ended which no call in parallel has accounted for."""
         now = monotonic()
-        charge_s = min(latency_s, now - self._charged_until)
-        if latency_s:
-            self._charged_until = now
-        self._used_s += charge_s
-        self._calls -= 1
-        self._since = now
-        return charge_s
+        share_s, self._charged_until = min(latency_s, now - self._charged_until), now
+        return share_s
 
     def add(self, work_s: float) -> None:
-        """Count work that an earlier invocation did."""
+        """Count work that was done while the clock stood still, or by an earlier invocation."""
         self._used_s += work_s

@@ -13,7 +13,7 @@ from types import ModuleType
 from typing import Any
 
 from evalmill._util.threads import in_thread
-from evalmill.errors import TaskError, UsageError, did_you_mean
+from evalmill.errors import UsageError, did_you_mean
 
 _STDLIB = str(Path(inspect.__file__).parent)
 
@@ -132,16 +132,6 @@ def is_in_project(module_name: str, file: str) -> bool:
     """Whether this is the user's own code, rather than ours, an installed package's or Python's."""
     is_ours = module_name.partition(".")[0] in ("evalmill", *sys.builtin_module_names)
     return not (is_ours or "-packages" in file or file.startswith(_STDLIB))
-
-
-def trouble_behind(error: BaseException) -> TaskError | UsageError | None:
-    """The exception of ours that led to this one: frameworks wrap ours in theirs."""
-    cause: BaseException | None = error
-    while cause:
-        if isinstance(cause, TaskError | UsageError):
-            return cause
-        cause = cause.exceptions[0] if isinstance(cause, BaseExceptionGroup) else cause.__cause__
-    return None
 
 
 def is_stray(error: BaseException) -> bool:

@@ -1,9 +1,7 @@
 """Recognising the failure of a service that users' code calls for itself, under whatever wraps it."""
 
-from collections.abc import Iterator
-
 from evalmill._util.hooks import describe
-from evalmill.errors import Fault, TaskError, UsageError
+from evalmill.errors import Fault, TaskError, UsageError, causes_of
 
 # By name, since none of these packages need be installed.
 _PROVIDER_ERRORS = {
@@ -49,14 +47,3 @@ def as_outage(error: BaseException) -> Fault | None:
     if kind.__name__ in _THE_MODELS_OWN or names.isdisjoint(_PROVIDER_ERRORS | _HTTP_ERRORS):
         return None
     return Fault("provider_error" if names & _PROVIDER_ERRORS else "agent_outage", describe(error))
-
-
-def causes_of(error: BaseException | None) -> Iterator[BaseException]:
-    """The exception, and all that led to it."""
-    waiting, seen = [error], set()
-    while waiting:
-        if (cause := waiting.pop()) is not None and id(cause) not in seen:
-            seen.add(id(cause))
-            yield cause
-            waiting += [cause.__context__, cause.__cause__]
-            waiting += cause.exceptions if isinstance(cause, BaseExceptionGroup) else ()

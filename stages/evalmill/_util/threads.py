@@ -28,17 +28,17 @@ _STUCK_AFTER_S = 2.0
 _Outcome = tuple[Any, BaseException | None]
 """An error travels as a value, since a future cannot carry every kind."""
 
-_errands: ContextVar[set[asyncio.Task[Any]] | None] = ContextVar("errands", default=None)
+_awaited: ContextVar[set[asyncio.Task[Any]] | None] = ContextVar("awaited", default=None)
 _local = threading.local()
 
 
-class _Call:
-    __slots__ = ("_context", "_function", "errands", "future")
+class _ThreadCall:
+    __slots__ = ("_context", "_function", "awaited", "future")
 
     def __init__(self, function: Callable[[], Any], loop: asyncio.AbstractEventLoop) -> None:
         self._function, self._context = function, copy_context()
         self.future: asyncio.Future[_Outcome] = loop.create_future()
-        self.errands: set[asyncio.Task[Any]] = set()
+        self.awaited: set[asyncio.Task[Any]] = set()
         """What it is waiting for on the event loop."""
 
     def run(self) -> _Outcome:
@@ -48,14 +48,14 @@ class _Call:
             return None, error
 
     def _in_context(self) -> Any:
-        _errands.set(self.errands)
+        _awaited.set(self.awaited)
         if sniffio := sys.modules.get("sniffio"):  # Or `anyio.run` would think that this thread runs a loop.
             sniffio.current_async_library_cvar.set(None)
         return self._function()
 
     def abandon(self) -> None:
-        for errand in self.errands:
-            errand.cancel()
+        for task in self.awaited:
+            task.cancel()
 
 
 def _value_of(outcome: _Outcome) -> Any:
@@ -70,10 +70,10 @@ class Pool:
     def __init__(self, most: float = math.inf) -> None:
         self.most = most
         self.loop = asyncio.get_running_loop()
-        self._new: list[_Call] = []
-        self._calls = SimpleQueue[_Call]()
-        self._busy: dict[_Call, threading.Thread] = {}
-        self._done = deque[tuple[_Call, _Outcome]]()
+        self._new: list[_ThreadCall] = []
+        self._calls = SimpleQueue[_ThreadCall]()
+        self._busy: dict[_ThreadCall, threading.Thread] = {}
+        self._done = deque[tuple[_ThreadCall, _Outcome]]()
         self._threads: set[threading.Thread] = set()
         self._recent = 0
         """Calls queued since the queue was last looked at."""
@@ -82,7 +82,7 @@ class Pool:
     async def run(self, function: Callable[[], T]) -> T:
         if not self._new:
             self.loop.call_soon(self._send)
-        self._new.append(call := _Call(function, self.loop))
+        self._new.append(call := _ThreadCall(function, self.loop))
         try:
             value: T = _value_of(await call.future)
         except asyncio.CancelledError:
@@ -124,7 +124,7 @@ class Pool:
                 del call, outcome
         self._threads.discard(thread)
 
-    def hand_back(self, call: _Call, outcome: _Outcome) -> None:
+    def hand_back(self, call: _ThreadCall, outcome: _Outcome) -> None:
         self._done.append((call, outcome))
         if not self._is_delivering:
             self._is_delivering = True
@@ -147,8 +147,8 @@ def _shared_pool() -> Pool:
     return pool
 
 
-_Chores = SimpleQueue[Callable[[], Any]]
-_spare: list[_Chores] = []
+_Queue = SimpleQueue[Callable[[], Any]]
+_spare: list[_Queue] = []
 """The queues of threads that have no owner."""
 if sys.platform != "win32":
     os.register_at_fork(after_in_child=_spare.clear)
@@ -158,7 +158,7 @@ class OwnThread:
     """Runs calls in order on one thread, as a SQLite connection needs. One that is stuck is left behind."""
 
     def __init__(self) -> None:
-        self._chores: _Chores | None = None
+        self._queue: _Queue | None = None
         self._caught_up: asyncio.Future[_Outcome] | None = None
         """Done once an abandoned call has returned."""
 
@@ -168,46 +168,46 @@ class OwnThread:
             if self._caught_up is caught_up and not caught_up.done():
                 self.close()
             self._caught_up = None
-        chores = self._chores = self._chores or _spare_thread()
-        call = _queued(function, chores)
+        queue = self._queue = self._queue or _spare_thread()
+        call = _queued(function, queue)
         try:
             value: T = _value_of(await call.future)
         except asyncio.CancelledError:
             call.abandon()
-            last = _queued(if_abandoned or (lambda: None), chores)
-            if chores is self._chores:
+            last = _queued(if_abandoned or (lambda: None), queue)
+            if queue is self._queue:
                 self._caught_up = last.future
             raise
         return value
 
     def close(self) -> None:
-        if chores := self._chores:
-            chores.put(lambda: _spare.append(chores))
-        self._chores = None
+        if queue := self._queue:
+            queue.put(lambda: _spare.append(queue))
+        self._queue = None
 
 
-def _queued(function: Callable[[], Any], chores: _Chores) -> _Call:
+def _queued(function: Callable[[], Any], queue: _Queue) -> _ThreadCall:
     pool = _shared_pool()
-    call = _Call(function, pool.loop)
-    chores.put(lambda: pool.hand_back(call, call.run()))
+    call = _ThreadCall(function, pool.loop)
+    queue.put(lambda: pool.hand_back(call, call.run()))
     return call
 
 
-def _spare_thread() -> _Chores:
+def _spare_thread() -> _Queue:
     with suppress(IndexError):
         return _spare.pop()
-    chores = _Chores()
-    threading.Thread(target=_serve, args=[chores], name="evalmill", daemon=True).start()
-    return chores
+    queue = _Queue()
+    threading.Thread(target=_serve, args=[queue], name="evalmill", daemon=True).start()
+    return queue
 
 
-def _serve(chores: _Chores) -> None:
+def _serve(queue: _Queue) -> None:
     while True:
         try:
-            chores.get(timeout=_IDLE_S)()
+            queue.get(timeout=_IDLE_S)()
         except Empty:
             with suppress(ValueError):  # It has an owner.
-                return _spare.remove(chores)
+                return _spare.remove(queue)
 
 
 async def in_thread(function: Callable[[], Any], thread: OwnThread | None = None) -> Any:
@@ -216,25 +216,31 @@ async def in_thread(function: Callable[[], Any], thread: OwnThread | None = None
     return await value if type(value) not in (str, bool) and inspect.isawaitable(value) else value
 
 
+def _running_loop() -> asyncio.AbstractEventLoop | None:
+    with suppress(RuntimeError):
+        return asyncio.get_running_loop()
+    return None
+
+
 def on_loop(loop: asyncio.AbstractEventLoop, work: Callable[[], Awaitable[T]]) -> T:
     """From another thread: wait for async work. It is cancelled if the call that this thread runs is."""
-    if asyncio._get_running_loop() is loop:
+    if _running_loop() is loop:
         raise RuntimeError("In async code, await the async form: a sync call would block the whole run.")
-    errands = set() if (own := _errands.get()) is None else own
+    awaited = set() if (own := _awaited.get()) is None else own
     finished = SimpleQueue[asyncio.Task[_Outcome]]()
 
-    async def errand() -> _Outcome:
+    async def outcome() -> _Outcome:
         try:
             return await work(), None
         except (Exception, SystemExit) as error:
             return None, error
 
     def start() -> None:
-        errands.add(task := loop.create_task(errand()))
+        awaited.add(task := loop.create_task(outcome()))
         task.add_done_callback(finish)
 
     def finish(task: asyncio.Task[_Outcome]) -> None:
-        errands.discard(task)
+        awaited.discard(task)
         finished.put(task)
 
     loop.call_soon_threadsafe(start)

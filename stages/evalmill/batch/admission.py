@@ -30,7 +30,7 @@ class Gate:
     """Admits a stage's tasks. Only `limit` of them work at once; one that waits for a batch does not count."""
 
     def __init__(self, limit: Callable[[], int]) -> None:
-        self.seats: dict[int, GatedTask] = {}
+        self.tasks: dict[int, GatedTask] = {}
         """The tasks in the stage, by their row keys."""
         self.working = self.changes = 0
         """`changes` grows whenever a task starts or stops work."""
@@ -46,18 +46,18 @@ class Gate:
         return min(MAX_TASKS, self._admitted + _MAX_QUEUED)
 
     async def enter(self, owner: int) -> None:
-        task = self.seats[owner] = GatedTask()
+        task = self.tasks[owner] = GatedTask()
         await self._queue.wait(task, rank=1)
 
     def leave(self, owner: int) -> None:
-        task = self.seats.pop(owner)
+        task = self.tasks.pop(owner)
         task.has_left = True
         self._admitted -= task.is_admitted
         self._stop_work(task)
 
     def pause(self, owner: int, size: int) -> GatedTask:
         """Let another task work while this one waits on a request of `size` bytes. Returns it, for `resume`."""
-        task = self.seats[owner]
+        task = self.tasks[owner]
         task.calls += 1
         self._bytes += size
         self._stop_work(task)

@@ -230,7 +230,7 @@ class BatchApi(ABC):
                     self._refuse(response, await _content(response))
                 yield response
         except PyreqwestError as error:
-            fault = self._http.trouble(error)
+            fault = self._http.classify(error)
             if fault.kind == "timeout":
                 fault.message = "The batch API did not reply in time."
             raise fault from None

@@ -13,7 +13,7 @@ from evalmill.batch.submissions import Submission
 from evalmill.batch.support import BatchModel, no_batch_api
 from evalmill.errors import Halted, TaskError
 from evalmill.models.faults import Throttled, TransientError, Unreachable
-from evalmill.models.replies import read_choice, read_usage, true_finish
+from evalmill.models.replies import read_choice, read_usage, served_model, true_finish
 from evalmill.models.reservation import is_cut_by
 from evalmill.records import Reply
 from evalmill_pipeline.log import logger
@@ -181,7 +181,9 @@ class Batch:
                 keep(record.owner, discarded, record.role, submission.model, Reply({}, None, usage))
             self._failures.append((call, fault))
             return
-        reply = Reply(message, true_finish(message, reason, usage, record.cap), usage)
+        reply = Reply(
+            message, true_finish(message, reason, usage, record.cap), usage, served_model=served_model(data)
+        )
         is_answer = not (record.is_our_cap and is_cut_by(record.cap, reply))
         keep(record.owner, record.key if is_answer else discarded, record.role, submission.model, reply)
         self._deliver(call, reply, record.most_usd)

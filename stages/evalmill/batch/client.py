@@ -37,13 +37,15 @@ class Batches:
         models: Models,
         settings: LimitSettings,
         folder: Path,
-        keeper: ReplyStore,
+        store: ReplyStore,
         tasks: int,
-        tell: Callable[[str], None],
+        notify: Callable[[str], None],
     ) -> None:
         self.gates: list[Gate] = []
         self._settings = settings
-        self._state = state = BatchState(SubmissionFiles(folder), keeper, models.budget, models.switch, tell)
+        self._state = state = BatchState(
+            SubmissionFiles(folder), store, models.budget, models.halt_switch, notify
+        )
         self._models = BatchModels(models, state, settings.max_outage, min(tasks, MAX_TASKS))
         self._dispatcher = Dispatcher(state, self._models, self.gates)
         self.waiting_for = self._dispatcher.waiting_for
@@ -76,7 +78,7 @@ class Batches:
         body = bytes(memoryview(model.transport.pack(request)))  # A copy, without orjson's spare 4 kB.
         chat = Chat(request, body, role, self._estimator)
         target = await self._models.of(model) if self._settings.batch else None
-        gate = next((gate for gate in self.gates if owner in gate.seats), None)
+        gate = next((gate for gate in self.gates if owner in gate.tasks), None)
         paused = gate and gate.pause(owner, len(body))
         try:
             reply = await self._earlier_reply(earlier) if earlier else None

@@ -2,7 +2,6 @@
 
 import copy
 import gc
-import inspect
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
@@ -23,7 +22,8 @@ from evalmill.config import Settings
 from evalmill.context import Context
 from evalmill.errors import UsageError
 from evalmill.eval import Eval
-from evalmill.execute.python_agent import BACKLOG
+from evalmill.execute.agent import Agent
+from evalmill.execute.python_agent import short_name
 from evalmill.frameworks.runners.base import as_text
 
 if TYPE_CHECKING:
@@ -31,6 +31,18 @@ if TYPE_CHECKING:
 
 _NOT_SHAPING = ("n_task_repeats", "num_workers", "progress_bar", "agent_data", "fail_on_")
 _SET_BY_HOOKS = {"agent", "models", "checks", "environment", "user", "tools", "repeats", "seed"}
+
+
+class _BenchmarkAgent(Agent):
+    def __init__(self, performer: Performer, kind: type, settings: int) -> None:
+        self._performer = performer
+        self.name, self.identity = short_name(kind), {"source": settings}
+
+    async def answer(self, task: records.Task, ctx: Context) -> records.Trace:
+        return await self._performer(ctx)
+
+    def concurrency(self, asked: int) -> int:
+        return asked + self._performer.backlog
 
 
 class Launch:
@@ -72,15 +84,7 @@ class Launch:
         tables = {name: value for name, value in vars(shaping).items() if type(value) is dict}
         seeds = self._benchmark.seed_generator
         settings = digest(source_fingerprint(shaping), tables, seeds.global_seed, type(seeds).__qualname__)
-        perform = self._performer
-
-        async def agent(ctx: Context) -> records.Trace:
-            _ = settings
-            return await perform(ctx)
-
-        vars(agent).update(__signature__=inspect.signature(agent), __wrapped__=type(shaping))
-        vars(agent)[BACKLOG] = lambda: perform.backlog
-        return agent
+        return _BenchmarkAgent(self._performer, type(shaping), settings)
 
     def evals(self) -> Iterator[Eval]:
         """Each is run before the next is asked for."""

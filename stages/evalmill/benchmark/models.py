@@ -22,7 +22,7 @@ from evalmill.frameworks.accounts import priced
 from evalmill.models.providers import provider_named
 from evalmill.models.replies import read_choice, read_usage
 from evalmill.records import Call, Message, Reply, Role
-from evalmill.store.checkpoint import Step
+from evalmill.store.entries import StepOutcome
 
 _PLAIN_CLIENT = ("OpenAI", "SyncHttpxClientWrapper")
 
@@ -145,7 +145,7 @@ class ModelAdapter(TraceableMixin, ConfigurableMixin, UsageTrackableMixin, ABC):
 
         if not (current := self._scope()):
             for suspect in scope.suspects(self):  # Any may have made the call, so none's cost is known.
-                suspect.ctx.activity.calls.append(Call(_role_in(suspect), self.model_id))
+                suspect.ctx.record(Call(_role_in(suspect), self.model_id))
             response = ask()
             return response, costed(response.usage or {}, self.model_id, self._cost_calculator)
         ctx = _callers_context(current)
@@ -158,9 +158,10 @@ class ModelAdapter(TraceableMixin, ConfigurableMixin, UsageTrackableMixin, ABC):
         )
         [call] = priced([call], ctx)
         usage.cost = usage.cost if call.usage.cost_usd is None else call.usage.cost_usd
-        ctx.activity.calls.append(call)
         if ctx.role == "agent":
-            ctx.activity.note_conversation(ctx.agent, [*messages, response.to_message()])
+            ctx.events.add_conversation(ctx.agent, [*messages, response.to_message()], call)
+        else:
+            ctx.record(call)
         return response, usage
 
 
@@ -180,23 +181,23 @@ def _remembered(current: scope.Scope, request: int, ask: Callable[[], Any]) -> t
 
     We cannot see into the adapter, so its reply is reused only by the very same task and code.
     """
-    ctx, asked = current.ctx, current.ctx.activity.asked
+    ctx, asked = current.ctx, current.ctx.scratch.setdefault("evalmill.asked", {})
     asked[request] = count = asked.get(request, 0) + 1
-    key, checkpoint = fingerprint(ctx.job.answer_key, request, count), ctx.session.checkpoint
+    key = fingerprint(ctx.answer_key, request, count)
 
-    async def recall() -> Step | None:
-        if (step := checkpoint.step(ctx.job, key)) is None and (halted := ctx.session.models.halted):
-            ctx.activity.outage = halted
+    async def recall() -> StepOutcome | None:
+        if (step := ctx.recall(key)) is None and (halted := ctx.models.halted):
+            ctx.outage = halted
             raise halted
         return step
 
-    async def keep(step: Step) -> None:
-        checkpoint.keep_step(ctx.job, key, step)
+    async def keep(step: StepOutcome) -> None:
+        ctx.keep(key, step)
 
     step = ctx.wait_for(recall)
     current.last_remembered = step is not None
     if step:
-        ctx.activity.clock.add(step.work_s)
+        ctx.clock.add(step.work_s)
         return ChatResponse(**step.value), step.work_s
     started = time.monotonic()
     try:
@@ -204,7 +205,7 @@ def _remembered(current: scope.Scope, request: int, ask: Callable[[], Any]) -> t
     except Exception as error:
         current.provider_errors.append(error)
         raise
-    step = Step(plain(vars(response)), time.monotonic() - started)
+    step = StepOutcome(plain(vars(response)), time.monotonic() - started)
     ctx.wait_for(functools.partial(keep, step))
     return response, step.work_s
 
@@ -248,8 +249,8 @@ class Model(ModelAdapter):
         if current is None or (name := self._name_in(current.ctx)) is None:
             return super()._call(messages, options)
         ctx = _callers_context(current)
-        response = self._response(ctx.chat_sync(name, messages, **self._params(options)))
-        current.last_remembered = ctx.last_remembered
+        response = self._response(reply := ctx.chat_sync(name, messages, **self._params(options)))
+        current.last_remembered = reply.from_cache
         usage = costed(response.usage or {}, self.model_id, None)
         if self._cost_calculator and (cost := self._cost_calculator.calculate_cost(usage, self.model_id)):
             usage.cost = cost

@@ -50,7 +50,7 @@ class _Workers:
         if not self._is_sweeping:
             self._is_sweeping = True
             self.pool.loop.call_later(LOOK_EVERY_S, self._sweep)
-        repetition.ctx.activity.clock.call_started()  # It stands still until a thread is free.
+        repetition.ctx.clock.__enter__()  # It stands still until a thread is free.
         try:
             async with asyncio.timeout(None) as self._waiting[repetition]:
                 return await self.pool.run(work)
@@ -66,9 +66,9 @@ class _Workers:
 
     def _sweep(self) -> None:
         for repetition, waiting in self._waiting.items():
-            clock = repetition.ctx.activity.clock
+            clock = repetition.ctx.clock
             limit_s = (repetition.phase == "execute" and longest_limit(repetition.task)) or self._timeout_s
-            if (elapsed_s := clock.elapsed_s) > limit_s and not (clock.is_waiting or repetition.is_abandoned):
+            if (elapsed_s := clock.elapsed_s) > limit_s and not (clock.is_paused or repetition.is_abandoned):
                 message = f"It had not finished after {limit_s:g} s of work."
                 repetition.error = TaskTimeoutError(message, elapsed=elapsed_s, timeout=limit_s)
                 repetition.is_abandoned = True
@@ -133,14 +133,14 @@ class Performer:
             raise ctx.blame(
                 TimeoutError("It did not return."), "timeout", "A callback, or closing the environment,"
             )
-        ctx.activity.outage = None  # The trace's own failure says the same, and comes with the report.
-        ctx.activity.clock.add(repetition.work_s - ctx.activity.clock.elapsed_s)
+        ctx.outage = None  # The trace's own failure says the same, and comes with the report.
+        ctx.clock.add(repetition.work_s - ctx.clock.elapsed_s)
         return trace
 
     def _workers_for(self, ctx: Context) -> _Workers:
         """An adaptive queue's steps each have an event loop of their own."""
         if self._workers is None or self._workers.pool.loop is not asyncio.get_running_loop():
-            count = ctx.session.settings.concurrency or self._benchmark.num_workers
+            count = ctx.settings.concurrency or self._benchmark.num_workers
             self._workers = _Workers(count, self._timeout_s)
         return self._workers
 
@@ -170,15 +170,15 @@ class Performer:
             raise stop
         if repetition.error and self._is_fatal(repetition.status):
             self.fatal = self.fatal or repetition.error
-            repetition.ctx.session.models.halt("failed", "The benchmark was told to stop at such an error.")
+            repetition.ctx.models.halt("failed", "The benchmark was told to stop at such an error.")
 
     def _perform(self, repetition: Repetition, attempt: int) -> Trace | None:
         ctx, benchmark = repetition.ctx, self._benchmark
         if self._news:
             ctx.wait_for(anyio.lowlevel.checkpoint)
-        if halted := ctx.session.models.halted:
+        if halted := ctx.models.halted:
             raise Halted(halted.kind, halted.message)
-        ctx.activity.clock.call_ended(0)
+        ctx.clock.__exit__()
         repetition.started_at = time.time()
         scope.current.set(repetition)
         if benchmark.callbacks and not attempt:

@@ -5,8 +5,8 @@ import traceback
 from collections.abc import Mapping
 from typing import Any
 
-from evalmill._util.hooks import describe, trouble_behind
-from evalmill._util.outages import causes_of, outage_behind
+from evalmill._util.hooks import describe
+from evalmill._util.outages import outage_behind
 from evalmill._util.redaction import redact
 from evalmill._util.terminal import say
 from evalmill.benchmark import errors, scope
@@ -14,7 +14,7 @@ from evalmill.benchmark.errors import TaskExecutionStatus as Status
 from evalmill.benchmark.seeds import SeedGenerator
 from evalmill.benchmark.tasks import Task
 from evalmill.context import Context
-from evalmill.errors import AgentFault, Halted, UsageError
+from evalmill.errors import AgentFault, Halted, UsageError, causes_of, own_error_behind
 from evalmill.records import Failure
 
 _BY_PHASE = {"setup": Status.SETUP_FAILED, "judge": Status.EVALUATION_FAILED}
@@ -68,14 +68,14 @@ class Repetition(scope.Scope):
         had["evaluators"] = hooks["setup_evaluators"](had)
         self._begin("execute")
         self.answer = hooks["execution_loop"](had)
-        if outage := ctx.activity.outage:  # Caught or not: an answer made in an outage is no fair answer.
+        if outage := ctx.outage:  # Caught or not: an answer made in an outage is no fair answer.
             raise outage
         self._begin("judge")
         self._traces = self.collect("gather_traces")
         had.update(agents=named, final_answer=self.answer, traces=self._traces, ctx=ctx.as_role("judge"))
         with scope.ActingAs("judge"):
             self._evaluations = hooks["evaluate"](had)
-        if outage := ctx.activity.outage:
+        if outage := ctx.outage:
             raise outage
 
     def _register(self, category: str, name: str, component: Any) -> None:
@@ -89,7 +89,7 @@ class Repetition(scope.Scope):
 
     def stop_clock(self) -> None:
         """Each phase has the whole timeout to itself, and only the agents' counts as the task's latency."""
-        clock = self.ctx.activity.clock
+        clock = self.ctx.clock
         elapsed_s = clock.elapsed_s
         if self.phase == "execute" and not self.work_s:
             self.work_s = elapsed_s
@@ -139,7 +139,7 @@ class Repetition(scope.Scope):
             for kind, status in _BY_ERROR.items():
                 if isinstance(cause, kind) and (cause is self.error or status is not Status.AGENT_ERROR):
                     return status
-        outage = self.ctx.activity.outage or outage_behind(self.error)
+        outage = self.ctx.outage or outage_behind(self.error)
         if isinstance(outage, AgentFault):
             return Status.TASK_TIMEOUT if outage.kind == "timeout" else Status.AGENT_ERROR
         is_outage = outage or any(cause in self.provider_errors for cause in causes)
@@ -148,7 +148,7 @@ class Repetition(scope.Scope):
     @property
     def stop(self) -> Halted | UsageError | None:
         """What ends the whole run, and leaves this task pending."""
-        trouble = self.ctx.activity.outage or (trouble_behind(self.error) if self.error else None)
+        trouble = self.ctx.outage or (own_error_behind(self.error) if self.error else None)
         return trouble if isinstance(trouble, Halted | UsageError) else None
 
     @property

@@ -36,28 +36,28 @@ def stored_reports(folder: Path, tasks: Mapping[str, Task]) -> Iterator[Report]:
 
 def trace_of(repetition: Repetition, report: Report) -> Trace:
     """Its state holds the report, and the evaluators' model calls, which the judge stage takes as its own."""
-    activity = repetition.ctx.activity
+    events = repetition.ctx.events
     # The bulk stays encoded: on its way to the disk it would only keep the garbage collector busy.
     usages = report["usage"]["agents"]
     bulk = {part: msgspec.Raw(encode(report[part])) for part in ("traces", "config", "usage")}
     traces, report = _decode(bulk["traces"]), _decode(encode(report | dict.fromkeys(bulk))) | bulk
     state: dict[str, Any] = {"report": report}
-    judge_calls = [call for call in activity.calls if call.role == "judge"]
+    judge_calls = [call for call in events.calls() if call.role == "judge"]
     # Not left to the check, which sees only the stored evaluations: a resume must ask the evaluators again.
     failure = repetition.failure or unreadable(report["eval"])
     if judge_calls and not failure:  # A task that failed never reaches the check.
         state["judge_calls"] = msgspec.to_builtins(judge_calls)
-        activity.calls = [call for call in activity.calls if call.role != "judge"]
+        events[:] = [event for event in events if not (event.model_call and event.model_call.role == "judge")]
     output = None if repetition.answer is None else well_formed(as_text(repetition.answer))
     dialogue = _messages(traces["user"]) or [{"role": "user", "content": repetition.ctx.task.input}]
     told = {name: messages for name, each in traces["agents"].items() if (messages := _messages(each))}
     shown = {*told, None} if told and repetition.endpoint else told
-    heard = [message for message in activity.messages if message.get("agent") not in shown]
+    heard = [message for message in events.messages() if message.get("agent") not in shown]
     transcript = _transcript(repetition, told)
     messages = [*dialogue, *heard, *transcript.messages]
     if output is not None and output not in [message.get("content") for message in dialogue[1:][-2:]]:
         messages.append({"role": "assistant", "content": output})
-    tool_calls = activity.tool_calls + transcript.tool_calls
+    tool_calls = [event.tool_call for event in events if event.tool_call] + transcript.tool_calls
     tool_calls += _invocations(traces, {call.name for call in tool_calls})
     calls = _reported_calls(repetition, usages)
     return Trace(
@@ -131,6 +131,6 @@ def _reported_calls(repetition: Repetition, usages: dict[str, Any]) -> list[Call
                 agent=name,
             )
             names = [getattr(adapter, "name", name), *([None] if repetition.endpoint else [])]
-            seen = [call for call in ctx.activity.calls if call.role == "agent" and call.agent in names]
+            seen = [call for call in ctx.events.calls() if call.role == "agent" and call.agent in names]
             calls += unseen([total], seen, are_totals=True)
     return priced(calls, ctx)

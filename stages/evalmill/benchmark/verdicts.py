@@ -15,11 +15,9 @@ from evalmill.records import Call, Failure, Score, Trace
 async def evaluators(trace: Trace, ctx: Context) -> Score:
     """They have run already, since they need the live agents and environment."""
     if calls := trace.state.get("judge_calls"):
-        ctx.activity.calls += msgspec.convert(calls, list[Call])
+        ctx.record(*msgspec.convert(calls, list[Call]))
     results = _results(trace.state["report"]["eval"])
-    findings = [
-        finding for result in results if (finding := _finding(result, ctx.session.settings.threshold))
-    ]
+    findings = [finding for result in results if (finding := _finding(result, ctx.settings.threshold))]
     if not findings:
         raise Fault(
             "no_verdict",

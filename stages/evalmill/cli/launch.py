@@ -1,4 +1,4 @@
-"""What `run`, `resume` and `rejudge` share: carrying out an order, and saying how it went."""
+"""What `run`, `resume` and `rejudge` share: carrying out a request, and saying how it went."""
 
 import os
 import sys
@@ -18,19 +18,17 @@ def launch(command: str, target: Any, options: dict[str, Any], as_json: bool) ->
     with lasting_objects():
         from evalmill.cli.show import show_summary
         from evalmill.eval import carry_out
-        from evalmill.run import request
         from evalmill.run.advice import say_how_to_finish
         from evalmill.run.interrupts import Interrupts
+        from evalmill.run.request import request_to_continue, request_to_run
 
     interrupts = Interrupts(owns_process=True)
     with others_output_diverted() if as_json else nullcontext():
-        if command == "run":
-            order = request.order_to_run(target, options)
-        else:
-            order = request.order_to_continue(command, target, options)
-        run = carry_out(order, interrupts)
+        is_run = command == "run"
+        request = request_to_run(target, options) if is_run else request_to_continue(command, target, options)
+        run = carry_out(request, interrupts)
     show_summary(run.summary, as_json=as_json)
-    say_how_to_finish(run.path, order.settings.outputs)
+    say_how_to_finish(run.path, request.settings.outputs)
     return 128 + interrupts.signals[0] if interrupts.signals else run.exit_code
 
 

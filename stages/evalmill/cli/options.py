@@ -65,7 +65,7 @@ def _flag(field: dataclasses.Field[Any], section: str) -> Callable[[F], F]:
         help=f"{option.help} Default: {default}." if shows_default else option.help,
         metavar=option.metavar,
         callback=lambda ctx, parameter, value: None if value in ((), False) else value,
-        **_arity(field.type),
+        **{"multiple": True} if option.varies else _arity(field.type),
     )
 
 

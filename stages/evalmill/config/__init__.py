@@ -1,38 +1,5 @@
-"""Every setting, declared once in its group."""
+"""Every setting, declared once; config files, their layering, and their secrets."""
 
-from dataclasses import dataclass
+from evalmill.config.settings import CHANGEABLE, GROUPS, Settings
 
-from evalmill.config.agent import AgentSettings
-from evalmill.config.cases import CaseSettings
-from evalmill.config.folder import DisplaySettings, FolderSettings
-from evalmill.config.gates import GateSettings
-from evalmill.config.judging import JudgeSettings
-from evalmill.config.limits import LimitSettings
-from evalmill.config.remote import RemoteSettings
-from evalmill.config.scale import ScaleSettings
-from evalmill.config.tools import ToolSettings
-
-
-@dataclass(frozen=True, kw_only=True)
-class Settings(
-    CaseSettings,
-    AgentSettings,
-    RemoteSettings,
-    ToolSettings,
-    JudgeSettings,
-    LimitSettings,
-    ScaleSettings,
-    GateSettings,
-    FolderSettings,
-    DisplaySettings,
-):
-    pass
-
-
-GROUPS = Settings.__bases__
-
-CHANGEABLE = {
-    "resume": (RemoteSettings, LimitSettings, ScaleSettings, GateSettings, DisplaySettings),
-    "rejudge": (JudgeSettings, LimitSettings, ScaleSettings, GateSettings, DisplaySettings),
-}
-"""What each command that continues a run may change about it."""
+__all__ = ["CHANGEABLE", "GROUPS", "Settings"]

@@ -1,10 +1,10 @@
 """Adapters by name. This is imported before it is known whether one is needed, so it loads none."""
 
-from importlib import import_module
 from typing import Any
 
 from msgspec.structs import replace
 
+from evalmill import registry
 from evalmill._util.hooks import resolve
 from evalmill.errors import UsageError, did_you_mean
 from evalmill.records import Task
@@ -12,15 +12,7 @@ from evalmill.records import Task
 ENTRY_POINTS = "evalmill.adapters"
 NOTHING_TO_TEST = "There is nothing to test. Give --model PROVIDER/NAME, or --agent."
 AT_OPENAI = ("openai-responses", "openai-assistants")
-BUILT_IN = {
-    "http": "rest.Rest",
-    "streaming": "rest.Streaming",
-    "langgraph": "langgraph.LangGraph",
-    "langserve": "langserve.LangServe",
-    "crewai": "crewai.CrewAI",
-    "openai-responses": "responses.Responses",
-    "openai-assistants": "responses.assistant",
-}
+BUILT_IN = registry.built_in("adapters")
 
 _ALIASES = {"rest": "http", "tapescope": "streaming", "jsonl": "streaming", "sse": "streaming"}
 # EvalView's adapters for bare models, by the provider that takes their place.
@@ -45,13 +37,14 @@ def has_execute(code: Any) -> bool:
 def with_context(task: Task) -> Task:
     """A row's `context` object is what an adapter sends beside the query."""
     context = task.metadata.get("context")
+    if task.by_template:
+        task = replace(task, by_template={key: with_context(each) for key, each in task.by_template.items()})
     return replace(task, context=context) if isinstance(context, dict) and not task.context else task
 
 
 def find_adapter(adapter: Any) -> Any:
     if is_built_in(adapter):
-        module, _, name = BUILT_IN[adapter].partition(".")
-        return getattr(import_module(f"evalmill.http_agents.{module}"), name)
+        return registry.load("adapters", adapter)
     if not isinstance(adapter, str):
         return adapter
     return resolve(adapter, "adapter") if ":" in adapter else _installed(adapter)

@@ -9,7 +9,7 @@ from typing import Any, TypeVar, get_origin
 
 import msgspec
 
-from evalmill._util.jsonio import well_formed
+from evalmill._util.jsonio import loads_exact, well_formed
 from evalmill.config.option import Option
 from evalmill.errors import UsageError, did_you_mean
 
@@ -36,13 +36,15 @@ def canonical(group: type[Any], values: Mapping[str, Any], place: str = "") -> d
         for field in dataclasses.fields(group)
         for spelling in (field.name, flag_of(field), *option_of(field).aliases)
     }
-    found: dict[str, Any] = {}
+    fields, found = fields_of(group), dict[str, Any]()
     for key, value in values.items():
         name = names.get(str(key).lower().replace("-", "_"))
         if name is None:
             raise UsageError(f"{place}There is no option {key!r}. {_instead_of(str(key), group)}")
         if name in found:
             raise UsageError(f"{place}{key!r} sets {name!r} a second time. Keep one of them.")
+        if option_of(fields[name]).varies and isinstance(value, list | tuple) and len(value) < 2:
+            value = next(iter(value), None)
         if value is not None:
             found[name] = value
     return found
@@ -50,7 +52,10 @@ def canonical(group: type[Any], values: Mapping[str, Any], place: str = "") -> d
 
 def _instead_of(key: str, group: type[Any]) -> str:
     if re.fullmatch(r"(api.?)?(key|base.?url|base)", key, re.I):
-        return "Keys and addresses come from the environment, as OPENAI_API_KEY and OPENAI_BASE_URL do."
+        return (
+            "Keys and addresses come from the environment, as OPENAI_API_KEY and OPENAI_BASE_URL do, "
+            "or from a model's own `base_url` and `api_key_env`."
+        )
     flags = [flag_of(field).replace("-", "_") for field in dataclasses.fields(group)]
     return did_you_mean(key, (flag for flag in flags if "secret" not in flag))  # Those are not for users.
 
@@ -70,6 +75,16 @@ def build(group: type[S], values: Mapping[str, Any], stored: Mapping[str, Any] |
     return group(
         **{name: validated(fields[name], value) for name, value in merged.items() if not _is_empty(value)}
     )
+
+
+def check_values(group: type[Any], values: Mapping[str, Any]) -> None:
+    """Raise UsageError for a value of the wrong type. It reads no file."""
+    for name, value in values.items():
+        field = fields_of(group)[name]
+        is_several = option_of(field).varies and isinstance(value, list | tuple)
+        for each in value if is_several else [value]:
+            if name != "headers" and not _is_empty(each):  # The message would quote a header.
+                validated(field, each)
 
 
 def validated(field: dataclasses.Field[Any], value: Any, place: str = "") -> Any:
@@ -141,8 +156,8 @@ def _pair(text: Any, field: dataclasses.Field[Any], place: str) -> tuple[str, An
         raise UsageError(f"{place}--{flag_of(field)} takes {option_of(field).metavar}, not {text!r}.")
     if field.type == dict[str, Any]:
         try:
-            return key.strip(), msgspec.json.decode(value)
-        except msgspec.DecodeError:
+            return key.strip(), loads_exact(value)
+        except ValueError:
             pass
     return key.strip(), value
 

@@ -16,7 +16,11 @@ class CaseSettings:
     )
     columns: tuple[str, ...] = option((), "Names for the columns of a table that has no header.", "A,B,...")
     template: str | None = option(
-        None, "Builds the input from a row's {fields}, as text or @file.", "TEXT", text_or_file=True
+        None,
+        "Builds the input from a row's {fields}, as text or @file.",
+        "TEXT",
+        text_or_file=True,
+        varies=True,
     )
     extract_expected: str | None = option(
         None, "The expected value is group 1 of its last match in the expected text.", "REGEX"

@@ -9,6 +9,7 @@ from evalmill._util.hooks import search_first
 from evalmill.config import Settings
 from evalmill.config.addresses import parse_headers
 from evalmill.config.build import canonical, fields_of, option_of, seen_from, validated
+from evalmill.config.variants import variant_keys
 from evalmill.errors import UsageError
 
 _MAX_BYTES = 1 << 20
@@ -25,6 +26,7 @@ _TELLING_KEYS = {
     "fields",
     "adapter",
     "endpoint",
+    "variants",
 }
 
 
@@ -96,12 +98,25 @@ def _setting(name: str, value: Any, folder: Path, place: str) -> Any:
     if name == "headers":  # Not through `validated`, whose message would quote them.
         return parse_headers(value)
     field = fields_of(Settings)[name]
+    if option_of(field).varies and isinstance(value, list):
+        return [_setting(name, each, folder, place) for each in value]
+    if name == "variants":
+        return [_variant(each, folder, place) for each in (value if isinstance(value, list) else [value])]
     option, value = option_of(field), validated(field, value, place)
     if option.path:
         return seen_from(value, folder)
     if option.text_or_file and value.startswith("@"):
         return f"@{folder / Path(value[1:]).expanduser()}"
     return _with_files_beside(value, folder) if name == "checks" else value
+
+
+def _variant(given: Any, folder: Path, place: str) -> dict[str, Any]:
+    try:
+        keys = variant_keys(given)
+    except UsageError as error:
+        raise UsageError(f"{place}{error}") from None
+    own = keys.keys() & fields_of(Settings).keys()
+    return keys | {name: _setting(name, keys[name], folder, place) for name in own}
 
 
 def _with_files_beside(checks: Any, folder: Path) -> Any:

@@ -18,7 +18,7 @@ class JudgeSettings:
         code=True,
     )
     extract: str | None = option(None, "Checks see group 1 of its last match in the output.", "REGEX")
-    judge_models: tuple[str, ...] = option(
+    judge_models: tuple[str | dict[str, Any], ...] = option(
         (),
         "The LLM judge; by default the model under test. Repeat it for a panel.",
         "PROVIDER/NAME",

@@ -12,6 +12,8 @@ Share = Annotated[float, Meta(ge=0, le=1)]
 
 @dataclass(frozen=True)
 class Option:
+    """How a setting is given and shown."""
+
     help: str
     metavar: str | None = None
     flag: str | None = None
@@ -24,6 +26,8 @@ class Option:
     """`@name` stands for that file's text."""
     code: bool = False
     """It takes Python objects, which a manifest holds as `module:attribute`."""
+    varies: bool = False
+    """Several values make a variant each."""
     once: bool = False
     """It is about one invocation, so `resume` does not inherit it."""
 

@@ -6,6 +6,7 @@ from difflib import get_close_matches
 from pathlib import Path
 from typing import Any
 
+from evalmill import registry
 from evalmill._util.terminal import say
 from evalmill.config import Settings
 from evalmill.config.adapters import AT_OPENAI, is_built_in, usual_name
@@ -13,15 +14,15 @@ from evalmill.config.addresses import expand, is_url, origin_of, parse_headers
 from evalmill.config.build import fields_of, validated
 from evalmill.config.file import read_config
 from evalmill.config.secrets import sources_of
+from evalmill.config.variants import variant_keys
 from evalmill.errors import UsageError
-from evalmill.formats.evalview import config_options, find_config
 
 OWN_CONFIGS = (Path("eval.yaml"), Path("eval.yml"))
 EVALVIEW_CONFIG = Path(".evalview", "config.yaml")
 
 _EVALVIEW_CASES = (Path("tests", "test-cases"), Path(".evalview", "test-cases"))
 THE_AGENTS = ("agent", "adapter", "headers", "adapter_options")
-_CHOOSING = {"agent", "adapter", "models"}
+_CHOOSING = {"agent", "adapter", "models", "variants"}
 
 Options = dict[str, Any]
 
@@ -41,7 +42,9 @@ def apply_project(sources: list[Any], given: Options) -> tuple[list[Any], Option
         layers.insert(0, (path, tidied(options)))
     paths = [Path(source) for source in sources if is_path(source)]
     is_chosen = any(_CHOOSING & options.keys() for _, options in layers)
-    if evalview := find_config(paths) or (None if is_chosen or not paths else find_config([Path()])):
+    if evalview := _evalview().find_config(paths) or (
+        None if is_chosen or not paths else _evalview().find_config([Path()])
+    ):
         say(f"Using {os.path.relpath(evalview)}.")
         layers.insert(0, (evalview, _evalview_options(evalview)))
     merged: Options = {}
@@ -50,10 +53,14 @@ def apply_project(sources: list[Any], given: Options) -> tuple[list[Any], Option
     return sources, merged | {"secret_sources": sources_of(merged, layers)}
 
 
+def _evalview() -> Any:
+    return registry.load("formats", "evalview")
+
+
 def options_in(path: Path) -> Options:
     """Of a config file of either kind."""
     if path.parts[-2:] == EVALVIEW_CONFIG.parts:
-        return tidied(config_options(path))
+        return tidied(_evalview().config_options(path))
     return tidied(config[1]) if (config := read_config(path)) else {}
 
 
@@ -87,7 +94,7 @@ def _stated_folders() -> list[Path]:
         return []
     import yaml
 
-    config_options(EVALVIEW_CONFIG)  # Says what is wrong with the file, if anything is.
+    _evalview().config_options(EVALVIEW_CONFIG)  # Says what is wrong with the file, if anything is.
     stated = (yaml.safe_load(EVALVIEW_CONFIG.read_bytes()) or {}).get("test_dir")
     return [Path(str(stated)), EVALVIEW_CONFIG.parent / str(stated)] if stated else []
 
@@ -113,7 +120,7 @@ def _config_at(path: Path) -> tuple[list[Any], Options] | None:
 
 def _usual_config(sources: list[Any]) -> tuple[Path, list[Any], Options] | None:
     """Where nothing says what to test, the working folder's config may, as it does after `connect`."""
-    if not (sources and all(map(is_path, sources))) or find_config([*map(Path, sources)]):
+    if not (sources and all(map(is_path, sources))) or _evalview().find_config([*map(Path, sources)]):
         return None
     for path in OWN_CONFIGS:
         if (config := read_config(path)) and (_CHOOSING | {"endpoint"}) & config[1].keys():
@@ -125,13 +132,17 @@ def _usual_config(sources: list[Any]) -> tuple[Path, list[Any], Options] | None:
 
 def _evalview_options(path: Path) -> Options:
     """EvalView ignores a key that it does not know. So do we, with a word, unless it looks like a slip."""
-    options = tidied(config_options(path))
+    options = tidied(_evalview().config_options(path))
     if isinstance(url := options.get("agent"), str) and not is_url(url):
         raise UsageError(f"{path}: `endpoint` must be a URL, such as http://localhost:8000/agent.")
     if "adapter_options" in options and is_built_in(options.get("adapter", "http")):
-        from evalmill.http_agents.options import Options as Known
-
-        known = (*Known.__struct_fields__, "adapter", "endpoint", "headers", "timeout")
+        known = (
+            *registry.load("agents", "http_options").__struct_fields__,
+            "adapter",
+            "endpoint",
+            "headers",
+            "timeout",
+        )
         for name in [*options["adapter_options"]]:
             if not (nearest := get_close_matches(name, known, n=1, cutoff=0.75)):
                 say(f"{path}: `{name}` has no meaning here, and is ignored.")
@@ -163,10 +174,10 @@ def _laid_over(lower: Options, upper: Options) -> Options:
 
 def _replaces_agent(lower: Options, upper: Options) -> bool:
     """Whether a model or Python code is to be tested in place of the agent that a file describes."""
-    if not (is_url(lower.get("agent")) or lower.keys() & THE_AGENTS[1:]):
+    if not (_urls(lower) or lower.keys() & THE_AGENTS[1:]):
         return False
     adapter = upper.get("adapter", lower.get("adapter"))
-    if "agent" in upper and not is_url(upper["agent"]):
+    if "agent" in upper and not _urls(upper):
         return True
     if lower.keys() & THE_AGENTS[:2] and (adapter in AT_OPENAI) != (lower.get("adapter") in AT_OPENAI):
         return True
@@ -174,5 +185,18 @@ def _replaces_agent(lower: Options, upper: Options) -> bool:
 
 
 def _is_elsewhere(lower: Options, upper: Options) -> bool:
-    urls = [options.get("agent") for options in (lower, upper)]
-    return all(map(is_url, urls)) and len({origin_of(expand(str(url))) for url in urls}) > 1
+    """Whether the upper layer names a server that the lower one's headers were not written for."""
+    if not (_urls(lower) and _urls(upper)):
+        return False
+    known, named = ({origin_of(expand(url)) for url in _urls(options)} for options in (lower, upper))
+    return not named <= known
+
+
+def _urls(options: Options) -> list[str]:
+    agents, variants = options.get("agent"), options.get("variants")
+    own = [variant_keys(each).get("agent") for each in variants] if isinstance(variants, list | tuple) else []
+    return [
+        str(each)
+        for each in (*(agents if isinstance(agents, list | tuple) else [agents]), *own)
+        if is_url(each)
+    ]

@@ -33,6 +33,3 @@ class RemoteSettings:
     secret_sources: dict[str, str] = option(
         {}, "Set by evalmill: the files in which `resume` finds secrets again.", cli=False
     )
-    case_secrets: dict[str, Any] = option(
-        {}, "Set by evalmill, and never stored: the cases' own secrets.", cli=False, once=True
-    )

@@ -10,7 +10,6 @@ from msgspec.structs import replace
 
 from evalmill._util.jsonio import encode
 from evalmill._util.redaction import redact_json
-from evalmill.config import Settings
 from evalmill.config.adapters import usual_name
 from evalmill.config.addresses import (
     is_sealed,
@@ -127,20 +126,20 @@ def _cannot_change(flag: str, run: Path) -> UsageError:
     )
 
 
-def sealed_tasks(tasks: Iterable[Task], settings: Settings) -> Iterator[Task]:
-    """A route that holds a secret stays in memory, and its task carries the sealed form."""
+def sealed_tasks(tasks: Iterable[Task], case_secrets: dict[str, Any]) -> Iterator[Task]:
+    """The tasks with their routes sealed. A route that holds a secret goes into `case_secrets`."""
     for task in tasks:
         if task.route:
             route, stored = _both_forms(task)
             if is_sealed(stored):
-                settings.case_secrets[task.id] = route
-                settings.secret_sources[CASES] = str(Path.cwd())
-            task = replace(task, route=stored)
+                case_secrets[task.id] = route
+            others = {key: replace(each, route=stored) for key, each in task.by_template.items()}
+            task = replace(task, route=stored, by_template=others)
         yield task
 
 
 def with_case_secrets(
-    tasks: Iterable[Task], settings: Settings, read_again: Callable[[], Iterable[Task]], run: Path
+    tasks: Iterable[Task], case_secrets: dict[str, Any], read_again: Callable[[], Iterable[Task]], run: Path
 ) -> Iterator[Task]:
     """A run's stored tasks, with their secrets taken from the case files again."""
     found: dict[str, tuple[dict[str, Any], dict[str, Any]]] | None = None
@@ -158,7 +157,7 @@ def with_case_secrets(
                     f"gone. Give the cases again: evalmill run CASES... --out {run}, with the same options. "
                     "Finished work is reused."
                 )
-            settings.case_secrets[task.id] = route
+            case_secrets[task.id] = route
         yield task
 
 

@@ -22,7 +22,14 @@ class ToolSettings:
     )
     user: Any = option(None, "A simulated user, who answers the agent.", "MODULE:ATTR", code=True)
     callbacks: tuple[Any, ...] = option(
-        (), "Hears of run, task, stage and agent events.", "MODULE:ATTR", flag="callback", code=True
+        (),
+        "Hears of the run, its tasks, stages, agents and calls.",
+        "MODULE:ATTR",
+        flag="callback",
+        code=True,
+    )
+    stages: tuple[Any, ...] = option(
+        (), "A stage of your own, which each attempt passes through.", "MODULE:ATTR", flag="stage", code=True
     )
 
     @property

@@ -1,1 +1,1 @@
-"""Joins the folders of a run's shards."""
+"""Past one process: workers, and merging shards."""

@@ -4,6 +4,8 @@ from collections.abc import Iterator, Sequence
 from itertools import zip_longest
 from typing import Any, NamedTuple
 
+from msgspec.structs import replace
+
 from evalmill._util.jsonio import encode, fingerprint
 from evalmill.config.build import fields_of
 from evalmill.config.cases import CaseSettings
@@ -67,6 +69,7 @@ def _shaping(piece: Piece) -> dict[str, Any]:
     facts: dict[str, Any] = {"variants": sorted(variant.name for variant in manifest.variants)}
     for variant in manifest.variants:
         facts |= {f"{name} of {variant.name}": value for name, value in variant.identity.items()}
+        facts[f"the first name of {variant.name}"] = variant.key
     return {**facts, **manifest.judge.get("identity", {}), "repeats": manifest.settings.get("repeats", 1)}
 
 
@@ -84,18 +87,30 @@ def _task_differences(one: Piece, other: Piece) -> list[str]:
         {name: piece.manifest.settings.get(name) for name in fields_of(CaseSettings)}
         for piece in (one, other)
     ]
-    for place, (ours, theirs) in enumerate(zip_longest(one.tasks(), other.tasks()), 1):
-        if ours != theirs:
+    for place, (ours, theirs) in enumerate(
+        zip_longest(*(map(_wherever_from, piece.tasks()) for piece in (one, other))), 1
+    ):
+        if encode(ours) != encode(theirs):
             return [
                 *_differences(*options),
                 f"the tasks differ, first at case {place:,} ({_contrast(ours, theirs)})",
             ]
-    return ["the tasks differ in the order of their keys"]
+    return []
+
+
+def _wherever_from(task: Task) -> Task:
+    """The task without its file's name, which may differ from machine to machine."""
+    others = {key: _wherever_from(each) for key, each in task.by_template.items()}
+    return replace(task, dataset=None, by_template=others)
 
 
 def _contrast(one: Task | None, other: Task | None) -> str:
     if one and other and one.id == other.id:
-        names = [name for name in one.__struct_fields__ if getattr(one, name) != getattr(other, name)]
+        names = [
+            name
+            for name in one.__struct_fields__
+            if encode(getattr(one, name)) != encode(getattr(other, name))
+        ]
         return f"the {' and '.join(names)} of {one.id!r}"
     return " against ".join(repr(task.id) if task else "none" for task in (one, other))
 

@@ -20,14 +20,15 @@ from evalmill.aggregate.summary import summarize
 from evalmill.aggregate.types import Summary
 from evalmill.config.build import build, canonical, fields_of, non_defaults
 from evalmill.config.gates import GateSettings
-from evalmill.cost.spend_history import unrecorded_usd
 from evalmill.distributed.matching import Piece, matching_pieces
 from evalmill.errors import UsageError
 from evalmill.reports import check_outputs, write_outputs
 from evalmill.run.manifest_builder import now
+from evalmill.run.spend_history import unrecorded_usd
 from evalmill.store.checkpoint import Checkpoint
 from evalmill.store.folder import LOCK, LOG, RunFolder
 from evalmill.store.manifest import (
+    FORMAT_VERSION,
     MANIFEST,
     SUMMARY,
     Invocation,
@@ -61,6 +62,7 @@ def merge(runs: Sequence[str | os.PathLike[str]], out: str | os.PathLike[str], *
         [saved] = pieces[0].folder.checkpoint.glob(f"tasks-{first.tasks_digest}.jsonl.zst")
         _copy([saved], iter([draft.checkpoint / saved.name]))
         _copy_work(pieces, draft, manifest)
+        draft.open_for_append(manifest)  # Some may be of an earlier format.
         run = Run(target.path, {**_conclude(draft, manifest, pieces, settings), "run": str(target.path)})
         write_json(draft.path / SUMMARY, run.summary)
     write_outputs(run, settings)
@@ -130,6 +132,7 @@ def _joined_manifest(pieces: list[Piece], tasks: int, gates: GateSettings) -> Ma
     )
     return replace(
         first,
+        evalmill_format=FORMAT_VERSION,
         settings=settings,
         variants=[replace(variant, total=tasks * settings.get("repeats", 1)) for variant in first.variants],
         import_paths=list(dict.fromkeys(path for each in manifests for path in each.import_paths)),

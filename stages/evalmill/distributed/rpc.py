@@ -21,10 +21,10 @@ class Lost(Exception):
 
 
 class Link:
-    """The other end calls the methods of `desk`. Arguments and answers are plain data and records."""
+    """One end of a connection. The other end calls the methods of `service`, with plain data and records."""
 
-    def __init__(self, desk: object) -> None:
-        self._desk = desk
+    def __init__(self, service: object) -> None:
+        self._service = service
         self._outbox: list[tuple[Any, ...]] = []
         self._has_mail = asyncio.Event()
         self._numbers = count()
@@ -64,9 +64,9 @@ class Link:
     def deliver(self, batch: bytes) -> None:
         for kind, number, subject, details in pickle.loads(batch):
             if kind == "tell":
-                getattr(self._desk, subject)(*details)
+                getattr(self._service, subject)(*details)
             elif kind == "ask":
-                task = asyncio.create_task(self._answer(number, getattr(self._desk, subject), details))
+                task = asyncio.create_task(self._answer(number, getattr(self._service, subject), details))
                 self._answering[number] = task
             elif kind == "cancel":
                 if number in self._answering:

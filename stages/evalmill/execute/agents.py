@@ -1,29 +1,39 @@
-"""Choosing the agent, and the two that only hand over answers."""
+"""Choosing each variant's agent, and the two agents that only hand over answers."""
 
+import dataclasses
 import re
-from typing import Any
+from collections.abc import Mapping, Sequence
+from typing import Any, Final
 
+from evalmill import registry
 from evalmill._util.hooks import resolve
 from evalmill.config import Settings
 from evalmill.config.adapters import AT_OPENAI, has_execute
 from evalmill.config.addresses import is_url
+from evalmill.config.variants import VariantSettings
 from evalmill.context import Context
 from evalmill.errors import Halted, UsageError
 from evalmill.execute.agent import Agent
 from evalmill.execute.model_agent import ModelAgent, sampling_params
 from evalmill.execute.python_agent import PythonAgent
+from evalmill.models import Model
 from evalmill.records import Failure, Task, Trace
 from evalmill.store.manifest import VariantRecord
 
-RECORDED = "recorded"
+RECORDED: Final = "recorded"
+
+CaseSecrets = dict[str, dict[str, Any]]
+"""By task id, the routes that hold a secret. They stay in memory, and their tasks carry a sealed form."""
 
 _BARE_ADDRESS = re.compile(r"[\w.-]+:\d+(/|$)")
 
 
 class RecordedAgent(Agent):
+    """Hands over each case's own `output`."""
+
     name = RECORDED
-    concurrency = 1
-    is_free = True
+    kind = RECORDED
+    sees = ()
 
     def __init__(self) -> None:
         self.identity = {"agent": RECORDED}
@@ -39,89 +49,77 @@ class RecordedAgent(Agent):
 class StoredAgent(Agent):
     """Stands for an agent whose answers are all in the checkpoint, so that neither its code nor its key is needed."""
 
-    concurrency = 1
-    can_answer = False
+    kind = "stored"
 
     def __init__(self, variant: VariantRecord) -> None:
-        self.name, self.identity = variant.name, variant.identity
-        self.sees, self.opaque = variant.sees, variant.opaque
+        self.name, self.identity, self.sees = variant.name, variant.identity, variant.sees
 
     async def answer(self, task: Task, ctx: Context) -> str:
         raise Halted("unanswered", "The run has no answer to this task yet.")
 
 
 def is_remote(settings: Settings) -> bool:
-    """With neither a model nor an agent, each case may still name its own."""
+    """Whether a variant's agent is behind an adapter. With no model and no agent, each case names its own."""
     return bool(
         is_url(settings.agent) or settings.adapter or not (settings.models or settings.agent is not None)
     )
 
 
-def build_agents(settings: Settings, endpoints: dict[str, str]) -> list[Agent]:
-    """One agent for each variant. `endpoints` has each model under test, by its full name."""
-    agents = _agents(settings, endpoints)
-    if settings.verbose:
-        from evalmill.run.verbose import show_turns
-
-        for agent in agents:
-            show_turns(agent)
+def build_agents(
+    variants: Sequence[VariantSettings],
+    models: Sequence[Model | None],
+    endpoints: Mapping[str, str],
+    case_secrets: CaseSecrets,
+) -> list[Agent]:
+    """The agent of each variant, given its model. Options for URLs apply to the variants that have one."""
+    has_url = any(is_url(variant.settings.agent) for variant in variants)
+    agents = []
+    for variant, model in zip(variants, models, strict=True):
+        settings = variant.settings
+        if has_url and not is_url(settings.agent):
+            settings = dataclasses.replace(settings, adapter=None, headers={}, adapter_options={})
+        agents.append(_agent(settings, model, endpoints, case_secrets))
     return agents
 
 
-def _agents(settings: Settings, endpoints: dict[str, str]) -> list[Agent]:
+def _agent(
+    settings: Settings, model: Model | None, endpoints: Mapping[str, str], secrets: CaseSecrets
+) -> Agent:
     is_model = settings.adapter in AT_OPENAI or (settings.agent is None and not settings.adapter)
     if not is_model and (settings.system is not None or sampling_params(settings)):
         raise UsageError(
             "--system and the sampling options apply to a --model, not to an --agent. Remove them."
         )
-    if is_remote(settings):
-        return _remote_agents(settings, settings.adapter, [*endpoints])
-    if isinstance(settings.agent, str) and _BARE_ADDRESS.match(settings.agent):
-        raise UsageError("An agent's URL starts with http:// or https://. Add that to --agent.")
-    code = (
-        resolve(settings.agent, "agent")
-        if isinstance(settings.agent, str) and settings.agent != RECORDED
-        else settings.agent
-    )
-    if has_execute(code):
-        return _remote_agents(settings, code, [*endpoints])
+    code = settings.adapter if is_remote(settings) else _code_of(settings.agent)
+    if is_remote(settings) or has_execute(code):
+        remote: Agent = registry.load("agents", "http")(settings, code, model, secrets)
+        return remote
     if settings.headers or settings.adapter_options:
         raise UsageError(
             "--header and --adapter-option apply to an agent behind a URL or an adapter. Remove them."
         )
-    if code is None:
-        return [ModelAgent(model, endpoint, settings) for model, endpoint in endpoints.items()]
+    if code is None and model:
+        return ModelAgent(model, endpoints[model.name], settings)
+    if isinstance(code, Agent):
+        if model:
+            raise UsageError(
+                f"The agent {code.name} chooses its own model. Name the judge with --judge-model."
+            )
+        return code
     if settings.agent != RECORDED:
-        models: list[str | None] = [*endpoints] or [None]
-        return [PythonAgent(settings.agent, model, settings) for model in models]
-    if endpoints:
+        return PythonAgent(settings.agent, model, settings)
+    if model:
         raise UsageError(
             "--agent recorded calls no model. Name the judge with --judge-model instead of --model."
         )
     if settings.repeats > 1:
         raise UsageError("Recorded tries come from the file's `repeat` field. Remove --repeats.")
-    return [RecordedAgent()]
+    return RecordedAgent()
 
 
-def _remote_agents(settings: Settings, adapter: Any, models: list[str]) -> list[Agent]:
-    from evalmill.http_agents.agent import NamedAdapter, RemoteAgent
-
-    if settings.adapter and settings.agent is not None and not is_url(settings.agent):
-        raise UsageError(
-            "--adapter says how to talk to an agent's URL. Give --agent URL, or remove --adapter."
-        )
-    if adapter in AT_OPENAI:
-        if others := [model for model in models if not model.startswith("openai/")]:
-            raise UsageError(
-                f"The Responses API is OpenAI's, and {others[0]} is not. Give --model openai/NAME."
-            )
-    elif models:
-        raise UsageError(
-            "An agent behind an adapter chooses its own model. Name the judge with --judge-model."
-        )
-    elif settings.tools or settings.mcp_servers:
-        raise UsageError("An agent behind an adapter has its own tools. Remove --tool and --mcp-servers.")
-    if not is_remote(settings):
-        return [NamedAdapter(settings, adapter)]
-    variants: list[str | None] = [*models] or [None]
-    return [RemoteAgent(settings, adapter, settings.agent or "", model) for model in variants]
+def _code_of(agent: Any) -> Any:
+    if not isinstance(agent, str) or agent == RECORDED:
+        return agent
+    if _BARE_ADDRESS.match(agent):
+        raise UsageError("An agent's URL starts with http:// or https://. Add that to --agent.")
+    return resolve(agent, "agent")

@@ -1,7 +1,10 @@
 """Taking an agent through a conversation: the case's scripted turns, and then a simulated user's."""
 
+import dataclasses
 from collections.abc import Awaitable, Callable
+from time import time
 
+import anyio
 from msgspec.structs import replace
 
 from evalmill.context import Context
@@ -16,13 +19,15 @@ MAX_TURNS = 1000
 """Stops a user of one's own that never ends a conversation."""
 
 
-async def converse(agent: Agent, ctx: Context, user: User | None) -> Trace:
-    activity, case = ctx.activity, ctx.task
+async def converse(agent: Agent, ctx: Context, user: User | None, outputs: list[str]) -> Trace:
+    """The last turn's answer. Each turn's is appended to `outputs`, which outlives a turn that raises."""
+    case = ctx.task
     task: Task | None = _scripted(case, 0, ()) if case.turns else case
     told = Trace()
     while task:
-        told = await _take_turn(agent, task, ctx)
-        activity.turn_outputs.append(told.output or "")
+        told = await _traced_turn(agent, task, ctx)
+        outputs.append(told.output or "")
+        ctx.events.turn += 1
         dialogue = (*task.messages, {"role": "assistant", "content": told.output or ""})
         if told.failure or told.finish_reason in ("length", "content_filter"):
             break
@@ -31,9 +36,20 @@ async def converse(agent: Agent, ctx: Context, user: User | None) -> Trace:
         else:
             said = await _hear(user, [*dialogue], ctx) if user else None
             task = None if said is None else replace(case, input=said, history=dialogue)
-    return replace(
-        told, messages=activity.messages, tool_calls=[], calls=[], turn_outputs=activity.turn_outputs
-    )
+    return told
+
+
+async def take_turn(agent: Agent, task: Task, ctx: Context) -> str | Trace:
+    """The agent's answer to one turn, with callbacks told of its start and its end."""
+    output = None
+    await ctx.announce("agent_start", agent=ctx.variant, input=task.input)
+    try:
+        told = await agent.answer(task, ctx)
+        output = told if isinstance(told, str) else told.output
+        return told
+    finally:
+        with anyio.CancelScope(shield=True):  # An agent that timed out has ended too.
+            await ctx.announce("agent_end", agent=ctx.variant, output=output)
 
 
 def _scripted(case: Task, number: int, history: tuple[Message, ...]) -> Task:
@@ -42,27 +58,25 @@ def _scripted(case: Task, number: int, history: tuple[Message, ...]) -> Task:
     return replace(case, input=said, context=case.context | turn.context, history=history)
 
 
-async def _take_turn(agent: Agent, task: Task, ctx: Context) -> Trace:
-    """The trace gets the user's message and the answer once, whether or not the agent's own calls show them."""
-    activity, start = ctx.activity, len(ctx.activity.messages)
+async def _traced_turn(agent: Agent, task: Task, ctx: Context) -> Trace:
+    """Take a turn, and trace the user's message and the answer once, whether or not the agent's calls show them."""
+    events, start, started_at = ctx.events, len(ctx.events), time()
     asked = task.messages[len(task.history) :]
     try:
-        async with ctx:
-            told = await agent.answer(task, ctx)
-        told = Trace(told) if isinstance(told, str) else told
+        answered = await take_turn(agent, task, ctx)
+        told = Trace(answered) if isinstance(answered, str) else answered
         if told.messages:
-            activity.note_conversation(None, told.messages)
-        ctx.record(*told.tool_calls)
-        activity.calls += told.calls
+            events.add_conversation(None, told.messages)
     finally:
-        if not any(_is_same(message, asked[-1]) for message in activity.messages[start:]):
-            activity.messages[start:start] = asked
-    answer, last = {"role": "assistant", "content": told.output or ""}, activity.messages[-1]
-    if text_of(last) == answer["content"] and last.get("role") == "assistant":
-        told = replace(told, finish_reason=told.finish_reason or activity.finish_reason)
+        if not any(_is_same(message, asked[-1]) for message in events.messages(start)):
+            events[start:start] = [events.new(message, started_at) for message in asked]
+    answer, last = {"role": "assistant", "content": told.output or ""}, events.messages(start)[-1]
+    is_a_reply = text_of(last) == answer["content"] and last.get("role") == "assistant"
     if not _is_same(last, answer):
-        activity.messages.append(answer)
-    return told
+        events.add(answer)
+    events.revise((), told.tool_calls, told.calls, start)
+    finish_reason = told.finish_reason or (events.finish_reason if is_a_reply else None)
+    return dataclasses.replace(told, events=[], finish_reason=finish_reason)
 
 
 def _is_same(traced: Message, said: Message) -> bool:
@@ -77,4 +91,4 @@ async def _hear(user: User, dialogue: list[Message], ctx: Context) -> str | None
             return await user(dialogue, ctx.as_role("user"))
         except (Exception, SystemExit) as error:
             raise ctx.blame(error, "user", "The simulated user") from error
-    raise Fault("user", f"The simulated user had not replied after {ctx.session.settings.timeout:g} s.")
+    raise Fault("user", f"The simulated user had not replied after {ctx.settings.timeout:g} s.")

@@ -2,51 +2,43 @@
 
 from typing import Any
 
-from evalmill._util.redaction import is_secret_name
 from evalmill.config import Settings
+from evalmill.config.models import refuse_secret_params
 from evalmill.context import Context
-from evalmill.errors import UsageError
 from evalmill.execute.agent import Agent
-from evalmill.models import Models
+from evalmill.models import Model, Models
 from evalmill.records import Task
 
 
 def sampling_params(settings: Settings) -> dict[str, Any]:
     named = {name: getattr(settings, name) for name in ("max_tokens", "temperature", "top_p", "top_k")}
-    _refuse_secrets(settings.params)
+    refuse_secret_params(settings.params)
     return {name: value for name, value in named.items() if value is not None} | settings.params
 
 
-def _refuse_secrets(params: dict[str, Any]) -> None:
-    for name, value in params.items():
-        if isinstance(value, dict):
-            _refuse_secrets(value)
-        elif isinstance(value, str) and is_secret_name(str(name)) and name != "prompt_cache_key":
-            raise UsageError(
-                f"--param is stored in the run folder, so it cannot hold the secret {name!r}. "
-                "Set the provider's key in the environment."
-            )
-
-
 class ModelAgent(Agent):
-    concurrency = 1
-    can_hang = False
-    sees = ("turns",)
-    turn_by_turn = True
+    """A model that is sent each case, in a tool loop if the task has tools."""
 
-    def __init__(self, model: str, endpoint: str, settings: Settings) -> None:
-        self.name = model
-        self.models = (model,)
+    kind = "model"
+    sees = ("turns",)
+
+    def __init__(self, model: Model, endpoint: str, settings: Settings) -> None:
+        self.name = model.name
+        self.models = (model.name,)
         self._system = settings.system
         self._params = sampling_params(settings)
-        shaping = {"model": model, "endpoint": endpoint, "system": self._system, "version": settings.version}
-        self.identity = {name: value for name, value in shaping.items() if value is not None} | self._params
+        shaping = {"model": model.spec.model, "endpoint": endpoint, "system": self._system}
+        self.identity = (
+            {name: value for name, value in shaping.items() if value is not None}
+            | model.spec.params
+            | self._params
+        )
 
     def verify(self, models: Models) -> None:
         models.get(self.name).verify(self._params)
 
     async def answer(self, task: Task, ctx: Context) -> str:
-        if not (ctx.activity.tools or task.history):
+        if not (task.history or ctx.tools):
             return (await ctx.chat(self.name, task.input, system=self._system, **self._params)).text
         messages = [*ctx.conversation, task.messages[-1]] if task.history else task.input
         return (await ctx.tools.loop(self.name, messages, self._system, None, self._params)).text

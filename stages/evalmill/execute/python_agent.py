@@ -5,38 +5,27 @@ from collections.abc import AsyncIterator, Iterator
 from pathlib import Path
 from typing import Any
 
-import msgspec
-
-from evalmill._util.hooks import Hook, definition_of, describe, module_name_of, resolve, trouble_behind
-from evalmill._util.jsonio import encode, well_formed
-from evalmill._util.outages import as_outage, causes_of
+from evalmill._util.hooks import Hook, definition_of, describe, module_name_of, resolve
+from evalmill._util.jsonio import encode, loads_exact, well_formed
+from evalmill._util.outages import as_outage
 from evalmill._util.threads import in_thread
 from evalmill.config import Settings
 from evalmill.context import Context
-from evalmill.cost.reported import ReportedCosts
-from evalmill.errors import AgentFault, Fault, TaskError, UsageError
+from evalmill.cost.reported import ReportedCosts, known_cost
+from evalmill.errors import AgentFault, Fault, TaskError, UsageError, causes_of, own_error_behind
 from evalmill.execute.agent import Agent
-from evalmill.models import Models
+from evalmill.models import Model
 from evalmill.models.replies import FINISH
-from evalmill.records import Reply, Task, Trace, text_of
-
-BACKLOG = "_evalmill_backlog"
-"""The attribute by which a function that queues its own work says how much it wants."""
+from evalmill.records import Call, Reply, Task, Trace, Usage, text_of
 
 
 class PythonAgent(Agent):
-    opaque = True
-    sees = ("category", "metadata", "context", "turns")
-    turn_by_turn = True
+    """A function, or an object that can be called, which gets the arguments that it names."""
 
-    def __init__(self, code: Any, model: str | None, settings: Settings) -> None:
+    def __init__(self, code: Any, model: Model | None, settings: Settings) -> None:
         from evalmill._util.code_fingerprint import source_fingerprint
 
         function = resolve(code, "agent") if isinstance(code, str) else code
-        if isinstance(function, list | tuple):
-            raise UsageError(
-                "A run has one agent. Run each in a folder of its own, and then `compare` the two."
-            )
         if inspect.isclass(function):
             raise UsageError(
                 f"The agent {code} is a class. Name a function, or an instance that can be called."
@@ -50,36 +39,36 @@ class PythonAgent(Agent):
                 "--model is given, but the agent has no `model` parameter to receive it. "
                 "Add one, or name the judge with --judge-model."
             )
-        self._model = model
+        self._model = model.name if model else None
         self._costs: ReportedCosts | None = None
-        self.models = (model,) if model else ()
-        self.name = _short_name(function) + (f"@{model}" if model else "")
+        self.models = (model.name,) if model else ()
+        self.name = short_name(function) + (f"@{model.name}" if model else "")
         shaping = {
             "source": source_fingerprint(function),
-            "model": model,
-            "version": settings.version,
+            "model": model and model.name,
+            "model_definition": model
+            and not isinstance(model.reference, str)
+            and [model.spec.model, model.endpoint, model.spec.params],
             "seed": settings.seed,
             **settings.tool_limits,
         }
         self.identity = {name: value for name, value in shaping.items() if value}
 
-    @property
-    def backlog(self) -> int:
-        return int(getattr(self._hook.function, BACKLOG, int)())
-
-    def verify(self, models: Models) -> None:
-        for name in self.models:
-            models.get(name).verify({})
-
     async def answer(self, task: Task, ctx: Context) -> str | Trace:
-        budget = ctx.session.models.budget
-        if not budget or ctx.session.batches:  # There, a turn that went alone would have a batch to itself.
+        budget = ctx.models.budget
+        if not budget or ctx.settings.batch:  # There, a turn that went alone would have a batch to itself.
             return await self._answer(task, ctx)
-        self._costs = self._costs or ReportedCosts(budget)
-        async with self._costs.turn(ctx) as returned:
+        costs = self._costs = self._costs or ReportedCosts(budget, calls_models=True)
+        with ctx.clock_paused():
+            charged = await costs.admit()
+        start, returned = len(ctx.events), list[Call]()
+        try:
             answer = await self._answer(task, ctx)
-            returned += answer.calls if isinstance(answer, Trace) else ()
-        return answer
+            returned = answer.calls if isinstance(answer, Trace) else []
+            return answer
+        finally:
+            reported = [call for call in (*ctx.events.calls(start), *returned) if call.reported]
+            costs.settle(charged, [Call(usage=Usage(cost_usd=known_cost(reported)[0]))])
 
     async def _answer(self, task: Task, ctx: Context) -> str | Trace:
         try:
@@ -93,13 +82,13 @@ class PythonAgent(Agent):
             )
             return well_formed(value) if isinstance(value, str) else await _answer_in(value)
         except Exception as error:
-            if trouble := None if trouble_behind(error) else _trouble_in(error):
-                raise trouble from None
+            if fault := None if own_error_behind(error) else _fault_in(error):
+                raise fault from None
             raise
 
 
-def _trouble_in(error: Exception) -> TaskError | None:
-    """A service that the agent calls with a client of its own may be down, which is no wrong answer."""
+def _fault_in(error: Exception) -> TaskError | None:
+    """The outage behind an exception, which is no wrong answer, or a better message for a common slip."""
     if isinstance(error, AttributeError) and inspect.iscoroutine(error.obj):
         error.obj.close()
         return AgentFault("crash", f"{describe(error)}. Await it, or in a sync agent use ctx.chat_sync.")
@@ -124,7 +113,7 @@ async def _answer_in(value: Any) -> str | Trace:
     if isinstance(text := getattr(value, "output_text", None), str) and text:  # OpenAI's Responses
         return well_formed(text)
     written = encode(value)
-    return _said_in(msgspec.json.decode(written)) or written.decode()
+    return _said_in(loads_exact(written)) or written.decode()
 
 
 def _said_in(data: Any) -> Trace | None:
@@ -164,8 +153,8 @@ def _takes_task_first(function: Any) -> bool:
     return any(parameter.annotation in (Task, "Task", "evalmill.Task") for parameter in [*parameters][:1])
 
 
-def _short_name(function: Any) -> str:
-    """The same whether the function is named on the command line or passed from the script that defines it."""
+def short_name(function: Any) -> str:
+    """A function's name as an agent, the same on the command line as in the script that defines it."""
     definition = definition_of(function)
     module = module_name_of(definition)
     if module == "__main__":

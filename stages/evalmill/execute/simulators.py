@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import Any
 
 import msgspec
@@ -9,6 +10,7 @@ import msgspec
 from evalmill._util.code_fingerprint import source_fingerprint
 from evalmill._util.hooks import Hook, name_of, resolve
 from evalmill._util.jsonio import encode, well_formed
+from evalmill.config.models import ModelLike
 from evalmill.context import Context
 from evalmill.errors import Fault, UsageError
 from evalmill.models import qualify
@@ -39,7 +41,7 @@ _LEAVES = "evalmill.user_leaves"
 class SimulatedUser(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     """A model that answers the agent. A case's own `persona` and `goal` take the place of these."""
 
-    model: str
+    model: str | dict[str, Any]
     persona: str = "An ordinary user."
     goal: str = "What you asked for in your first message."
     stop_words: tuple[str, ...] = ("<END>",)
@@ -52,7 +54,7 @@ class SimulatedUser(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
         if not (words and all(map(str.strip, words))) or self.max_messages < 1:
             raise UsageError("A simulated user needs a stop word, and max_messages of at least 1.")
         msgspec.structs.force_setattr(self, "stop_words", tuple(words))
-        msgspec.structs.force_setattr(self, "model", qualify(self.model))
+        msgspec.structs.force_setattr(self, "model", _full_name(self.model))
 
     async def __call__(self, messages: list[Message], ctx: Context) -> str | None:
         """The next message, or None. Words that come with a stop word are passed on, and are the last."""
@@ -78,8 +80,15 @@ class SimulatedUser(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
         return _USER_PROMPT.format(persona=given["persona"], goal=given["goal"], stop_word=self.stop_words[0])
 
 
+def _full_name(model: str | dict[str, Any]) -> str | dict[str, Any]:
+    """A name with its provider. Any other may be that of a model which the run defines."""
+    with suppress(UsageError):
+        return qualify(model) if isinstance(model, str) else model
+    return model
+
+
 def _as_word(stop_word: str) -> str:
-    """So that `done` is not found in `abandoned`."""
+    """A pattern for the stop word, by which `done` is not found in `abandoned`."""
     before, after = (r"\b" if letter.isalnum() else "" for letter in (stop_word[0], stop_word[-1]))
     return f"{before}{re.escape(stop_word)}{after}"
 
@@ -89,7 +98,7 @@ class SimulatedTool(Tool):
 
     def __init__(
         self,
-        model: str,
+        model: str | dict[str, Any],
         name: str,
         description: str,
         parameters: dict[str, Any] | None = None,
@@ -99,7 +108,7 @@ class SimulatedTool(Tool):
     ) -> None:
         schema = parameters or {"type": "object", "properties": {}}
         super().__init__(self._simulate, name=name, description=description, parameters=schema, stateful=True)
-        self.model = self._player = qualify(model)
+        self.model = self._player = _full_name(model)
         self._params = params or {}
         self._prompt = _TOOL_PROMPT.format(
             name=name, description=description, parameters=encode(schema).decode(), instructions=instructions
@@ -116,14 +125,15 @@ class SimulatedTool(Tool):
         return text
 
 
-async def _ask(ctx: Context, model: str, system: str, messages: list[Message], params: dict[str, Any]) -> str:
-    """Remembered replies use up no try, or else a resume would fail on the same ones."""
+async def _ask(
+    ctx: Context, model: ModelLike, system: str, messages: list[Message], params: dict[str, Any]
+) -> str:
     tries = 0
     while tries < _TRIES:
         reply = await ctx.chat(model, messages, system=system, **params)
         if reply.text.strip() and reply.finish_reason not in ("length", "content_filter"):
             return reply.text.strip()
-        tries += not ctx.last_remembered
+        tries += not reply.from_cache  # Or a resume would fail on the same replies.
     raise Fault(ctx.role, f"The simulated {ctx.role} gave {_TRIES} empty, cut-off or refused replies.")
 
 
@@ -132,7 +142,7 @@ class ChosenUser:
 
     def __init__(self, given: Any) -> None:
         user = resolve(given, "user") if isinstance(given, str) else given
-        self.model: str | None = None
+        self.model: ModelLike | None = None
         if isinstance(user, dict):
             try:
                 user = msgspec.convert(user, SimulatedUser)

@@ -5,7 +5,7 @@ from collections import Counter
 from msgspec.structs import replace
 
 from evalmill.context import Context
-from evalmill.records import Call, ToolCall, Usage
+from evalmill.records import Call, Usage
 
 
 def unseen(reported: list[Call], seen: list[Call], *, are_totals: bool) -> list[Call]:
@@ -27,25 +27,15 @@ def unseen(reported: list[Call], seen: list[Call], *, are_totals: bool) -> list[
 
 
 def priced(calls: list[Call], ctx: Context) -> list[Call]:
-    if not calls:
-        return []
-    from evalmill.http_agents.options import ModelOption
-    from evalmill.http_agents.pricing import Prices
-
-    return [*map(Prices(ModelOption(), ctx.session.settings).priced, calls)]
-
-
-def merged(reported: list[ToolCall], seen: list[ToolCall], turn: int) -> list[ToolCall]:
-    """In the framework's order. Of a call to one of the task's tools, our own record says more."""
-    left, calls = list(seen), []
-    for call in reported:
-        namesakes = [ours for ours in left if ours.name == call.name]
-        if namesakes:
-            ours = next((each for each in namesakes if each.arguments == call.arguments), namesakes[0])
-            left.remove(ours)
-            call = replace(ours, id=call.id, agent=call.agent)
-        calls.append(replace(call, turn=turn))
-    return calls + left
+    """The calls, each with a cost if its tokens and its model's price are known."""
+    prices = [
+        ctx.models.price_of(call.model) if call.model and call.usage.cost_usd is None else None
+        for call in calls
+    ]
+    return [
+        replace(call, usage=price.applied(call.usage)) if price and any(_tokens(call)) else call
+        for call, price in zip(calls, prices, strict=True)
+    ]
 
 
 def _tokens(call: Call) -> tuple[int, int]:

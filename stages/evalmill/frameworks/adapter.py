@@ -21,7 +21,7 @@ from evalmill._util.jsonio import well_formed
 from evalmill._util.outages import outage_behind
 from evalmill.context import Context
 from evalmill.errors import AgentFault, Fault, UsageError
-from evalmill.frameworks.accounts import merged, priced, unseen
+from evalmill.frameworks.accounts import priced, unseen
 from evalmill.frameworks.runners.base import Runner, TaskTool, as_text
 from evalmill.records import Message, Task, Trace, text_of
 
@@ -126,7 +126,7 @@ class _Conversation:
             raise
         finally:
             if self._relay:
-                if not (task.turns or self._ctx.session.settings.user):
+                if not (task.turns or self._ctx.settings.user):
                     self._relay.close()
                 self._relay.raise_trouble(error)
 
@@ -150,17 +150,13 @@ class _Conversation:
 
     async def _traced_turn(self, runner: Runner, message: Message) -> Trace:
         """The framework's account of the turn takes the place of what the relay and the tools noted."""
-        activity = self._ctx.activity
-        calls, messages, tool_calls = len(activity.calls), len(activity.messages), len(activity.tool_calls)
+        events, start = self._ctx.events, len(self._ctx.events)
         try:
             output = await take_turn(runner, message["content"])
         finally:  # What it did before a crash is kept too.
-            seen = [call for call in activity.calls[calls:] if call.role == "agent"]
-            activity.calls += priced(unseen(runner.calls, seen, are_totals=runner.reports_totals), self._ctx)
-            activity.messages[messages:] = runner.messages
-            activity.tool_calls[tool_calls:] = merged(
-                runner.tool_calls, activity.tool_calls[tool_calls:], self._ctx.turn
-            )
+            seen = [call for call in events.calls(start) if call.role == "agent"]
+            calls = priced(unseen(runner.calls, seen, are_totals=runner.reports_totals), self._ctx)
+            events.revise(runner.messages, runner.tool_calls, calls, start)
             runner.messages, runner.tool_calls, runner.calls = [], [], []
         if output is None:
             raise AgentFault("no_output", "The agent ended without an answer.")

@@ -52,7 +52,7 @@ class Relay:
 
     def close_with_task(self) -> None:
         """For a conversation, whose last turn does not know that it is the last."""
-        if self._ctx.activity.is_over:
+        if self._ctx.is_over:
             self.close()
         else:
             asyncio.get_running_loop().call_later(LOOK_EVERY_S, self.close_with_task)

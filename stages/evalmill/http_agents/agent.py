@@ -1,7 +1,6 @@
 """An agent that is reached through an adapter."""
 
 import os
-from contextlib import nullcontext
 from itertools import count
 from typing import Any
 
@@ -12,10 +11,12 @@ from evalmill._util.jsonio import encode
 from evalmill._util.terminal import say
 from evalmill.config import Settings
 from evalmill.config.adapters import AT_OPENAI, find_adapter, is_built_in, usual_name, with_context
-from evalmill.config.addresses import options_digest, url_digest
+from evalmill.config.addresses import is_url, options_digest, url_digest
 from evalmill.context import Context
+from evalmill.cost.reported import ReportedCosts
 from evalmill.errors import Fault, TaskError, UsageError
 from evalmill.execute.agent import Agent
+from evalmill.execute.agents import CaseSecrets, is_remote
 from evalmill.execute.model_agent import sampling_params
 from evalmill.http_agents.adapter import Adapter
 from evalmill.http_agents.data import first, objects
@@ -23,33 +24,40 @@ from evalmill.http_agents.http_turn import Line
 from evalmill.http_agents.options import NOT_SHAPING
 from evalmill.http_agents.routes import Routes, default_url
 from evalmill.http_agents.turn import Answer, Ask
-from evalmill.http_agents.turn_budget import Allowance
-from evalmill.models import Models
+from evalmill.models import Model, Models
 from evalmill.models.faults import excerpt
 from evalmill.records import Call, Task, Trace, text_of
 
 _MAX_UNREAD = 20
 """Each is paid for, so a run stops once this many have come before any answer."""
 
+_CANNOT_BE_KEPT = (
+    "--max-cost cannot be kept, since the agent's cost is unknown. Have it report `cost`, or its input and "
+    "output tokens and a model with a price (--adapter-option model=NAME, --price). Or tell `evalmill run` "
+    "what to count for each turn: --adapter-option max_turn_cost=USD, which is 0 for an agent that costs nothing."
+)
+
 
 class RemoteAgent(Agent):
-    opaque = True
-    turn_by_turn = True
-    shows_requests = True
+    """Sends each turn to a server, or to a user's own adapter."""
 
-    def __init__(self, settings: Settings, adapter: Any, url: str, model: str | None = None) -> None:
+    kind = "service"
+
+    def __init__(
+        self, settings: Settings, adapter: Any, url: str, case_secrets: CaseSecrets, model: str | None = None
+    ) -> None:
         adapter = usual_name(adapter or ("http" if url else None))
         url = default_url(adapter, url)
         options = settings.adapter_options | (_as_options(settings, model) if adapter in AT_OPENAI else {})
-        self._routes = Routes(settings, adapter, url, options)
+        self._routes = Routes(settings, adapter, url, options, case_secrets)
         self._has_user = settings.user is not None
         self._provider_models: set[str] = set()
-        self._allowance: Allowance | None = None
+        self._costs: ReportedCosts | None = None
         self._has_explained = False
         self._threads, self._numbers = os.urandom(12).hex(), count()
         self.sees = ("context", "turns", "route", *(["metadata"] if b"metadata" in encode(options) else []))
         self.name = adapter or "agent"
-        shaping = {"adapter": adapter, "version": settings.version, "endpoint": url and url_digest(url)}
+        shaping = {"adapter": adapter, "endpoint": url and url_digest(url)}
         if adapter and not is_built_in(adapter):
             from evalmill._util.code_fingerprint import source_fingerprint
 
@@ -79,28 +87,41 @@ class RemoteAgent(Agent):
             models.get(name).verify({})
 
     async def answer(self, task: Task, ctx: Context) -> Trace:
-        route, activity, scratch = self._routes.of(task), ctx.activity, ctx.scratch
-        line = Line(route.server, ctx, route.prices)
+        route, scratch = self._routes.of(task), ctx.scratch
+        line = Line(route.server, ctx, route.adapter.options.named_model)
         ask = _ask(task, scratch.get("thread_id") or f"{self._threads}{next(self._numbers):08x}")
         ask.session = scratch.get("session")
         ask.is_last = ctx.turn + 1 >= len(task.turns) and not self._has_user
-        activity.messages += task.messages[len(task.history) :]
-        if budget := ctx.session.models.budget:
-            stated = route.adapter.options.max_turn_cost
-            self._allowance = self._allowance or Allowance(budget, ctx.session, stated)
-        async with self._allowance.turn(line) if self._allowance else nullcontext():
-            answer = await _noted(route.adapter, ask, line)
-        if activity.calls[-1].usage.cost_usd is None and not self._has_explained:
+        ctx.record(*task.messages[len(task.history) :])
+        answer = await self._within_budget(route.adapter, ask, line)
+        if not self._has_explained and ctx.events.calls()[-1].usage.cost_usd is None:
             self._explain_unknown_cost(ctx)
-        activity.messages.append({"role": "assistant", "content": answer.output})
+        ctx.record({"role": "assistant", "content": answer.output})
         scratch["thread_id"], scratch["session"] = ask.thread_id, answer.session or ask.session
         first_token_s = scratch.setdefault("first_token_s", answer.first_token_s)
         return Trace(answer.output, finish_reason=answer.finish_reason, first_token_s=first_token_s)
 
+    async def _within_budget(self, adapter: Adapter, ask: Ask, line: Line) -> Answer:
+        models = line.ctx.models
+        if not models.budget:
+            return await _noted(adapter, ask, line)
+        if not self._costs:
+            earlier = models.earlier_turns() if models.budget.spent else ()
+            stated, has_tools = adapter.options.max_turn_cost, bool(line.ctx.tools)
+            self._costs = ReportedCosts(models.budget, earlier, stated, calls_models=has_tools)
+        with line.ctx.clock_paused():
+            charged = await self._costs.admit()
+        try:
+            answer = await _noted(adapter, ask, line)
+            if line.unpriced and not self._costs.has_estimate:
+                models.halt("unknown_cost", _CANNOT_BE_KEPT)
+            return answer
+        finally:
+            self._costs.settle(charged, line.paid, line.unpriced)
+
     def _explain_unknown_cost(self, ctx: Context) -> None:
         is_limited = any(stated.check == "max_cost" for stated in ctx.task.expectations) or any(
-            str(spec).startswith(("max_cost", "{'max_cost", "MaxCost"))
-            for spec in ctx.session.settings.checks
+            str(spec).startswith(("max_cost", "{'max_cost", "MaxCost")) for spec in ctx.settings.checks
         )
         if is_limited:
             self._has_explained = True
@@ -115,7 +136,7 @@ class NamedAdapter(RemoteAgent):
     """An adapter that is named as the agent. Like a Python agent, it answers whatever server a case names."""
 
     def __init__(self, settings: Settings, adapter: Any) -> None:
-        super().__init__(settings, adapter, "")
+        super().__init__(settings, adapter, "", {})
         self.sees = ("context", "turns", "metadata")
 
     def admit(self, task: Task) -> None:
@@ -136,12 +157,12 @@ async def _noted(adapter: Adapter, ask: Ask, line: Line) -> Answer:
         trouble.message = excerpt(trouble.message, server.secrets)
         server.unread += trouble.kind == "bad_reply"
         if server.unread >= _MAX_UNREAD and server.is_main and not server.has_answered:
-            ctx.session.models.halt("bad_reply", f"No reply so far could be read. {trouble.message}")
+            ctx.models.halt("bad_reply", f"No reply so far could be read. {trouble.message}")
         trouble.attempts = line.retries + 1
         if calls := adapter.usage_in(await line.last_told()):
             line.note(Answer(calls=calls))
-        elif any(call.role == "agent" for call in ctx.activity.calls) and not server.is_provider:
-            ctx.activity.calls.append(Call())  # The earlier turns' cost is not the whole.
+        elif any(call.role == "agent" for call in ctx.events.calls()) and not server.is_provider:
+            ctx.record(Call())  # The earlier turns' cost is not the whole.
         raise
     line.note(answer)
     server.has_answered = True
@@ -193,3 +214,29 @@ def _shaping(options: dict[str, Any], adapter: Any) -> dict[str, Any]:
     if (model := options.get("model")) and (adapter in AT_OPENAI or not is_built_in(adapter or "http")):
         shaping["model"] = first(model, "name") or model
     return shaping
+
+
+def remote_agent(settings: Settings, adapter: Any, model: Model | None, case_secrets: CaseSecrets) -> Agent:
+    """The agent of one variant."""
+    if settings.adapter and settings.agent is not None and not is_url(settings.agent):
+        raise UsageError(
+            "--adapter says how to talk to an agent's URL. Give --agent URL, or remove --adapter."
+        )
+    if adapter in AT_OPENAI:
+        if model and not isinstance(model.reference, str):
+            raise UsageError(
+                "The openai-responses adapter takes a model's name. Give its address as --agent URL."
+            )
+        if model and not model.name.startswith("openai/"):
+            raise UsageError(
+                f"The Responses API is OpenAI's, and {model.name} is not. Give --model openai/NAME."
+            )
+    elif model:
+        raise UsageError(
+            "An agent behind an adapter chooses its own model. Name the judge with --judge-model."
+        )
+    elif settings.tools or settings.mcp_servers:
+        raise UsageError("An agent behind an adapter has its own tools. Remove --tool and --mcp-servers.")
+    if not is_remote(settings):
+        return NamedAdapter(settings, adapter)
+    return RemoteAgent(settings, adapter, settings.agent or "", case_secrets, model.name if model else None)

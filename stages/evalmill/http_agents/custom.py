@@ -4,9 +4,9 @@ import inspect
 import re
 from typing import Any
 
-from evalmill._util.hooks import Hook, describe, name_of, trouble_behind
+from evalmill._util.hooks import Hook, describe, name_of
 from evalmill._util.jsonio import encode, plain
-from evalmill.errors import AgentFault, Fault, TaskError, UsageError
+from evalmill.errors import AgentFault, Fault, TaskError, UsageError, own_error_behind
 from evalmill.http_agents.adapter import Adapter
 from evalmill.http_agents.data import first
 from evalmill.http_agents.failures import BadReply, crash
@@ -15,7 +15,7 @@ from evalmill.http_agents.options import Options
 from evalmill.http_agents.replies import read_reply
 from evalmill.http_agents.turn import Answer, Ask
 from evalmill.models.faults import TransientError, Unreachable, excerpt, sort_status
-from evalmill.models.rate_limited import Request
+from evalmill.models.rate_limited import ChannelCall
 from evalmill.records import Trace
 from evalmill.run.verbose import show_reply, show_request
 
@@ -50,8 +50,8 @@ class Custom(Adapter):
         ctx, secrets = line.ctx, line.server.secrets
         asked = {"query": ask.query, "context": dict(ask.full_context)}
 
-        async def call(_: Request) -> Any:
-            if ctx.session.settings.verbose:
+        async def call(_: ChannelCall) -> Any:
+            if ctx.settings.verbose:
                 show_request(ctx, name_of(self._hook.function), {}, encode(asked), secrets)
             try:
                 return await self._hook(
@@ -61,7 +61,7 @@ class Custom(Adapter):
                 raise _sorted(error, secrets) from None
 
         value = await line.paced(call)
-        if ctx.session.settings.verbose:
+        if ctx.settings.verbose:
             show_reply(ctx, "returned", encode(value), secrets)
         try:
             return _read(value, ask)
@@ -131,7 +131,7 @@ def _from_trace(trace: Trace) -> Answer:
 
 def _sorted(error: BaseException, secrets: list[str]) -> Exception:
     """The adapter's HTTP client is unknown, so its errors are told by their names."""
-    if ours := trouble_behind(error):
+    if ours := own_error_behind(error):
         return ours
     said, causes = excerpt(describe(error), secrets), [error]
     while (cause := causes[-1].__cause__ or causes[-1].__context__) and len(causes) < 10:

@@ -19,7 +19,7 @@ from evalmill.http_agents.turn_accounting import Meter
 from evalmill.models import http
 from evalmill.models.decoding import NOT_JSON, OR_TOO_DEEP, decoded
 from evalmill.models.faults import excerpt
-from evalmill.models.rate_limited import Request
+from evalmill.models.rate_limited import ChannelCall
 from evalmill.run.verbose import show_reply, show_request
 
 T = TypeVar("T")
@@ -71,11 +71,9 @@ class Line(Meter):
     ) -> tuple[int, bytes]:
         data = None if body is None else encode(body)
 
-        async def send(url: str, request: Request) -> tuple[int, bytes]:
-            response, content = await self.ctx.session.models.http.send(
-                method, url, self.server.headers, data
-            )
-            if self.ctx.session.settings.verbose:
+        async def send(url: str, request: ChannelCall) -> tuple[int, bytes]:
+            response, content = await self.ctx.models.http.send(method, url, self.server.headers, data)
+            if self.ctx.settings.verbose:
                 show_reply(self.ctx, response.status, content, self.server.secrets)
             request.headers, self.heard = response.headers, content
             if not 200 <= response.status < 300:
@@ -85,9 +83,9 @@ class Line(Meter):
         return await self._follow(method, url, data, send, harmless, limit_s)
 
     async def stream(self, url: str, body: Any, read: Reader, *, expected: Container[int] = ()) -> Answer:
-        data, pool = encode(body), self.ctx.session.models.http
+        data, pool = encode(body), self.ctx.models.http
 
-        async def send(url: str, request: Request) -> Answer:
+        async def send(url: str, request: ChannelCall) -> Answer:
             self.heard = received = bytearray()
             await asyncio.sleep(0)  # As in `Http.send`, calls into the client then come in bursts.
             sent_at = monotonic()
@@ -104,7 +102,7 @@ class Line(Meter):
                 await asyncio.sleep(0)
                 return answer
             except PyreqwestError as error:
-                trouble, last = pool.trouble(error), _text(received[-300:])
+                trouble, last = pool.classify(error), _text(received[-300:])
                 trouble.message += f". It had sent: ...{excerpt(last, self.server.secrets)}" if last else ""
                 raise trouble from None
 
@@ -124,7 +122,7 @@ class Line(Meter):
                     raise _only_accepted(b"".join([it async for it in chunks]))
                 yield chunks
         finally:
-            if self.ctx.session.settings.verbose:
+            if self.ctx.settings.verbose:
                 show_reply(self.ctx, status, bytes(received), self.server.secrets)
 
     async def _follow(
@@ -132,12 +130,12 @@ class Line(Meter):
         method: str,
         url: str,
         data: bytes | None,
-        send: Callable[[str, Request], Awaitable[T]],
+        send: Callable[[str, ChannelCall], Awaitable[T]],
         harmless: bool,
         limit_s: float | None,
     ) -> T:
-        async def work(request: Request) -> T:
-            if self.ctx.session.settings.verbose:
+        async def work(request: ChannelCall) -> T:
+            if self.ctx.settings.verbose:
                 show_request(self.ctx, f"{method} {url}", self.server.headers, data, self.server.secrets)
             return await send(url, request)
 

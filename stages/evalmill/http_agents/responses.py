@@ -64,9 +64,9 @@ class Responses(Adapter):
         """Each response is remembered, so that a resume goes on from the last."""
         ctx, session = line.ctx, ask.session or {"input": ask.history}
         body = {"model": self.model, **self._common}
-        if tools := self._tools_for(ask, ctx.tools.schemas if ctx.activity.tools else []):
+        if tools := self._tools_for(ask, ctx.tools.schemas if ctx.tools else []):
             body["tools"] = tools
-        news, limit = ask.messages[-1:], ctx.session.settings.max_turns
+        news, limit = ask.messages[-1:], ctx.settings.max_turns
         containers = ctx.scratch.setdefault("containers", set())
         for number in range(1, limit + 1):
             sent = body | session | {"input": [*session.get("input", ()), *news]}

@@ -20,9 +20,9 @@ from evalmill.config import Settings
 from evalmill.config.adapters import AT_OPENAI, NOTHING_TO_TEST, find_adapter, is_built_in, usual_name
 from evalmill.config.addresses import REFERENCE, expand, origin_of, sealed_url, secrets_in
 from evalmill.errors import UsageError
+from evalmill.execute.agents import CaseSecrets
 from evalmill.http_agents.adapter import Adapter
 from evalmill.http_agents.options import COMMON, USERS_OWN, Options, expanded, read_options
-from evalmill.http_agents.pricing import Prices
 from evalmill.http_agents.server import Server
 from evalmill.models.direct import ACCOUNT_HEADERS
 from evalmill.models.providers import provider_named
@@ -35,15 +35,16 @@ _MAX_KEPT = 1024
 class Route:
     adapter: Adapter
     server: Server
-    prices: Prices
     provider_model: str | None
     """The model that it calls with the user's OpenAI key."""
 
 
 class Routes:
-    def __init__(self, settings: Settings, adapter: Any, url: str, options: dict[str, Any]) -> None:
+    def __init__(
+        self, settings: Settings, adapter: Any, url: str, options: dict[str, Any], case_secrets: CaseSecrets
+    ) -> None:
         """The run's own adapter, URL and options, with their references unexpanded."""
-        self._settings = settings
+        self._settings, self._case_secrets = settings, case_secrets
         self._adapter, self._url, self._options = adapter, url, options
         self._origin = origin_of(expand(url)) if url else None
         expanded({"headers": settings.headers, "options": options})  # An unset variable is no case's fault.
@@ -56,7 +57,7 @@ class Routes:
         if not task.route:
             self._main = self._main or self._build({})
             return self._main
-        stated = self._settings.case_secrets.get(task.id, task.route)
+        stated = self._case_secrets.get(task.id, task.route)
         key = encode(stated)
         if key not in self._kept:
             if len(self._kept) >= _MAX_KEPT:
@@ -97,7 +98,7 @@ class Routes:
             is_main=is_home or self._origin is None,
             is_provider=at_openai,
         )
-        return Route(built, server, Prices(options.named_model, settings), model)
+        return Route(built, server, model)
 
     def _destination(self, case: dict[str, Any]) -> tuple[Any, str]:
         if not (self._adapter or case.keys() & {"adapter", "endpoint"}):

@@ -3,7 +3,7 @@
 import asyncio
 from collections.abc import Awaitable, Callable
 from contextlib import aclosing, suppress
-from time import monotonic
+from time import monotonic, time
 from typing import Any, TypeVar
 
 import anyio
@@ -11,18 +11,21 @@ import msgspec
 from msgspec.structs import replace
 
 from evalmill.context import Context, timed_out
+from evalmill.cost.reported import known_cost
 from evalmill.errors import AgentFault, Halted, Rejected, TaskError
 from evalmill.execute.agent import DEFAULT_CONCURRENCY
 from evalmill.http_agents.data import objects
 from evalmill.http_agents.events import events_in
-from evalmill.http_agents.pricing import Prices, book
+from evalmill.http_agents.options import ModelOption
+from evalmill.http_agents.pricing import priced
 from evalmill.http_agents.server import Declined, Moved, Server
 from evalmill.http_agents.turn import Answer
 from evalmill.models import http
 from evalmill.models.decoding import NOT_JSON, decoded
 from evalmill.models.faults import TransientError
-from evalmill.models.rate_limited import Request
+from evalmill.models.rate_limited import ChannelCall
 from evalmill.records import Call
+from evalmill.store.entries import RECEIPT_KEY, Receipt
 
 T = TypeVar("T")
 
@@ -30,9 +33,9 @@ _NOT_RESENT = "The agent may have acted on the request, so it was not sent again
 
 
 class Meter:
-    def __init__(self, server: Server, ctx: Context, prices: Prices) -> None:
-        self._prices = prices
-        self._noted_s = ctx.activity.clock.elapsed_s
+    def __init__(self, server: Server, ctx: Context, model: ModelOption) -> None:
+        self._model = model
+        self._noted_s = ctx.clock.elapsed_s
         self.server = server
         self.ctx = ctx
         self.retries = 0
@@ -57,10 +60,10 @@ class Meter:
             try:
                 return (await produce(), self.retries - before), self._work_s
             except TaskError:
-                ctx.activity.clock.add(self._work_s)
+                ctx.clock.add(self._work_s)
                 raise
 
-        value, retries = await ctx.remember((ctx.job.answer_key, ctx.turn, what), take)
+        value, retries = await ctx.remember((ctx.answer_key, ctx.turn, what), take)
         self._is_new = is_new
         if is_new:
             return value, True
@@ -69,21 +72,21 @@ class Meter:
 
     def note(self, answer: Answer) -> None:
         """Trace its steps, its tool calls and its usage, which is unknown unless it says."""
-        ctx, activity = self.ctx, self.ctx.activity
+        ctx = self.ctx
         if answer.steps or answer.tool_calls:
             ctx.record(*answer.steps, *answer.tool_calls)
-        *calls, last = [*map(self._prices.priced, answer.calls)] or [Call()]
-        elapsed_s = activity.clock.elapsed_s
+        *calls, last = [priced(call, ctx.models, self._model) for call in answer.calls] or [Call()]
+        elapsed_s = ctx.clock.elapsed_s
         is_only = all(call.usage.input_tokens == 0 for call in calls)  # Any others are fees.
         latency_s = elapsed_s - self._noted_s if is_only else last.latency_s
         calls.append(replace(last, attempts=last.attempts + self.retries, latency_s=latency_s))
-        priced = [call for call in calls if call.usage.cost_usd is not None]
+        known = [call for call in calls if call.usage.cost_usd is not None]
         self.paid += calls if self._is_new else []
-        if priced and self._is_new:
-            book(ctx, priced, self.paid)
-            self.unpriced = max(0, self.unpriced - (len(priced) == len(calls)))
-        # What is booked must not be counted again when the answer is stored.
-        activity.calls += [replace(call, reported=call.usage.cost_usd is None) for call in calls]
+        if known and self._is_new:
+            ctx.keep(RECEIPT_KEY, Receipt(known, *known_cost(self.paid), time()))
+            self.unpriced = max(0, self.unpriced - (len(known) == len(calls)))
+        # What a receipt holds must not be counted again when the answer is stored.
+        ctx.record(*(replace(call, reported=call.usage.cost_usd is None) for call in calls))
         self.retries, self._noted_s, self.heard = 0, elapsed_s, b""
 
     async def last_told(self) -> list[dict[str, Any]]:
@@ -105,18 +108,21 @@ class Meter:
             raise self._timed_out()
 
     async def paced(
-        self, work: Callable[[Request], Awaitable[T]], harmless: bool = False, limit_s: float | None = None
+        self,
+        work: Callable[[ChannelCall], Awaitable[T]],
+        harmless: bool = False,
+        limit_s: float | None = None,
     ) -> T:
         """Do what sends one request, under the server's quota."""
         ctx, server = self.ctx, self.server
-        request = Request(continues=bool(ctx.turn or self._work_s))
+        request = ChannelCall(continues=bool(ctx.turn or self._work_s))
         request.resend = harmless or server.resend
         is_work = limit_s is None and not harmless
         is_agents_time = limit_s is None and not server.is_provider
         limit_s = limit_s or (server.limit_s if server.is_provider else self._left_s())
         latency_s = 0.0
 
-        async def attempt(request: Request) -> T | Exception:
+        async def attempt(request: ChannelCall) -> T | Exception:
             nonlocal latency_s
             started, may_cost = monotonic(), is_work
             try:
@@ -139,7 +145,7 @@ class Meter:
             request.resend &= not (is_agents_time and failure.kind == "timeout")
             raise failure
 
-        channel = ctx.session.models.channel(server.name, concurrency=DEFAULT_CONCURRENCY)
+        channel = ctx.models.channel(server.name, concurrency=DEFAULT_CONCURRENCY)
         try:
             outcome = await channel.run(attempt, request)
         except TransientError as failure:
@@ -157,10 +163,10 @@ class Meter:
         return outcome
 
     def _left_s(self) -> float:
-        return max(0.0, self.server.limit_s - self.ctx.activity.clock.elapsed_s - self._work_s)
+        return max(0.0, self.server.limit_s - self.ctx.clock.elapsed_s - self._work_s)
 
     def _timed_out(self) -> AgentFault:
         fault = timed_out(self.server.limit_s)
-        if self.server.limit_s < self.ctx.session.settings.timeout:
+        if self.server.limit_s < self.ctx.settings.timeout:
             fault.kind = "case_timeout"  # A longer --timeout would not give it more time.
         return fault

@@ -3,16 +3,14 @@
 from collections.abc import Callable
 from decimal import Decimal
 from numbers import Real
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from evalmill._util.hooks import Hook
 from evalmill._util.jsonio import plain, well_formed
-from evalmill.errors import Fault, Halted
+from evalmill.context import Context
+from evalmill.errors import Fault
 from evalmill.judge.steps import Step, verdict_of
 from evalmill.records import Score, Task, Trace, Verdict
-
-if TYPE_CHECKING:
-    from evalmill.context import Context
 
 OFFERED = ("output", "expected", "task", "trace", "ctx", "state", "environment")
 
@@ -24,19 +22,18 @@ class CustomStep(Step):
         self.needs_environment = self._hook.takes("environment")
         self._threshold = threshold
 
-    async def wait_for(self, answer: str, task: Task, trace: Trace, ctx: "Context") -> Verdict:
-        if ctx.planning:
-            raise Halted("planning", "A plan runs none of your code.")
+    async def wait_for(self, answer: str, task: Task, trace: Trace, ctx: Context) -> Verdict:
+        ctx.admit_work()
         offered = {"output": answer, "expected": task.expected, "task": task, "trace": trace, "ctx": ctx}
         offered["state"] = trace.state
         if self.needs_environment:
             offered["environment"] = ctx.environment
-        earlier_outage = ctx.activity.outage
+        earlier_outage = ctx.outage
         try:
             value = await self._hook(**offered)
         except SystemExit as error:
             raise Fault("check_error", f"The check {self.name!r} called exit({error.code!r}).") from None
-        if (outage := ctx.activity.outage) and outage is not earlier_outage:
+        if (outage := ctx.outage) and outage is not earlier_outage:
             raise outage  # The check caught it, but a score made in an outage is no fair score.
         if value is True or value is False:
             return verdict_of(Score(float(value), value, None, self.name))

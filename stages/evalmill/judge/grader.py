@@ -1,51 +1,55 @@
 """The judge stage: which checks a case gets, and the verdict that they come to."""
 
 from collections.abc import Callable
-from dataclasses import fields
-from typing import TYPE_CHECKING, Any, NamedTuple
-
-from msgspec.structs import replace
+from dataclasses import fields, replace
+from typing import Any, NamedTuple
 
 from evalmill._util.code_fingerprint import source_fingerprint
 from evalmill._util.hooks import name_of
 from evalmill._util.jsonio import encode
 from evalmill._util.patterns import compiled
 from evalmill.config.judging import JudgeSettings
+from evalmill.context import Context
 from evalmill.errors import Halted, UsageError
 from evalmill.judge.answers import extracted, without_reasoning
-from evalmill.judge.base import Check, NoAnswer, Rule, listed
+from evalmill.judge.base import Check, NoAnswer, Rule
 from evalmill.judge.custom import CustomStep
 from evalmill.judge.llm import Behavior, Judge, Quality, Question
 from evalmill.judge.panel import PanelStep
 from evalmill.judge.specs import build, parse, spec_of
 from evalmill.judge.steps import RuleStep, Step, combined, stopped_by
 from evalmill.judge.weighting import OUTPUT, Weighting, dimension_of, merged_weights
+from evalmill.models import Models
 from evalmill.records import Task, Trace, Verdict
-
-if TYPE_CHECKING:
-    from evalmill.context import Context
 
 REVISION = 1
 """Raise it when a prompt or a built-in check changes, so that stored verdicts are made again."""
 
-_MAX_PLANS = 1024
+_MAX_KINDS_OF_CASE = 1024
 
 AnyCheck = Check | Callable[..., Any]
 
 
-class Plan(NamedTuple):
+class _CaseChecks(NamedTuple):
+    """The checks of one kind of case."""
+
     steps: list[Step]
     weighting: Weighting | None
 
 
 class Grader:
-    def __init__(self, settings: JudgeSettings, default_model: str | None) -> None:
-        self._settings = settings
+    """Judges answers by the run's checks and each case's own."""
+
+    def __init__(self, settings: JudgeSettings, default_model: str | None, models: Models) -> None:
+        self._models = models
+        self._settings = settings = replace(
+            settings, judge_models=tuple(self._names_of(settings.judge_models))
+        )
         self._extract = settings.extract
-        self._judges = list(settings.judge_models) or listed(default_model)
+        self._judges = self._names_of(settings.judge_models or default_model)
         self._checks = [parse(spec) for spec in settings.checks]
-        self._common: Plan | None = None
-        self._plans: dict[bytes, Plan] = {}
+        self._common: _CaseChecks | None = None
+        self._plans: dict[bytes, _CaseChecks] = {}
         self.models: list[str] = []
         self.self_judged = False
         self.waits = False
@@ -63,13 +67,18 @@ class Grader:
         ]
         self.identity = _identity(settings, self._checks, default_model)
 
+    def _names_of(self, given: Any) -> list[str]:
+        """The names of one model or several, any of which may be a mapping."""
+        several = given if isinstance(given, list | tuple) else [given]
+        return [each if isinstance(each, str) else self._models.get(each).name for each in several if each]
+
     def admit(self, task: Task) -> None:
         """Raises UsageError if this case cannot be judged."""
         for step in self._plan_for(task).steps:
             if step.check is not None:
                 step.check.admit(task)
 
-    async def grade(self, task: Task, trace: Trace, ctx: "Context") -> Verdict:
+    async def grade(self, task: Task, trace: Trace, ctx: Context) -> Verdict:
         if failure := trace.failure:
             return (
                 Verdict("failed", 0.0, [], failure)
@@ -78,7 +87,7 @@ class Grader:
             )
         steps, weighting = self._plan_for(task)
         verdicts = []
-        answer, is_planned = None, False
+        answer = halted = None
         for step in steps:
             try:
                 if step.turn is not None:
@@ -92,16 +101,14 @@ class Grader:
                     if step.waits
                     else step.decide(text, task, seen)
                 )
-            except Halted:
-                if not ctx.planning:
-                    raise
-                is_planned = True  # A plan goes on, to hear of the other checks' calls.
+            except Halted as error:  # The other checks go on, so that a plan counts every call.
+                halted = error
                 continue
             except Exception as error:
                 verdict = stopped_by(error, step.name)
             verdicts.append(verdict)
-        if is_planned:
-            raise Halted("planning", "A plan makes no call.")
+        if halted:
+            raise halted
         if weighting:
             return weighting.combine(steps, verdicts)
         return verdicts[0] if len(verdicts) == 1 else combined(verdicts)
@@ -112,19 +119,21 @@ class Grader:
             raise NoAnswer("The output is all reasoning, with no answer after it.")
         return answer if self._extract is None else extracted(self._extract, answer)
 
-    def _plan_for(self, task: Task) -> Plan:
+    def _plan_for(self, task: Task) -> _CaseChecks:
         if not (task.expectations or task.scoring):
             self._common = self._common or self._new_plan(task)
             return self._common
         key = encode((task.expectations, task.scoring, task.expected is None, len(task.turns)))
         if key not in self._plans:
-            if len(self._plans) >= _MAX_PLANS:
+            if len(self._plans) >= _MAX_KINDS_OF_CASE:
                 self._plans.clear()
             self._plans[key] = self._new_plan(task)
         return self._plans[key]
 
-    def _new_plan(self, task: Task) -> Plan:
+    def _new_plan(self, task: Task) -> _CaseChecks:
         for stated in task.expectations:
+            if b"{" in encode(stated.args.get("model")):  # It could send any variable's value to any address.
+                raise UsageError("A case can only name its judge. Define that model with --judge-model.")
             if stated.turn is not None and not 0 <= stated.turn < max(len(task.turns), 1):
                 raise UsageError(f"The check {stated.check!r} is about a turn that this case does not have.")
         own = [(build(stated.check, stated.args), stated.turn) for stated in task.expectations]
@@ -138,7 +147,7 @@ class Grader:
         steps = self._steps_of([(check, None) for check in self._implied(task, steps, weighting)], steps)
         for step in steps:
             self._enlist(step)
-        return Plan(steps, weighting)
+        return _CaseChecks(steps, weighting)
 
     def _implied(self, task: Task, steps: list[Step], weighting: Weighting | None) -> list[Check]:
         """The judge that a case gets without asking for it."""
@@ -170,7 +179,7 @@ class Grader:
         if isinstance(check, Rule):
             return RuleStep(name, check.prepare(self._settings))
         if isinstance(check, Question):
-            models = list(dict.fromkeys(listed(check.model) or self._judges))
+            models = list(dict.fromkeys(self._names_of(check.model) or self._judges))
             return PanelStep(name, check.prepare(self._settings), models, self._settings)
         assert not isinstance(check, Check)
         return CustomStep(name, check, self._settings.threshold)
@@ -203,8 +212,8 @@ def _one_turn(trace: Trace, turn: int) -> Trace:
     outputs = trace.turn_outputs or [trace.output or ""]
     if turn >= len(outputs):
         raise NoAnswer(f"The conversation ended before turn {turn + 1}.")
-    calls = [call for call in trace.tool_calls if call.turn == turn]
-    return replace(trace, output=outputs[turn], turn_outputs=outputs[: turn + 1], tool_calls=calls)
+    events = [event for event in trace.events if event.turn == turn or not event.tool_call]
+    return replace(trace, output=outputs[turn], turn_outputs=outputs[: turn + 1], events=events)
 
 
 def _identity(settings: JudgeSettings, checks: list[AnyCheck], default_model: str | None) -> dict[str, Any]:

@@ -1,6 +1,6 @@
 """Checks that a model decides: each is a question, and the evidence that goes with it."""
 
-from typing import Self
+from typing import Any, Self
 
 from msgspec.structs import replace
 
@@ -18,7 +18,7 @@ _MAX_RESULT_LENGTH = 2000  # Where behavior is judged, the calls matter more tha
 class Question(Check, frozen=True, kw_only=True):
     """A check that a model decides."""
 
-    model: Texts | None = None
+    model: str | dict[str, Any] | tuple[str | dict[str, Any], ...] | None = None
     """The check's own judge or panel, in place of the run's."""
     threshold: Share | None = None
 

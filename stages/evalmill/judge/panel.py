@@ -1,9 +1,9 @@
 """Putting a question to one judge or to several."""
 
-from contextlib import suppress
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from evalmill.config.judging import JudgeSettings
+from evalmill.context import Context
 from evalmill.errors import Fault, Halted, Rejected
 from evalmill.judge import prompts
 from evalmill.judge.base import listed
@@ -12,9 +12,6 @@ from evalmill.judge.steps import Step, combined, stopped_by, verdict_of
 from evalmill.judge.textual import matches_exactly
 from evalmill.judge.verdicts import Unreadable, read_verdict
 from evalmill.records import Reply, Score, Task, Trace, Verdict
-
-if TYPE_CHECKING:
-    from evalmill.context import Context
 
 TRIES = 3
 
@@ -41,24 +38,26 @@ class PanelStep(Step):
         self._params: dict[str, Any] = {key: value for key, value in params.items() if value is not None}
         self._structured_params = self._params | {"response_format": prompts.RESPONSE_FORMAT}
 
-    async def wait_for(self, answer: str, task: Task, trace: Trace, ctx: "Context") -> Verdict:
+    async def wait_for(self, answer: str, task: Task, trace: Trace, ctx: Context) -> Verdict:
         if self._exact_first and matches_exactly(answer, listed(task.expected)):
             return verdict_of(Score(1.0, True, "Exact match.", self.name))
         question, evidence = self.check.pose(answer, task, trace)
         data = prompts.fenced({"input": prompts.conversation(task, trace), **evidence, "answer": answer})
         if len(self.models) == 1:
             return await self._ask(ctx, self.models[0], question, data, self.name)
-        verdicts = []
+        verdicts, halted = [], None
         for model in self.models:
-            with suppress(*[Halted] if ctx.planning else []):  # A plan is to hear of every member's call.
+            try:
                 verdicts.append(await self._ask(ctx, model, question, data, f"{self.name}:{model}"))
-        if len(verdicts) < len(self.models):
-            raise Halted("planning", "A plan makes no call.")
+            except Halted as error:  # The others are asked too, so that a plan counts every call.
+                halted = error
+        if halted:
+            raise halted
         return self._vote(verdicts)
 
-    async def _ask(self, ctx: "Context", model: str, question: str, data: str, name: str) -> Verdict:
+    async def _ask(self, ctx: Context, model: str, question: str, data: str, name: str) -> Verdict:
         structured = (
-            ctx.model(model).structured_output if self._format == "auto" else self._format == "schema"
+            ctx.models.get(model).structured_output if self._format == "auto" else self._format == "schema"
         )
         request, reminder, tries, asked = prompts.request(question, data), "", 0, 0
         while True:
@@ -80,7 +79,7 @@ class PanelStep(Step):
                     stop = ("judge_unreadable", f"The judge's reply cannot be used: {why}.")
                     reminder = prompts.REMINDER
             # A remembered reply has had its turn. If it counted, no `resume` would ever get past it.
-            if not ctx.last_remembered:
+            if not reply.from_cache:
                 tries += 1
                 if tries == TRIES or reply.finish_reason in _STOPS:
                     return _unusable(*stop, reply, tries, name)

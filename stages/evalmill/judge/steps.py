@@ -1,15 +1,11 @@
 """A check as it runs. Each gives a verdict of its own, and the grader combines them."""
 
-from typing import TYPE_CHECKING
-
 from evalmill._util.hooks import describe
 from evalmill._util.redaction import redact
+from evalmill.context import Context
 from evalmill.errors import TaskError
 from evalmill.judge.base import Check, NoAnswer, Rule
 from evalmill.records import Failure, Score, Task, Trace, Verdict
-
-if TYPE_CHECKING:
-    from evalmill.context import Context
 
 
 class Step:
@@ -24,7 +20,7 @@ class Step:
     def decide(self, answer: str, task: Task, trace: Trace) -> Verdict:
         raise NotImplementedError
 
-    async def wait_for(self, answer: str, task: Task, trace: Trace, ctx: "Context") -> Verdict:
+    async def wait_for(self, answer: str, task: Task, trace: Trace, ctx: Context) -> Verdict:
         raise NotImplementedError
 
 

@@ -6,10 +6,11 @@ from contextlib import ExitStack
 from typing import Any
 from urllib.parse import urlsplit
 
-import orjson
 from pyreqwest.http import HeaderMap, Url
 
-from evalmill._util.jsonio import encode
+from evalmill import registry
+from evalmill._util.jsonio import dumps
+from evalmill.config.models import ModelSpec
 from evalmill.cost.catalog import Row
 from evalmill.errors import UsageError
 from evalmill.models.http import Http, check_status
@@ -22,8 +23,10 @@ _NOT_AT_OPENAI = ("top_k", "min_p", "repetition_penalty")
 
 
 class DirectTransport(Transport):
-    def __init__(self, name: str, row: Row, http: Http) -> None:
-        super().__init__(name, row, http)
+    """Posts requests as they are."""
+
+    def __init__(self, spec: ModelSpec, row: Row, http: Http) -> None:
+        super().__init__(spec, row, http)
         self._servers = ExitStack()
         self._at_openai = self.prefix == "openai" and self.at_home
         # OpenAI's reasoning models refuse the older name, and many other servers know only that one.
@@ -53,15 +56,13 @@ class DirectTransport(Transport):
     async def open(self) -> None:
         url = self.url or ""
         if self.prefix == STAND_IN:
-            from evalmill.standin import StandIn
-
-            url = f"{self._servers.enter_context(StandIn()).url}/v1"
+            url = f"{self._servers.enter_context(registry.load('servers', 'standin')()).url}/v1"
         self._target = self._chat_url(url)
         self._headers = HeaderMap({"content-type": "application/json", **self.credentials()})
 
     def credentials(self) -> dict[str, str]:
         headers = {"authorization": f"Bearer {self.key}"} if self.key else {}
-        if self.prefix == "openai":
+        if self.prefix == "openai" and not self.provider.own_url:
             headers |= {
                 header: os.environ[name] for name, header in ACCOUNT_HEADERS.items() if os.getenv(name)
             }
@@ -81,10 +82,7 @@ class DirectTransport(Transport):
         payload = {**request, "model": self.bare_name}
         if self._renames_cap and "max_tokens" in payload:
             payload.setdefault("max_completion_tokens", payload.pop("max_tokens"))
-        try:
-            return orjson.dumps(payload)
-        except TypeError:
-            return encode(payload)
+        return dumps(payload)
 
     async def send(self, body: bytes) -> tuple[Any, Mapping[str, str]]:
         response, content = await self.http.send("POST", self._target, self._headers, body)

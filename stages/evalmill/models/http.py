@@ -61,14 +61,14 @@ class Http:
             async with request.build_streamed() as response:
                 content = await response.body_reader.read(MAX_REPLY_BYTES + 1)
         except PyreqwestError as error:
-            raise self.trouble(error) from None
+            raise self.classify(error) from None
         data = content.to_bytes() if content else b""
         await _next_turn()
         if len(data) > MAX_REPLY_BYTES:
             raise oversized()
         return response, data
 
-    def trouble(self, error: PyreqwestError) -> TaskError:
+    def classify(self, error: PyreqwestError) -> TaskError:
         """The task error that a pyreqwest error stands for."""
         causes = getattr(error, "details", {}).get("causes")
         cause = excerpt(causes[-1]["message"] if causes else error.message)

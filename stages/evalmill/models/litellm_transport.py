@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 from uuid import uuid4
 
 from evalmill._util.jsonio import encode, loads, plain
-from evalmill.errors import Halted, Rejected, TaskError, UsageError, did_you_mean
+from evalmill.errors import Halted, Rejected, TaskError, UsageError, causes_of, did_you_mean
 from evalmill.models.faults import CarriedFault, TransientError, Unreachable, excerpt, sort_status
 from evalmill.models.http import timed_out
 from evalmill.models.replies import BROKEN
@@ -81,10 +81,10 @@ class LitellmTransport(Transport):
             hint = did_you_mean(self.prefix, known)
             raise UsageError(
                 f"{self.name}: there is no provider {self.prefix!r}. {hint if len(hint) < 80 else ''} "
-                f"For an OpenAI-compatible server, write openai/{self.name} and set OPENAI_BASE_URL."
+                f"For an OpenAI-compatible server, write openai/{self.model} and set OPENAI_BASE_URL."
             )
-        if self.at_home and not self.prefix.startswith(_OWN_SIGN_IN):
-            found = litellm.validate_environment(self.name)
+        if self.at_home and not self.provider.own_key_variable and not self.prefix.startswith(_OWN_SIGN_IN):
+            found = litellm.validate_environment(self.model)
             if not found["keys_in_environment"] and found["missing_keys"]:
                 raise UsageError(f"{self.name} needs an API key: set {' or '.join(found['missing_keys'])}.")
 
@@ -108,15 +108,18 @@ class LitellmTransport(Transport):
         from evalmill.models.litellm_http import PoolTransport
 
         self._options: dict[str, Any] = {
-            "model": self.name,
+            "model": self.model,
             "max_retries": 0,
             "timeout": self.http.timeout,
             "drop_params": False,
         }
         if not self.at_home:
             self._options["api_base"] = self.url
-            if self.provider.needs_key:
-                self._options["api_key"] = self.key or "none"  # litellm insists on one
+        provider = self.provider
+        if provider.own_url or provider.own_key_variable or (provider.needs_key and not self.at_home):
+            self._options["api_key"] = (
+                self.key or "none"
+            )  # Without one, litellm would look in the environment.
         if self.prefix not in _ON_OUR_POOL and self.prefix in load_litellm().openai_compatible_providers:
             self._options["allowed_openai_params"] = ["max_retries"]  # else some drop it, and retry unseen
         if self.prefix in _ON_OUR_POOL:
@@ -153,9 +156,7 @@ class LitellmTransport(Transport):
 
     def _sort(self, error: BaseException) -> TaskError:
         """The fault behind litellm's exception, whose own status and class lose what the server said."""
-        chain = [error]
-        while (cause := chain[-1].__cause__ or chain[-1].__context__) and cause not in chain:
-            chain.append(cause)
+        chain = [*causes_of(error)]
         names = " ".join(type(link).__name__ for link in chain)
         text = excerpt(str(error), self.secrets)
         if "UnsupportedParams" in names:
@@ -179,7 +180,7 @@ class LitellmTransport(Transport):
 
 def as_completion(response: Any, stop_reason: str | None) -> Any:
     """litellm's response as plain data. `stop_reason` is the provider's own, where it is known."""
-    data = plain(response.model_dump(include={"choices", "usage", "service_tier"}, warnings=False))
+    data = plain(response.model_dump(include={"choices", "model", "usage", "service_tier"}, warnings=False))
     for choice in data["choices"]:  # litellm reports an unknown reason as a normal stop
         native = (choice.get("provider_specific_fields") or {}).get("native_finish_reason") or stop_reason
         if str(native).lower() in BROKEN:

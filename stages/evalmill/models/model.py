@@ -2,18 +2,21 @@
 
 import asyncio
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable, Mapping
+from time import time
 from typing import Any
 
+import msgspec
 from msgspec.structs import replace
 
 from evalmill._util.halt import Halt
+from evalmill.config.models import ModelLike, ModelSpec
 from evalmill.cost.budget import Budget
 from evalmill.cost.prices import FREE, Price
 from evalmill.errors import Rejected, TaskError, UsageError
 from evalmill.models.faults import TransientError
 from evalmill.models.rate_limited import Channel
-from evalmill.models.replies import read_choice, read_usage, true_finish
+from evalmill.models.replies import read_choice, read_usage, served_model, true_finish
 from evalmill.models.reservation import Reservation, Spending
 from evalmill.models.tokens import Chat, TokenEstimator
 from evalmill.models.transport import Transport
@@ -29,8 +32,11 @@ _OURS = {
 
 
 class Model:
+    """A model at an address, with its price and its quota."""
+
     def __init__(
         self,
+        spec: ModelSpec,
         transport: Transport,
         price_at: Callable[[str | None], Price | None],
         open_channel: Callable[[], Channel],
@@ -38,11 +44,13 @@ class Model:
         halt: Halt,
         discard: Callable[[Role, Usage | None], None],
     ) -> None:
-        self.name = transport.name
+        self.spec, self.name = spec, spec.name
         self.endpoint = transport.endpoint
         """Where calls go, with no secret in it."""
         self.structured_output = bool(transport.row.get("supports_response_schema"))
         self.transport = transport
+        self.send: Callable[[bytes], Awaitable[tuple[Any, Mapping[str, str]]]] = transport.send
+        """Makes one attempt. A driver may have its workers do that."""
         self.price_at = price_at
         self._price = price_at(None)
         self._open_channel = open_channel
@@ -51,12 +59,18 @@ class Model:
         self._discard = discard
         self._channel: Channel | None = None
         self._opening = asyncio.Lock()
-        self._habits: dict[Role, TokenEstimator] = defaultdict(TokenEstimator)
+        self._estimator: dict[Role, TokenEstimator] = defaultdict(TokenEstimator)
         self._spending: dict[str | None, Spending] = {}
+
+    @property
+    def reference(self) -> ModelLike:
+        """What gives the same model in another process."""
+        return self.name if self.spec == ModelSpec(self.name, self.name) else msgspec.to_builtins(self.spec)
 
     def verify(self, params: dict[str, Any]) -> None:
         """Raise UsageError for whatever would make every call with these parameters fail or mislead."""
         self.transport.check_access()
+        params = self.spec.params | params
         if self._budget and self._price is None:
             raise UsageError(
                 f"--max-cost cannot be kept, since {self.name} has no known price. "
@@ -71,7 +85,7 @@ class Model:
     def estimate(self, request: dict[str, Any]) -> Usage:
         """Likely tokens and cost."""
         chat = Chat(request, b"", "agent", TokenEstimator())
-        tokens_in, tokens_out = round(chat.tokens_in), round(min(chat.tokens_out, chat.habits.output))
+        tokens_in, tokens_out = round(chat.tokens_in), round(min(chat.tokens_out, chat.estimator.output))
         price = self.price_at(request.get("service_tier"))
         return Usage(tokens_in, tokens_out, cost_usd=price.cost(tokens_in, tokens_out) if price else None)
 
@@ -80,7 +94,7 @@ class Model:
         channel = self._channel or await self._open()
         if len(request) > 1 and (complaint := _complaint(request)):
             raise Rejected("bad_request", complaint)
-        chat = Chat(request, self.transport.pack(request), role, self._habits[role])
+        chat = Chat(request, self.transport.pack(request), role, self._estimator[role])
         ceiling = channel.pacer.ceiling
         if ceiling and chat.tokens_in > ceiling.per_minute:
             raise Rejected("too_large", f"About {chat.tokens_in:.0f} input tokens can never fit in --tpm.")
@@ -88,13 +102,15 @@ class Model:
             reply = await Reservation(spending, chat, self.transport.pack).make(channel.run, self._attempt)
         else:
             reply = await channel.run(self._attempt, chat)
-        return replace(reply, latency_s=chat.latency, attempts=chat.attempts)
+        return replace(
+            reply, latency_s=chat.latency, attempts=chat.attempts, started_at=time() - chat.latency
+        )
 
     async def _attempt(self, chat: Chat) -> Reply:
         transport = self.transport
         usage = None
         try:
-            data, chat.headers = await transport.send(chat.body)
+            data, chat.headers = await self.send(chat.body)
             price = self._price
             if "service_tier" in chat.payload and isinstance(data, dict):
                 price = self.price_at(data.get("service_tier") or chat.payload["service_tier"])
@@ -103,9 +119,11 @@ class Model:
         except (TaskError, asyncio.CancelledError) as error:
             self._note_failure(chat.role, usage, error)
             raise
-        if chat.marks or chat.habits.replies < 16:  # else no quota has been seen that needs it
-            chat.habits.learn(chat.guess, usage)
-        return Reply(message, true_finish(message, reason, usage, chat.cap), usage)
+        if chat.marks or chat.estimator.replies < 16:  # else no quota has been seen that needs it
+            chat.estimator.learn(chat.guess, usage)
+        return Reply(
+            message, true_finish(message, reason, usage, chat.cap), usage, served_model=served_model(data)
+        )
 
     def _note_failure(self, role: Role, usage: Usage | None, error: BaseException) -> None:
         is_lost = (

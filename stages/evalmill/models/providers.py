@@ -5,6 +5,7 @@ from typing import NamedTuple
 from urllib.parse import parse_qsl, urlencode, urlsplit
 
 from evalmill._util import redaction
+from evalmill.config.models import ModelSpec
 from evalmill.cost import catalog
 from evalmill.errors import UsageError
 
@@ -12,6 +13,8 @@ STAND_IN = "standin"
 
 
 class Provider(NamedTuple):
+    """Where a provider's address and key are found."""
+
     variables: str
     """The start of its environment variables' names."""
     default_url: str | None = None
@@ -19,14 +22,25 @@ class Provider(NamedTuple):
     """It speaks OpenAI's chat form, so needs no translation."""
     needs_key: bool = False
     """At its default address. Elsewhere it may be a local server without keys."""
+    own_url: str | None = None
+    own_key_variable: str | None = None
+
+    def for_model(self, spec: ModelSpec) -> "Provider":
+        """The provider with a model's own address and key. The usual key never goes to another address."""
+        url = spec.base_url and spec.base_url.rstrip("/")
+        return self._replace(own_url=None if url == self.url else url, own_key_variable=spec.api_key_env)
 
     @property
     def key_variable(self) -> str:
-        return f"{self.variables}_API_KEY"
+        return self.own_key_variable or f"{self.variables}_API_KEY"
 
     @property
     def key(self) -> str:
-        return os.environ.get(self.key_variable, "").strip()
+        return (
+            ""
+            if self.own_url and not self.own_key_variable
+            else os.environ.get(self.key_variable, "").strip()
+        )
 
     @property
     def url_variable(self) -> str:
@@ -35,7 +49,7 @@ class Provider(NamedTuple):
 
     @property
     def url(self) -> str | None:
-        return os.environ.get(self.url_variable, "").strip().rstrip("/") or self.default_url
+        return self.own_url or os.environ.get(self.url_variable, "").strip().rstrip("/") or self.default_url
 
 
 _OLLAMA = Provider("OLLAMA", "http://localhost:11434", direct=True)

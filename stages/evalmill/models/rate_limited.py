@@ -27,7 +27,7 @@ _REQUEUE_STEP = 0.25
 _FIRST_LOOKS, _LOOK_EVERY = 16, 64
 
 
-class Request(PacedCall):
+class ChannelCall(PacedCall):
     """One call on a channel. Its attempt sets `headers`, so that quotas can be learnt from them."""
 
     headers: Mapping[str, str] = NO_HEADERS
@@ -45,7 +45,7 @@ class Request(PacedCall):
         self.rank = 0 if role == "judge" else 1 if continues or role != "agent" else 2
 
 
-R = TypeVar("R", bound=Request)
+R = TypeVar("R", bound=ChannelCall)
 
 
 class Channel:
@@ -122,7 +122,7 @@ class Channel:
             self._retrying -= 1
             request.has_failed = False
 
-    def _refused(self, request: Request, refusal: Throttled) -> float:
+    def _refused(self, request: ChannelCall, refusal: Throttled) -> float:
         now, patience = self.pacer.clock(), self._settings.max_outage
         self._reached = True
         if self._answers != self._answers_then or self.pacer.in_flight > 1:
@@ -135,7 +135,7 @@ class Channel:
             )
         return self.pacer.refused(request, read_quotas(refusal.headers), refusal.wait)
 
-    def _failed(self, request: Request, error: BaseException) -> Halted | None:
+    def _failed(self, request: ChannelCall, error: BaseException) -> Halted | None:
         halted = None
         if isinstance(error, Halted):
             halted = self._halt(error.kind, f"{self.name} {_STOPPED.get(error.kind, 'failed')}. {error}")
@@ -152,7 +152,7 @@ class Channel:
         self.pacer.failed(request, timed_out=isinstance(error, TransientError) and error.kind == "timeout")
         return halted
 
-    def _note_failure(self, request: Request, failure: TransientError) -> Halted | None:
+    def _note_failure(self, request: ChannelCall, failure: TransientError) -> Halted | None:
         outage, was_on = self._outage, self._outage.is_on
         self._reached |= failure.kind == "provider_error"
         outage.failed(request, first=not request.has_failed, unreachable=isinstance(failure, Unreachable))
@@ -173,7 +173,7 @@ class Channel:
             )
         return None
 
-    async def _deserves_another(self, request: Request, failure: TransientError) -> bool:
+    async def _deserves_another(self, request: ChannelCall, failure: TransientError) -> bool:
         if failure.maybe_done and not request.resend:
             return False
         if self._outage.is_on or isinstance(failure, Unreachable):

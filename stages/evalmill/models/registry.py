@@ -1,18 +1,21 @@
 """All the models and channels of one run, and what they share: the HTTP pool, the budget and the halt."""
 
+import dataclasses
 import time
-from collections.abc import Callable
-from functools import cache, partial
-from typing import Self
+from collections.abc import Callable, Iterable, Mapping
+from functools import cache, lru_cache, partial
+from typing import Any, Self
 
 from anyio import CancelScope
+from msgspec.structs import replace
 
 from evalmill._util.halt import Halt
 from evalmill.config.limits import LimitSettings
+from evalmill.config.models import ModelLike, ModelSpec, model_spec
 from evalmill.cost import catalog
 from evalmill.cost.budget import Budget
 from evalmill.cost.prices import FREE, Price
-from evalmill.errors import Halted
+from evalmill.errors import Halted, UsageError
 from evalmill.models.bottleneck import name_bottleneck
 from evalmill.models.direct import DirectTransport
 from evalmill.models.http import Http, usable_sockets
@@ -28,19 +31,23 @@ from evalmill_pipeline.ratelimit.quotas import Ceiling
 
 
 class Models:
-    """Calls are made inside `async with`; everything else works outside it too."""
+    """The models of one run. Calls are made inside `async with`; everything else works outside it too."""
 
     def __init__(self, settings: LimitSettings, clock: Callable[[], float] = time.monotonic) -> None:
         self.http = Http(settings.timeout)
         self._settings = settings
         self._clock = clock
-        self.switch = Halt()
-        self.budget = Budget(settings.max_cost, self.switch) if settings.max_cost else None
+        self.halt_switch = Halt()
+        self.budget = Budget(settings.max_cost, self.halt_switch) if settings.max_cost else None
         self.on_discard: Callable[[str, Role, Usage | None], None] = lambda *_: None
         """Hears of each request that gave no answer and may be billed, with its usage if that is known."""
         self.expected_calls: int | None = None
         """Of each model, roughly."""
+        self.earlier_turns: Callable[[], Iterable[tuple[float, bool]]] = tuple
+        """Gives the known cost of each turn that an agent reported in earlier invocations, and if that is all."""
+        self.given_prices = dict(settings.prices)
         self._prices = {name: Price.parse(name, given) for name, given in settings.prices.items()}
+        self.price_of = lru_cache(256)(self._find_price)
         self._models: dict[str, Model] = {}
         self._channels: dict[str, Channel] = {}
         self._began = self._ended = 0.0
@@ -56,31 +63,69 @@ class Models:
             for model in set(self._models.values()):
                 await model.close()
 
-    def get(self, name: str) -> Model:
-        if model := self._models.get(name):
-            return model
-        full_name = qualify(name)
-        if full_name not in self._models:
-            transport = self._transport(full_name)
-            prices = cache(partial(self._price, transport.name, transport.row))
-            # The stand-in serves from this process, so each of its calls takes two sockets.
-            channel = partial(
-                self.channel, full_name, sockets_per_call=2 if transport.prefix == STAND_IN else 1
-            )
-            self._models[full_name] = Model(
-                transport,
-                prices,
-                channel,
-                self.budget,
-                self.switch,
-                lambda role, usage: self.on_discard(full_name, role, usage),
-            )
-        return self._models.setdefault(name, self._models[full_name])
+    def get(self, model: ModelLike) -> Model:
+        """The model of this name or mapping. From then on, a mapping's name stands for it."""
+        if not isinstance(model, str):
+            spec = model_spec(model)
+            spec = replace(spec, model=qualify(spec.model))
+            return self._defined(replace(spec, name=spec.name or spec.default_name))
+        if model not in self._models:
+            name = qualify(model)
+            self._models[model] = self._models.get(name) or self._defined(ModelSpec(name, name))
+        return self._models[model]
 
-    def channel(self, name: str, *, concurrency: int | None = None, sockets_per_call: int = 1) -> Channel:
-        """The quota of this name, which messages show. `concurrency` applies where the option is unset."""
+    def is_defined(self, name: str) -> bool:
+        return name in self._models and self._models[name].name == name
+
+    def definitions(self, names: Iterable[str]) -> dict[str, Any]:
+        """What shapes these models' replies beyond their names and endpoints, for those that have any."""
+        specs = (self.get(name).spec for name in names)
+        return {
+            spec.name: [spec.model, spec.params] for spec in specs if spec.params or spec.name != spec.model
+        }
+
+    def _defined(self, spec: ModelSpec) -> Model:
+        if known := self._models.get(spec.name):
+            if known.spec != spec:
+                raise UsageError(
+                    f"Two different models are called {spec.name!r}. Give each a `name` of its own."
+                )
+            return known
+        if spec.price is not None:
+            self.given_prices[spec.name], self._prices[spec.name] = (
+                spec.price,
+                Price.parse(spec.name, spec.price),
+            )
+        transport = self._transport(spec)
+        # Models that differ only in their parameters draw on one quota.
+        is_apart = spec.base_url or spec.api_key_env or spec.concurrency or spec.rpm or spec.tpm
+        limits = {name: value for name in ("concurrency", "rpm", "tpm") if (value := getattr(spec, name))}
+        # The stand-in serves from this process, so each of its calls takes two sockets.
+        sockets = 2 if transport.prefix == STAND_IN else 1
+        self._models[spec.name] = model = Model(
+            spec,
+            transport,
+            cache(partial(self._price, spec, transport.row)),
+            partial(
+                self.channel, spec.name if is_apart else spec.model, limits=limits, sockets_per_call=sockets
+            ),
+            self.budget,
+            self.halt_switch,
+            lambda role, usage: self.on_discard(spec.name, role, usage),
+        )
+        return model
+
+    def channel(
+        self,
+        name: str,
+        *,
+        concurrency: int | None = None,
+        limits: Mapping[str, Any] | None = None,
+        sockets_per_call: int = 1,
+    ) -> Channel:
+        """The quota of this name. `limits` replace the run's, and `concurrency` applies where there is none."""
         if name not in self._channels:
-            settings = self._settings
+            settings = dataclasses.replace(self._settings, **limits or {})
             pacer = Pacer(
                 concurrency=settings.concurrency or concurrency,
                 per_minute=settings.rpm,
@@ -89,11 +134,25 @@ class Models:
                 calls=self.expected_calls,
                 clock=self._clock,
             )
-            self._channels[name] = Channel(name, pacer, settings, self.switch, sockets_per_call)
+            self._channels[name] = Channel(name, pacer, settings, self.halt_switch, sockets_per_call)
             share = usable_sockets() // len(self._channels)
             for channel in self._channels.values():
                 channel.pacer.limit_sockets(max(1, share // channel.sockets_per_call))
         return self._channels[name]
+
+    def limits_learnt(self) -> dict[str, dict[str, Any]]:
+        """For each quota, what its replies showed of its limits."""
+        return {
+            name: {
+                "calls": channel.pacer.sent,
+                "refusals": channel.pacer.refusals,
+                "per_minute": {
+                    unit: round(bucket.per_minute) for unit, bucket in channel.pacer.buckets.items()
+                },
+                "waited_s": {limit: round(seconds, 2) for limit, seconds in channel.pacer.held.items()},
+            }
+            for name, channel in self._channels.items()
+        }
 
     def count_spent(self, usd: float, unrecorded_usd: float = 0.0) -> None:
         """Add what earlier invocations spent, and are assumed to have spent, to what --max-cost counts."""
@@ -101,21 +160,28 @@ class Models:
             self.budget.spent += usd + unrecorded_usd
             self.budget.unrecorded += unrecorded_usd
 
-    def price_of(self, name: str) -> Price | None:
-        """Of any model, whether or not this invocation could call it."""
-        prefix, _, bare_name = name.partition("/")
-        return self._price(name, catalog.describe(prefix, bare_name), None)
+    def _find_price(self, name: str, provider: str | None = None) -> Price | None:
+        """The price of any model, whether or not this invocation could call it. The name may lack its provider."""
+        spec = self._models[name].spec if name in self._models else ModelSpec(name, name)
+        prefix, bare_name = spec.model.split("/", 1) if "/" in spec.model else (provider, spec.model)
+        return self._price(
+            spec, catalog.describe(prefix, bare_name) if prefix else catalog.lookup(bare_name), None
+        )
 
     def given_price(self, name: str) -> Price | None:
-        return self._prices.get(name) or self._prices.get(name.partition("/")[2])
+        """The user's own price for a model. Either name may lack the provider."""
+        full_name = self._models[name].spec.model if name in self._models else name
+        bare_names = {given.partition("/")[2]: price for given, price in self._prices.items()}
+        own = (self._prices.get(each) for each in (name, full_name, full_name.partition("/")[2]))
+        return next(filter(None, own), bare_names.get(name))
 
     def halt(self, kind: str, message: str) -> None:
-        """Calls that wait and new calls raise Halted; calls in flight land. The first cause stands."""
-        self.switch(kind, message)
+        """Stop the run. Calls that wait and new calls raise Halted; calls in flight land. The first cause stands."""
+        self.halt_switch(kind, message)
 
     @property
     def halted(self) -> Halted | None:
-        return self.switch.cause
+        return self.halt_switch.cause
 
     def width(self, role: Role) -> int:
         """How many tasks should be under way in this role to keep its models' quotas full."""
@@ -135,14 +201,13 @@ class Models:
         quota = name_bottleneck(self._channels.values(), seconds)
         return quota or (self.budget.bottleneck(seconds) if self.budget else None)
 
-    def _transport(self, name: str) -> Transport:
-        prefix, _, bare_name = name.partition("/")
+    def _transport(self, spec: ModelSpec) -> Transport:
+        prefix, _, bare_name = spec.model.partition("/")
         row = {} if prefix == STAND_IN else catalog.describe(prefix, bare_name)
         needs_responses_api = row.get("mode") == "responses" or bare_name.startswith("responses/")
         is_direct = provider_named(prefix).direct and not (prefix == "openai" and needs_responses_api)
-        return (DirectTransport if is_direct else LitellmTransport)(name, row, self.http)
+        return (DirectTransport if is_direct else LitellmTransport)(spec, row, self.http)
 
-    def _price(self, name: str, row: catalog.Row, tier: str | None) -> Price | None:
-        return self.given_price(name) or (
-            FREE if name.startswith(f"{STAND_IN}/") else Price.listed(row, tier)
-        )
+    def _price(self, spec: ModelSpec, row: catalog.Row, tier: str | None) -> Price | None:
+        given = self.given_price(spec.name) or self.given_price(spec.model)
+        return given or (FREE if spec.model.startswith(f"{STAND_IN}/") else Price.listed(row, tier))

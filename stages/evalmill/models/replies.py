@@ -94,3 +94,9 @@ def read_usage(data: Any, price: Price | None) -> Usage:
         return _UNKNOWN
     cost = price.cost(*counts) if price else None
     return Usage(tokens_in, tokens_out, cached, reasoning, written, cost)
+
+
+def served_model(completion: dict[str, Any]) -> str | None:
+    """The model that a chat completion says it is from."""
+    name = completion.get("model")
+    return name if name and isinstance(name, str) else None

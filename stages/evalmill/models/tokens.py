@@ -4,7 +4,7 @@ from functools import cached_property
 from typing import Any
 
 from evalmill.models.headers import INPUT_TOKENS, OUTPUT_TOKENS, REQUESTS, TOKENS, TOTAL_TOKENS
-from evalmill.models.rate_limited import Request
+from evalmill.models.rate_limited import ChannelCall
 from evalmill.records import Role, Usage, text_of
 
 CEILING = "--tpm"
@@ -33,15 +33,15 @@ class TokenEstimator:
         self.output += (usage.output_tokens - self.output) / min(self.replies, 20)
 
 
-class Chat(Request):
+class Chat(ChannelCall):
     """A chat request, with estimates of what it takes of each quota."""
 
     usage: Usage | None = None
 
-    def __init__(self, payload: dict[str, Any], body: bytes, role: Role, habits: TokenEstimator) -> None:
+    def __init__(self, payload: dict[str, Any], body: bytes, role: Role, estimator: TokenEstimator) -> None:
         self.payload = payload
         self.body = body
-        self.habits = habits
+        self.estimator = estimator
         self.cap: int | None = payload.get("max_tokens") or payload.get("max_completion_tokens")
         super().__init__(role, len(payload["messages"]) > 2)
 
@@ -57,11 +57,11 @@ class Chat(Request):
 
     @property
     def tokens_in(self) -> float:
-        return self.guess * self.habits.per_guess
+        return self.guess * self.estimator.per_guess
 
     @property
     def tokens_out(self) -> float:
-        return self.cap or self.habits.output
+        return self.cap or self.estimator.output
 
     def amount(self, quota: str) -> float:
         if quota == REQUESTS:

@@ -6,6 +6,7 @@ from typing import Any
 from urllib.parse import parse_qsl, unquote, urlsplit
 
 from evalmill._util import redaction
+from evalmill.config.models import ModelSpec
 from evalmill.cost.catalog import Row
 from evalmill.errors import UsageError
 from evalmill.models.http import Http
@@ -15,12 +16,12 @@ from evalmill.models.providers import provider_named, public_url
 class Transport(ABC):
     """Carries one request in OpenAI's chat form to one model, once."""
 
-    def __init__(self, name: str, row: Row, http: Http) -> None:
+    def __init__(self, spec: ModelSpec, row: Row, http: Http) -> None:
         self.http = http
-        self.name = name
+        self.name, self.model = spec.name, spec.model
         self.row = row
-        self.prefix, _, self.bare_name = name.partition("/")
-        self.provider = provider_named(self.prefix)
+        self.prefix, _, self.bare_name = spec.model.partition("/")
+        self.provider = provider_named(self.prefix).for_model(spec)
         self.url = self.provider.url
         self.key = self.provider.key
         self.at_home = self.url == self.provider.default_url
@@ -37,6 +38,8 @@ class Transport(ABC):
     def check_access(self) -> None:
         """Raise UsageError unless there is an address, and a key where one is needed."""
         variable = self.provider.key_variable
+        if self.provider.own_key_variable and not self.key:
+            raise UsageError(f"{self.name} takes its key from {variable}, which is not set. Export it.")
         if self.provider.needs_key and self.at_home and not self.key:
             raise UsageError(
                 f"{self.name} needs an API key: set {variable}. "

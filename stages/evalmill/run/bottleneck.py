@@ -33,7 +33,7 @@ def find_bottleneck(
     if busiest.peak < busiest.concurrency:
         advice = "No limit was reached, so only quicker replies would shorten the run."
     else:
-        advice = _ADVICE[busiest.name]
+        advice = _ADVICE.get(busiest.name, "Raise that stage's concurrency, or make it quicker.")
     return {"name": f"{busiest.name} stage", "advice": advice}
 
 

@@ -2,9 +2,10 @@
 
 import asyncio
 import functools
+import inspect
 from contextlib import nullcontext
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 import anyio
 
@@ -12,36 +13,60 @@ from evalmill._util.hooks import Hook, describe, name_of, resolve
 from evalmill._util.redaction import redact
 from evalmill._util.terminal import say
 from evalmill._util.threads import OwnThread, in_thread
+from evalmill.aggregate.run import Run
 from evalmill.config import Settings
 from evalmill.errors import UsageError, did_you_mean
-from evalmill.records import Job
+from evalmill.records import Call, Event, Job, Message, Result, Score, Status, Task, ToolCall, Trace
+from evalmill.run.verbose import ShowTurns
 from evalmill_pipeline.log import logger
 
-if TYPE_CHECKING:
-    from evalmill.aggregate.run import Run
-
-_JOB = ("task", "variant", "repeat")
-_EVENTS = {
-    "on_run_start": ("folder",),
-    "on_task_start": _JOB,
-    "on_stage_start": ("stage", *_JOB),
-    "on_stage_end": ("stage", *_JOB),
-    "on_agent_start": ("agent", *_JOB),
-    "on_agent_end": ("agent", *_JOB),
-    "on_task_end": (*_JOB, "status", "score", "scores", "trace", "result"),
-    "on_run_end": ("run",),
-}
 _INCOMPLETE = 3
 
 
+class Callback(Protocol):
+    """Every event, with all the arguments that it offers. A callback may have any of these, sync or async."""
+
+    def on_run_start(self, folder: Path) -> Any: ...
+    def on_task_start(self, task: Task, variant: str, repeat: int) -> Any: ...
+    def on_stage_start(self, stage: str, task: Task, variant: str, repeat: int) -> Any: ...
+    def on_stage_end(self, stage: str, task: Task, variant: str, repeat: int) -> Any: ...
+    def on_agent_start(
+        self, agent: str, task: Task, variant: str, repeat: int, input: str | list[Message] | None
+    ) -> Any: ...
+    def on_agent_end(self, agent: str, task: Task, variant: str, repeat: int, output: str | None) -> Any: ...
+    def on_model_call(self, call: Call, event: Event, task: Task, variant: str, repeat: int) -> Any: ...
+    def on_tool_call(self, call: ToolCall, event: Event, task: Task, variant: str, repeat: int) -> Any: ...
+    def on_task_end(
+        self,
+        task: Task,
+        variant: str,
+        repeat: int,
+        status: Status,
+        score: float | None,
+        scores: list[Score],
+        trace: Trace,
+        result: Result,
+    ) -> Any: ...
+    def on_run_end(self, run: Run) -> Any: ...
+
+
+_ARGUMENTS = {
+    name: inspect.getfullargspec(method).args[1:]
+    for name, method in vars(Callback).items()
+    if name.startswith("on_")
+}
+
+
 class Callbacks:
-    def __init__(self, settings: Settings, is_continued: bool) -> None:
+    """The callbacks of one invocation. It is false if there are none."""
+
+    def __init__(self, settings: Settings, is_continued: bool, verbose_variants: set[str]) -> None:
         self._timeout_s = settings.timeout
         self._hooks: dict[str, list[Hook]] = {}
-        self._failures: dict[tuple[str, str], dict[str, Any]] = {}
+        self._failures: dict[tuple[str, str], Any] = {}
         self._thread = OwnThread()  # So that sync callbacks need no lock.
         self._turn = asyncio.Lock()  # So that waiting for that thread does not count towards a timeout.
-        for given in settings.callbacks:
+        for given in [*settings.callbacks, *([ShowTurns(verbose_variants)] if verbose_variants else ())]:
             if is_continued and isinstance(given, str) and given.startswith("<"):
                 say(
                     f"The callback {given.partition('>')[2]} is defined in the run's script, and is left out."
@@ -49,7 +74,7 @@ class Callbacks:
                 continue
             callback = resolve(given, "callback") if isinstance(given, str) else given
             for event, method in _methods(callback).items():
-                self._hooks.setdefault(event, []).append(Hook(method, _EVENTS[event], "callback"))
+                self._hooks.setdefault(event, []).append(Hook(method, _ARGUMENTS[event], "callback"))
 
     def __bool__(self) -> bool:
         return bool(self._hooks)
@@ -57,8 +82,8 @@ class Callbacks:
     async def run_started(self, folder: Path) -> None:
         await self._tell("on_run_start", {"folder": folder})
 
-    async def announce(self, event: str, job: Job, **facts: Any) -> None:
-        if f"on_{event}" not in self._hooks:
+    async def announce(self, name: str, job: Job, /, **facts: Any) -> None:
+        if f"on_{name}" not in self._hooks:
             return
         if result := facts.get("result"):
             verdict = result.verdict
@@ -68,11 +93,18 @@ class Callbacks:
                 "scores": verdict.scores,
                 "trace": result.trace,
             }
-        await self._tell(
-            f"on_{event}", {"task": job.task, "variant": job.variant, "repeat": job.repeat, **facts}
-        )
+        elif event := facts.get("event"):
+            facts["call"] = event.model_call or event.tool_call
+        about = {
+            "task": job.task,
+            "variant": job.variant,
+            "repeat": job.repeat,
+            "input": None,
+            "output": None,
+        }
+        await self._tell(f"on_{name}", about | facts)
 
-    async def run_ended(self, run: "Run") -> None:
+    async def run_ended(self, run: Run) -> None:
         """A callback's failure goes into the summary, and makes the exit code that of an incomplete run."""
         await self._tell("on_run_end", {"run": run})
         self._thread.close()
@@ -102,16 +134,16 @@ class Callbacks:
 
 
 def _methods(callback: Any) -> dict[str, Any]:
-    """An object's `on_` methods. A plain function hears the event it is named after, or else `on_task_end`."""
+    """The callback's `on_` methods. A plain function hears the event it is named after, or else `on_task_end`."""
     if isinstance(callback, type):
         raise UsageError(f"The callback {name_of(callback)} is a class. Give an instance of it.")
     names = [name for name in dir(callback) if name.startswith("on_") and callable(getattr(callback, name))]
     methods = {name: getattr(callback, name) for name in names}
     if not methods:
         name = getattr(callback, "__name__", "")
-        methods = {name if name in _EVENTS else "on_task_end": callback}
-    for name in methods.keys() - _EVENTS.keys():
+        methods = {name if name in _ARGUMENTS else "on_task_end": callback}
+    for name in methods.keys() - _ARGUMENTS.keys():
         raise UsageError(
-            f"The callback {name_of(callback)} has {name}, which is no event. {did_you_mean(name, _EVENTS)}"
+            f"The callback {name_of(callback)} has {name}, which is no event. {did_you_mean(name, _ARGUMENTS)}"
         )
     return methods

@@ -1,110 +1,78 @@
-"""The four stages, joined."""
+"""The one list of stages that every attempt travels through."""
 
-from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine
-from contextlib import AsyncExitStack, asynccontextmanager
-from typing import Any
+import dataclasses
+from collections.abc import Awaitable, Callable, Iterable
+from contextlib import AbstractAsyncContextManager, nullcontext
+from functools import partial
+from typing import Protocol, runtime_checkable
 
-import anyio
+from evalmill.context.attempt import Attempt
+from evalmill.context.session import Announce, Session
+from evalmill.records import Job
+from evalmill.run.evaluation import Evaluation
+from evalmill.run.runner import Runner
+from evalmill_pipeline.stages import Pipeline, Stage, StageStats
 
-from evalmill.context import Context
-from evalmill.errors import Halted
-from evalmill.execute.agent import DEFAULT_CONCURRENCY
-from evalmill.execute.stage import Executor
-from evalmill.records import Failure, Job, Result, Task, Trace, Verdict
-from evalmill.run.prepared_run import PreparedRun
-from evalmill.session import Session
-from evalmill.setup.jobs import Ticket, make_job
-from evalmill_pipeline.stages import Pipeline, Stage
+
+@runtime_checkable
+class DeferringCaller(Protocol):
+    """A caller whose replies take hours, so that far more attempts wait than work."""
+
+    def widened(self, stage: Stage) -> Stage:
+        """The stage, with room for the attempts that only wait."""
+
+    def opened(self, stats: Callable[[], list[StageStats]]) -> AbstractAsyncContextManager[None]:
+        """A context in which it sends calls and collects replies."""
+
+    def waiting_for(self) -> str:
+        """What it is waiting for, in words."""
 
 
 class Flow:
+    """Takes jobs through setup, execute, judge and aggregate, with users' own stages between them."""
+
     def __init__(
         self,
-        work: PreparedRun,
+        evaluation: Evaluation,
         session: Session,
-        is_kept: bytes,
-        aggregate: Callable[[Result], Awaitable[None]],
-        executor: Executor | None = None,
+        runner: Runner,
+        jobs: Iterable[Job],
+        aggregate: Callable[[Attempt], Awaitable[None]],
     ) -> None:
-        self._work = work
-        self._session = session
-        session.settings = work.settings
-        user = work.equipment.user if work.equipment else None
-        self._executor = executor or Executor(work.agents, session, user)
-        # Built-in checks cannot hang: their calls and their patterns have timeouts of their own.
-        self._grade = self._grade_in_time if work.grader.runs_user_code else work.grader.grade
-        stages = [
-            Stage("setup", self._set_up),
-            Stage("execute", self._executor.execute, self._executor.concurrency),
-            Stage("judge", self.judge, self._judge_concurrency if work.grader.waits else 1),
-            Stage("aggregate", aggregate),
-        ]
-        self._scenes = None
-        if work.equipment or work.callbacks:
-            from evalmill.run.scenes import Scenes
-
-            self._scenes = Scenes(work, session, self._executor, self.judge, aggregate)
-            stages = self._scenes.in_place_of(stages)
-        self.stages = stages
-        self._gating = None
-        if session.batches:
-            from evalmill.batch.stages import Gating
-
-            self._gating = Gating(work, session.batches)
-            stages = self._gating.in_place_of(stages)
-        self.pipeline = Pipeline(work.tickets(is_kept), stages)
+        self._runner = runner
+        self.deferring = session.caller if isinstance(session.caller, DeferringCaller) else None
+        stages: list[Stage] = []
+        for name, work in (("setup", runner.set_up), ("execute", runner.execute), ("judge", runner.judge)):
+            stages += [
+                Stage(name, work, partial(runner.concurrency, name)),
+                *evaluation.stages.after(name, session),
+            ]
+        stages.append(Stage("aggregate", aggregate))
+        if session.announce:
+            stages = [_announced(stage, session.announce) for stage in stages]
+        if self.deferring:
+            stages[1:-1] = map(self.deferring.widened, stages[1:-1])
+        self.pipeline = Pipeline((Attempt(job, session) for job in jobs), stages)
 
     async def run(self, agents_have_work: bool) -> None:
-        async with self.opened(agents_have_work):
+        async with (
+            self._runner.opened(agents_have_work),
+            self.deferring.opened(self.pipeline.stats) if self.deferring else nullcontext(),
+        ):
             await self.pipeline.run()
 
-    @asynccontextmanager
-    async def opened(self, agents_have_work: bool) -> AsyncIterator[None]:
-        """The stages can work for as long as the block lasts."""
-        models, work = self._session.models, self._work
-        agents_have_work |= work.grader.needs_environment and not self._session.planned
-        async with AsyncExitStack() as stack:
-            await stack.enter_async_context(models)
-            for agent in work.agents if agents_have_work else ():
-                await stack.enter_async_context(agent.opened(models))
-            if self._scenes:
-                await stack.enter_async_context(self._scenes.opened())
-            if self._gating:
-                await stack.enter_async_context(self._gating.opened(self.pipeline.stats))
-            async with alongside(self._executor.enforce_timeouts):
-                yield
 
-    async def _set_up(self, ticket: Ticket) -> Job:
-        return make_job(ticket)
+def _announced(stage: Stage, announce: Announce) -> Stage:
+    """The stage, with callbacks told of it."""
 
-    async def judge(self, answered: tuple[Job, Trace], environment: Any = None) -> Result | None:
-        job, trace = answered
-        ctx = Context(job, self._session, "judge")
-        ctx.environment = environment
-        try:
-            verdict = await self._grade(job.task, trace, ctx)
-        except Halted:
-            return None
-        return Result(job, trace, verdict, ctx.activity.calls)
+    async def work(attempt: Attempt) -> Attempt | None:
+        if stage.name == "setup":
+            await announce("task_start", attempt.job)
+        await announce("stage_start", attempt.job, stage=stage.name)
+        going_on: Attempt | None = await stage.work(attempt)
+        await announce("stage_end", attempt.job, stage=stage.name)
+        if stage.name == "aggregate":
+            await announce("task_end", attempt.job, result=attempt.result)
+        return going_on
 
-    async def _grade_in_time(self, task: Task, trace: Trace, ctx: Context) -> Verdict:
-        with ctx.off_the_clock():
-            return await self._work.grader.grade(task, trace, ctx)
-        ctx.activity.is_over = True
-        message = f"The checks had not finished after {self._work.settings.timeout:g} s of work."
-        return Verdict("error", failure=Failure("judge", "timeout", message))
-
-    def _judge_concurrency(self) -> int:
-        return max(
-            self._session.models.width("judge"), self._work.settings.concurrency or DEFAULT_CONCURRENCY
-        )
-
-
-@asynccontextmanager
-async def alongside(*chores: Callable[[], Coroutine[Any, Any, Any]]) -> AsyncIterator[None]:
-    """Run endless chores for as long as the block lasts."""
-    async with anyio.create_task_group() as group:
-        for chore in chores:
-            group.start_soon(chore)
-        yield
-        group.cancel_scope.cancel()
+    return dataclasses.replace(stage, work=work)

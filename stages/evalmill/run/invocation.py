@@ -1,117 +1,101 @@
 """One invocation's work on a run folder, from taking the lock to writing the summary."""
 
-from collections.abc import AsyncIterator
-from contextlib import AsyncExitStack, asynccontextmanager, closing, suppress
-from pathlib import Path
-from typing import TYPE_CHECKING
+from collections.abc import Callable
+from contextlib import AsyncExitStack, suppress
+from functools import partial
 
-import anyio
-
-from evalmill._util.redaction import redact_json, register_environment
+from evalmill import registry
 from evalmill._util.terminal import say
 from evalmill.aggregate.run import Run
 from evalmill.aggregate.sequential import Decider
 from evalmill.aggregate.summary import summarize
-from evalmill.cost.spend_history import SpendHistory
-from evalmill.reports import check_outputs, write_outputs
+from evalmill.context.session import Session
 from evalmill.run.interrupts import Interrupts
+from evalmill.run.log import log_start, run_log
 from evalmill.run.manifest_builder import next_manifest
-from evalmill.run.prepared_run import PreparedRun, RunRequest
+from evalmill.run.prepared_run import PreparedRun, prepared
+from evalmill.run.request import RunRequest
 from evalmill.run.reuse import Reuse, describe_reuse, find_reuse
-from evalmill.run.shards import ShardSpool, refuse_other_shard
+from evalmill.run.runner import LocalRunner, Runner
+from evalmill.run.shards import refuse_other_shard
+from evalmill.run.spend_history import SpendHistory
 from evalmill.run.supervisor import Supervisor
-from evalmill.store.folder import LOG, RunFolder
+from evalmill.store.folder import RunFolder
 from evalmill.store.manifest import SUMMARY, Manifest, write_json, write_manifest
-from evalmill.store.spool import Spool, forget_other_tasks
-from evalmill_pipeline.log import logger, logging_to
-
-if TYPE_CHECKING:
-    from evalmill.distributed.ray.worker_pool import WorkerPool
+from evalmill.store.spool import forget_other_tasks
 
 
-@asynccontextmanager
-async def prepared(order: RunRequest) -> AsyncIterator[PreparedRun]:
-    register_environment()
-    with closing(ShardSpool(order.settings) if order.settings.shard is not None else Spool()) as spool:
-        work = PreparedRun(order, spool)
-        if order.waits_for_tasks:
-            await anyio.to_thread.run_sync(work.take_tasks)
-        else:
-            work.take_tasks()
-        await work.equip()
-        yield work
-
-
-async def invoke(order: RunRequest, interrupts: Interrupts) -> Run:
-    settings = order.settings
+async def invoke(request: RunRequest, interrupts: Interrupts) -> Run:
+    """Carry out a request, and return its run."""
+    settings, reports = request.settings, registry.load("reports", "files")
     folder = RunFolder.at(settings.out)
     is_new = folder.manifest() is None
-    async with prepared(order) as work, AsyncExitStack() as stack:
-        names = [agent.name for agent in work.agents]
-        check_outputs(settings, names, order.case_names)
+    async with prepared(request) as run, AsyncExitStack() as stack:
+        names = [*run.evaluation.agents]
+        reports.check_outputs(settings, names, request.case_names)
         decider = (
-            Decider(settings, names, work.spool.count, settings.repeats) if settings.until_decided else None
+            Decider(settings, names, run.spool.count, settings.repeats) if settings.until_decided else None
         )
-        crew = None
+        make_runner = None
         if is_new:  # Before the folder is made, so that bad usage leaves nothing behind.
-            work.verify(agents_have_work=True)
-            crew = await _workers(work, stack)
-        with folder.locked(), logging_to(lambda line: _append_log(folder.path / LOG, line)):
+            make_runner = await _get_ready(run, stack, agents_have_work=True)
+        with folder.locked(), run_log(folder.path):
             previous = folder.manifest()
             refuse_other_shard(settings, folder.path, previous)
-            reuse = find_reuse(work, folder, previous)
-            if previous and reuse.kept < reuse.total:
-                work.verify(agents_have_work=reuse.unanswered > 0)
-                crew = crew or await _workers(work, stack)
-            accounts = SpendHistory(work, folder)
+            reuse = find_reuse(run, folder, previous)
+            if reuse.kept < reuse.total and not make_runner:
+                make_runner = await _get_ready(run, stack, agents_have_work=reuse.unanswered > 0)
+            history = SpendHistory(run.models, folder)
             if previous and not settings.fresh:
-                accounts.review(previous, has_work=reuse.kept < reuse.total)
+                history.review(previous, has_work=reuse.kept < reuse.total)
             if reuse.survey:
                 say(describe_reuse(reuse.as_data()))
-            manifest = _begin(work, folder, previous, reuse)
-            await work.callbacks.run_started(folder.path)
-            await Supervisor(work, folder, manifest, reuse, accounts, interrupts, decider, crew).run()
-            run = Run(folder.path, summarize(folder.path, settings, settings.by))
-            await work.callbacks.run_ended(run)
+            manifest = _begin(run, folder, previous, reuse)
+            await run.callbacks.run_started(folder.path)
+            make_runner = make_runner or partial(LocalRunner, run.evaluation)
+            await Supervisor(run, folder, manifest, reuse, history, interrupts, decider, make_runner).run()
+            finished = Run(folder.path, summarize(folder.path, settings, settings.by))
+            await run.callbacks.run_ended(finished)
             with suppress(OSError):  # A full disk has been reported, and the summary is still printed.
-                write_json(folder.path / SUMMARY, run.summary)
-    write_outputs(run, settings)
+                write_json(folder.path / SUMMARY, finished.summary)
+    reports.write_outputs(finished, settings)
     if settings.shard:
-        say(f"This is shard {run.summary['shard']}. Join the shards with: evalmill merge RUN... --out RUN")
+        say(
+            f"This is shard {finished.summary['shard']}. Join the shards with: evalmill merge RUN... --out RUN"
+        )
         if settings.max_cost:
             say(
                 f"--max-cost {settings.max_cost:g} is for this shard alone, and each of the others has its own."
             )
-    return run
+    return finished
 
 
-async def _workers(work: PreparedRun, stack: AsyncExitStack) -> "WorkerPool | None":
-    if work.settings.ray is False or not work.spool.count:
-        return None
-    from evalmill.distributed.ray.worker_pool import hired
+async def _get_ready(
+    run: PreparedRun, stack: AsyncExitStack, agents_have_work: bool
+) -> Callable[[Session], Runner]:
+    """Check keys and prices, and start any workers. Returns what makes the runner."""
+    run.verify(agents_have_work)
+    if run.settings.ray is False or not run.spool.count:
+        return partial(LocalRunner, run.evaluation)
+    make_runner: Callable[[Session], Runner] = await stack.enter_async_context(
+        registry.load("runners", "ray")(run)
+    )
+    return make_runner
 
-    return await stack.enter_async_context(hired(work))
 
-
-def _begin(work: PreparedRun, folder: RunFolder, previous: Manifest | None, reuse: Reuse) -> Manifest:
+def _begin(run: PreparedRun, folder: RunFolder, previous: Manifest | None, reuse: Reuse) -> Manifest:
     """Bring the folder in line with this invocation. A kill at any step leaves a run with no stale row."""
-    manifest = next_manifest(work, folder.path, reuse, previous)
-    if previous and work.settings.fresh:
+    manifest = next_manifest(run, folder.path, reuse, previous)
+    if previous and run.settings.fresh:
         say(f"The earlier work is set aside in {folder.set_aside(previous)}.")
     if previous is None:  # First, since it is what makes the folder a run's.
         write_manifest(folder.path, manifest)
     (folder.path / SUMMARY).unlink(missing_ok=True)
-    folder.open_for_append()
-    if reuse.damaged:
-        logger().warning("damage found", places=reuse.damaged)
-    if reuse.survey and not reuse.survey.is_tidy:
-        folder.retain(reuse.survey.kept_rows)
-    manifest.tasks_digest = work.spool.save(folder.checkpoint)
+    folder.open_for_append(previous)
+    if previous and reuse.survey and not reuse.survey.is_tidy:
+        folder.retain(reuse.survey.kept_rows, previous.variants)
+    manifest.tasks_digest = run.spool.save(folder.checkpoint)
     write_manifest(folder.path, manifest)
     forget_other_tasks(folder.checkpoint, manifest.tasks_digest)
+    log_start(manifest)
     return manifest
-
-
-def _append_log(path: Path, line: bytes) -> None:
-    with suppress(OSError), path.open("ab") as log:  # A full disk is noticed where it matters.
-        log.write(redact_json(line) + b"\n")

@@ -4,6 +4,7 @@ import os
 import platform
 import subprocess
 import sys
+from copy import copy
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
@@ -17,45 +18,48 @@ from evalmill._version import __version__
 from evalmill.config import Settings
 from evalmill.config.addresses import is_url
 from evalmill.config.build import fields_of, non_defaults, option_of
-from evalmill.config.secrets import sealed
-from evalmill.judge.prompts import request
+from evalmill.config.secrets import CASES, sealed
+from evalmill.judge import prompts
 from evalmill.run.prepared_run import PreparedRun
 from evalmill.run.reuse import Reuse
-from evalmill.store.manifest import FORMAT_VERSION, Invocation, Manifest
-
-UNIMPORTABLE = "<in script>"
-"""Marks, in a manifest's settings, code that only the program that started the run can supply."""
+from evalmill.store.manifest import FORMAT_VERSION, UNIMPORTABLE, Invocation, Manifest
 
 
 def now() -> str:
     return datetime.now(UTC).isoformat(timespec="milliseconds")
 
 
-def next_manifest(work: PreparedRun, folder: Path, reuse: Reuse, previous: Manifest | None) -> Manifest:
+def next_manifest(run: PreparedRun, folder: Path, reuse: Reuse, previous: Manifest | None) -> Manifest:
     """This invocation's settings, over the history that the folder keeps."""
-    grader, order = work.grader, work.order
-    settings = sealed(non_defaults(work.settings)) | ({"checks": grader.specs} if grader.specs else {})
+    grader, request = run.grader, run.request
+    settings = sealed(non_defaults(run.settings)) | ({"checks": grader.specs} if grader.specs else {})
+    if request.case_secrets and request.command == "run":
+        settings["secret_sources"] = run.settings.secret_sources | {CASES: str(Path.cwd())}
     unnamed: list[Any] = []
     for name, field in fields_of(Settings).items():
         if name in settings and option_of(field).code:
             settings[name] = _with_code_named(settings[name], unnamed)
+    for variant in [each for each in settings.get("variants", ()) if "agent" in each]:
+        variant["agent"] = _with_code_named(variant["agent"], unnamed)
     manifest = Manifest(
         FORMAT_VERSION,
         plain(settings),
-        [redact(name) for name in order.case_names],
-        work.variants,
+        [redact(name) for name in request.case_names],
+        run.variants,
         judge={
             "models": grader.models,
             "self_judged": grader.self_judged,
-            "template": request("{question}", "{sections}\n"),
-            "identity": plain(work.judging),
+            "template": prompts.request("{question}", "{sections}\n"),
+            "identity": plain(run.evaluation.judging),
         },
-        endpoints=(order.continues.endpoints if order.continues else {}) | work.endpoints,
-        components=plain(work.components) or (order.continues.components if order.continues else {}),
-        import_paths=_import_paths(folder, order.continues),
-        script=_script() if unnamed else order.continues.script if order.continues else None,
+        endpoints=(request.continues.endpoints if request.continues else {}) | run.evaluation.endpoints,
+        components=(plain(resources.components) if (resources := run.evaluation.resources) else {})
+        or (request.continues.components if request.continues else {}),
+        prices=plain(run.models.given_prices),
+        import_paths=_import_paths(folder, request.continues),
+        script=_script() if unnamed else request.continues.script if request.continues else None,
     )
-    if previous and work.settings.fresh:
+    if previous and run.settings.fresh:
         manifest.set_aside_usd = previous.set_aside_usd + sum(s.priced_usd for s in previous.spend.values())
     elif previous:
         under_way = {fingerprint(variant.identity) for variant in manifest.variants}
@@ -63,7 +67,9 @@ def next_manifest(work: PreparedRun, folder: Path, reuse: Reuse, previous: Manif
         manifest.spend, manifest.set_aside_usd = previous.spend, previous.set_aside_usd
         manifest.unrecorded_usd = previous.unrecorded_usd
         manifest.invocations = [*previous.invocations]
-    manifest.invocations.append(Invocation(order.command, now(), _versions(), _git(), reuse.as_data()))
+    manifest.invocations.append(
+        Invocation(request.command, now(), _versions(), _git(), dict(reuse.as_data()))
+    )
     return manifest
 
 
@@ -72,7 +78,7 @@ def _with_code_named(value: Any, unnamed: list[Any]) -> Any:
     if isinstance(value, list | tuple):
         return [_with_code_named(item, unnamed) for item in value]
     if isinstance(value, str | dict):
-        return redact(value) if isinstance(value, str) and not is_url(value) else value
+        return redact(value) if isinstance(value, str) and not is_url(value) else copy(value)
     module_name = name_of(value).partition(":")[0]
     module = sys.modules.get(module_name)
     names = [name for name, known in vars(module).items() if known is value] if module else []

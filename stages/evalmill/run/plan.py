@@ -3,50 +3,107 @@
 from collections import defaultdict
 from contextlib import closing, suppress
 from statistics import fmean
-from typing import Any
 
 from msgspec.structs import replace
 
 from evalmill.aggregate.parts import list_parts, read_batches
 from evalmill.config import Settings
+from evalmill.context.attempt import Attempt
+from evalmill.context.callers import Caller, ModelRequest
+from evalmill.context.session import Session
 from evalmill.cost.prices import BATCH_SHARE
-from evalmill.errors import UsageError
-from evalmill.records import Result, Role, Usage
+from evalmill.errors import Halted, UsageError
+from evalmill.records import Trace, Usage
+from evalmill.run.evaluation import Evaluation
 from evalmill.run.flow import Flow
-from evalmill.run.invocation import prepared
-from evalmill.run.prepared_run import RunRequest
-from evalmill.run.reuse import describe_reuse, find_reuse
-from evalmill.session import Session
+from evalmill.run.prepared_run import prepared
+from evalmill.run.request import RunRequest
+from evalmill.run.reuse import ReuseCounts, describe_reuse, find_reuse
+from evalmill.run.runner import LocalRunner
 from evalmill.store.checkpoint import Checkpoint
+from evalmill.store.entries import Entry, EntryStore, PaidReply
 from evalmill.store.folder import RunFolder
 from evalmill.store.manifest import Manifest, Spend
 
 _ASSUMED_LATENCY_S = 3.0
 _ASSUMED_CONCURRENCY = 64
 _BATCH_WINDOW_S = 86400.0
+_ANSWER_TO_COME = Trace("An answer of some 100 words, from which a plan estimates the cost of judging. " * 7)
 
 
-async def plan(order: RunRequest) -> dict[str, Any]:
-    folder = RunFolder.at(order.settings.out)
-    previous = folder.manifest()
-    calls: dict[str, Spend] = defaultdict(Spend)
+class Plan(ReuseCounts):
+    """What `evalmill plan --json` prints."""
 
-    def count(role: Role, usage: Usage) -> None:
-        if order.settings.batch and usage.cost_usd:
-            usage = replace(usage, cost_usd=usage.cost_usd * BATCH_SHARE)
-        calls[role].add(usage)
+    total: int
+    calls: dict[str, int]
+    cost_usd: float | None
+    seconds: float
+    seconds_basis: str
 
-    async def discard(result: Result) -> None:
+
+class _DryRun(Caller, EntryStore):
+    """Counts the calls that a run would make. It reads the checkpoint, and adds nothing to it."""
+
+    def __init__(self, checkpoint: Checkpoint, price_share: float) -> None:
+        self.calls: dict[str, Spend] = defaultdict(Spend)
+        self._checkpoint, self._price_share = checkpoint, price_share
+
+    async def call(self, request: ModelRequest) -> PaidReply:
+        usage = request.model.estimate(request.body)
+        self.calls[request.role].add(
+            replace(usage, cost_usd=usage.cost_usd and usage.cost_usd * self._price_share)
+        )
+        raise Halted("planning", "A plan makes no call.")
+
+    def admit_work(self) -> None:
+        raise Halted("planning", "A plan runs none of your code.")
+
+    def get(self, row_key: int, key: int) -> Entry | None:
+        return self._checkpoint.get(row_key, key)
+
+    def put(self, row_key: int, key: int, entry: Entry) -> None:
         pass
 
-    async with prepared(order) as work:
+
+class _DryRunner(LocalRunner):
+    """Opens no environment and runs none of the user's agents. Each of their tasks counts as one call."""
+
+    def __init__(self, evaluation: Evaluation, session: Session, calls: dict[str, Spend]) -> None:
+        super().__init__(evaluation, session)
+        self._calls = calls
+
+    async def _open_environment(self, attempt: Attempt) -> Attempt:
+        return attempt
+
+    async def _answer(self, attempt: Attempt) -> Trace:
+        if self._environments or self.executor.agents[attempt.job.variant].kind in ("code", "service"):
+            self._calls["agent"].add(Usage())
+            return _ANSWER_TO_COME
+        return await super()._answer(attempt) or _ANSWER_TO_COME
+
+
+async def plan(request: RunRequest) -> Plan:
+    folder = RunFolder.at(request.settings.out)
+    previous = folder.manifest()
+    dry_run = _DryRun(Checkpoint(folder.memory, {}), BATCH_SHARE if request.settings.batch else 1)
+    calls = dry_run.calls
+
+    async def discard(attempt: Attempt) -> None:
+        pass
+
+    async with prepared(request) as run:
         with closing(folder.memory):
-            reuse = find_reuse(work, folder, previous)
-            session = Session(work.models, Checkpoint(folder.memory, {}), count)
-            await Flow(work, session, reuse.is_kept, discard).run(agents_have_work=False)
+            reuse = find_reuse(run, folder, previous)
+            session = Session(run.settings, run.models, dry_run, dry_run)
+            runner = _DryRunner(run.evaluation, session, calls)
+            await Flow(run.evaluation, session, runner, run.jobs(reuse.is_kept), discard).run(
+                agents_have_work=False
+            )
     history = previous if previous and not {"model", "judge_endpoints", "agent"} & {*reuse.changed} else None
     costs = [_cost(spend, history.spend.get(role) if history else None) for role, spend in calls.items()]
-    seconds, basis = _duration(list(calls.values()), order.settings, history, folder)
+    seconds, basis = _duration(
+        list(calls.values()), run.settings, len({each.model for each in run.variants}), history, folder
+    )
     return {
         "total": reuse.total,
         **reuse.as_data(),
@@ -58,14 +115,14 @@ async def plan(order: RunRequest) -> dict[str, Any]:
 
 
 def _cost(planned: Spend, earlier: Spend | None) -> float | None:
-    """What such calls have cost in this run is a better guide than a guess at the replies' length."""
+    """The likely cost. What such calls have cost in this run is a better guide than a guess at their length."""
     if earlier and earlier.calls and not earlier.unpriced_calls:
         return planned.calls * earlier.priced_usd / earlier.calls
     return None if planned.unpriced_calls else planned.priced_usd
 
 
 def _duration(
-    planned: list[Spend], settings: Settings, history: Manifest | None, folder: RunFolder
+    planned: list[Spend], settings: Settings, models: int, history: Manifest | None, folder: RunFolder
 ) -> tuple[float, str]:
     calls = sum(spend.calls for spend in planned)
     if settings.batch and calls:
@@ -80,18 +137,17 @@ def _duration(
         seen = _mean_latency(folder) if history else None
         each = f"a guess of {_ASSUMED_LATENCY_S:g}" if seen is None else f"this run's {seen:.2g}"
         estimates = [(rounds * (seen or _ASSUMED_LATENCY_S), f"{each} s a call, {width} at once")]
-    variants = max(1, len(settings.models))
     if settings.rpm:
-        estimates.append((60 * busiest.calls / variants / settings.rpm, "--rpm"))
+        estimates.append((60 * busiest.calls / models / settings.rpm, "--rpm"))
     if settings.tpm:
         estimates.append(
-            (60 * (busiest.input_tokens + busiest.output_tokens) / variants / settings.tpm, "--tpm")
+            (60 * (busiest.input_tokens + busiest.output_tokens) / models / settings.tpm, "--tpm")
         )
     return max(estimates)
 
 
 def _mean_latency(folder: RunFolder) -> float | None:
-    """Of the first calls in the traces, since a run that was killed has left no record of its pace."""
+    """The mean latency of the first calls in the traces, since a run that was killed has left no record of its pace."""
     with suppress(UsageError):  # Damage is reported with the reuse.
         for table in read_batches(list_parts(folder.path, "traces"), ["kind", "latency_s"]):
             calls = [row for row in table.to_pylist() if row["kind"] == "model_call" and row["latency_s"]]
@@ -99,7 +155,7 @@ def _mean_latency(folder: RunFolder) -> float | None:
     return None
 
 
-def describe_plan(found: dict[str, Any]) -> str:
+def describe_plan(found: Plan) -> str:
     calls = ", ".join(f"{number:,} {role}" for role, number in found["calls"].items())
     cost = (
         "unknown, since not every call has a price"

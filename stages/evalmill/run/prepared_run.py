@@ -1,99 +1,77 @@
-"""What an invocation is asked to do, validated in full before anything is written or spent."""
+"""A request with its evaluation built and its cases read: all is validated, and nothing is written or spent."""
 
-import dataclasses
-from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass, field
-from itertools import compress
-from typing import TYPE_CHECKING, Any
+from collections.abc import AsyncIterator, Iterator
+from contextlib import asynccontextmanager, closing
 
+import anyio
+
+from evalmill import registry
+from evalmill._util.redaction import register_environment
 from evalmill._util.terminal import say
-from evalmill.config import Settings
+from evalmill.config.variants import variants_of
 from evalmill.errors import UsageError
-from evalmill.execute.agent import Agent
-from evalmill.execute.agents import RECORDED, StoredAgent, build_agents
-from evalmill.judge.grader import Grader
-from evalmill.models import Models, qualify
-from evalmill.records import Task, text_of
+from evalmill.execute.agents import RECORDED
+from evalmill.records import Job, text_of
 from evalmill.run.callbacks import Callbacks
-from evalmill.setup.jobs import Ticket, tickets
-from evalmill.store.keys import JobMaker
+from evalmill.run.evaluation import Evaluation
+from evalmill.run.request import RunRequest
+from evalmill.run.shards import ShardSpool
+from evalmill.run.variants import with_stored_keys
+from evalmill.setup.jobs import jobs
 from evalmill.store.manifest import Manifest, VariantRecord
 from evalmill.store.spool import Spool
 
-if TYPE_CHECKING:
-    from evalmill.run.task_resources import TaskResources
 
-
-@dataclass(frozen=True)
-class RunRequest:
-    command: str
-    settings: Settings
-    tasks: Callable[[], Iterable[Task]]
-    case_names: list[str]
-    waits_for_tasks: bool = False
-    """They come from an async iterable, so `tasks` must run in a worker thread."""
-    continues: Manifest | None = None
-    """The run that `resume` or `rejudge` was given."""
-    stored_answers_only: bool = False
-    endpoints: dict[str, str] = field(default_factory=dict)
-    """Those that the run was started with, where it must keep to them."""
+@asynccontextmanager
+async def prepared(request: RunRequest) -> AsyncIterator["PreparedRun"]:
+    register_environment()
+    with closing(ShardSpool(request.settings) if request.settings.shard is not None else Spool()) as spool:
+        run = PreparedRun(request, spool)
+        if request.waits_for_tasks:
+            await anyio.to_thread.run_sync(run.spool_tasks)
+        else:
+            run.spool_tasks()
+        await run.evaluation.list_tools()
+        yield run
 
 
 class PreparedRun:
-    def __init__(self, order: RunRequest, spool: Spool) -> None:
-        self.order = order
-        self.spool = spool
-        self.settings = settings = _with_full_model_names(order.settings)
-        self.models = Models(settings)
-        self.agents = self._agents()
-        self.grader = Grader(settings, next(iter(settings.models), None))
-        self.callbacks = Callbacks(settings, is_continued=order.continues is not None)
-        self.equipment = self._equipment()
+    """One invocation's evaluation, tasks and callbacks."""
 
-    @property
-    def components(self) -> dict[str, Any]:
-        """For the manifest."""
-        own = {name: config for agent in self.agents for name, config in agent.components().items()}
-        return own | (self.equipment.components if self.equipment else {})
-
-    def _equipment(self) -> "TaskResources | None":
-        settings = self.settings
-        if self.grader.needs_environment and settings.environment is None:
-            raise UsageError("A check asks for `environment`, and there is none. Give --environment.")
-        if self.grader.needs_environment and self.order.command == "rejudge":
+    def __init__(self, request: RunRequest, spool: Spool) -> None:
+        self.request, self.spool = request, spool
+        is_recorded = all(each.settings.agent == RECORDED for each in variants_of(request.settings))
+        is_answered = request.stored_answers_only and not is_recorded
+        self.evaluation = evaluation = Evaluation(
+            request.settings,
+            stored=request.continues.variants if request.continues and is_answered else (),
+            endpoints=request.endpoints,
+            case_secrets=request.case_secrets,
+        )
+        self.settings, self.models, self.grader = evaluation.settings, evaluation.models, evaluation.grader
+        if self.grader.needs_environment and request.command == "rejudge":
             raise UsageError(
                 "A check asks for the live `environment`, and only its final state is stored. Have the check "
                 "take `state`, or use `evalmill run`, which takes the agent through each task again."
             )
-        is_wanted = (
-            settings.tools or settings.mcp_servers or (settings.environment, settings.user) != (None, None)
-        )
-        if not is_wanted or not self.agents[0].can_answer:
-            return None
-        from evalmill.run.task_resources import TaskResources
+        self.can_answer = not is_answered
+        # An agent behind an adapter shows its own requests.
+        verbose = {
+            name
+            for name, agent in evaluation.agents.items()
+            if self.settings.verbose and agent.kind != "service"
+        }
+        self.callbacks = Callbacks(self.settings, request.continues is not None, verbose)
+        self.variants: list[VariantRecord] = []
+        """Set by `match_variants`."""
 
-        return TaskResources(settings, self.agents)
-
-    async def equip(self) -> None:
-        """Complete the agents' identities, for which MCP servers must be asked for their tools."""
-        if self.equipment:
-            await self.equipment.fit(self._endpoints(self.equipment.models))
-
-    def _agents(self) -> list[Agent]:
-        order, settings = self.order, self.settings
-        if order.continues and order.stored_answers_only and settings.agent != RECORDED:
-            return [StoredAgent(variant) for variant in order.continues.variants]
-        return build_agents(settings, self._endpoints(settings.models))
-
-    def _endpoints(self, names: Iterable[str]) -> dict[str, str]:
-        return {name: self.order.endpoints.get(name) or self.models.get(name).endpoint for name in names}
-
-    def take_tasks(self) -> None:
-        admissions = [self.grader.admit, *(agent.admit for agent in self.agents)]
-        for task in self.order.tasks():
+    def spool_tasks(self) -> None:
+        admissions = [self.grader.admit, *(agent.admit for agent in self.evaluation.agents.values())]
+        for task in self.request.tasks():
             try:
                 for admit in admissions:
-                    admit(task)
+                    for each in (task, *task.by_template.values()):
+                        admit(each)
             except UsageError as error:
                 raise UsageError(
                     f"Case {task.id!r} ({text_of(task.messages[-1])[:40]!r}): {error}"
@@ -104,64 +82,18 @@ class PreparedRun:
         if self.settings.until_decided:
             self.spool.shuffle(self.settings.seed)
 
-    @property
-    def endpoints(self) -> dict[str, str]:
-        return self._endpoints(
-            [*(name for agent in self.agents for name in agent.models), *self._other_models]
-        )
+    def match_variants(self, previous: Manifest | None) -> None:
+        """Settle the keys that the variants' work is stored under."""
+        records = self.evaluation.records(self.spool.count * self.settings.repeats)
+        earlier = previous.variants if previous and not self.settings.fresh else ()
+        self.variants = with_stored_keys(records, earlier)
 
-    @property
-    def _other_models(self) -> list[str]:
-        return [*self.grader.models, *(self.equipment.models if self.equipment else ())]
-
-    @property
-    def variants(self) -> list[VariantRecord]:
-        total = self.spool.count * self.settings.repeats
-        return [
-            VariantRecord(agent.name, total, agent.identity, agent.sees, agent.opaque)
-            for agent in self.agents
-        ]
-
-    @property
-    def judging(self) -> dict[str, Any]:
-        """All that shapes a verdict, the task and its answer aside."""
-        judges = self._endpoints(self.grader.models)
-        return self.grader.identity | ({"judge_endpoints": judges} if judges else {})
-
-    def tickets(self, is_kept: bytes = b"") -> Iterator[Ticket]:
-        makers = [JobMaker(variant, self.judging) for variant in self.variants]
-        every = tickets(self.spool, makers, self.settings.repeats)
-        return compress(every, (not kept for kept in is_kept)) if is_kept else every
+    def jobs(self, is_kept: bytes = b"") -> Iterator[Job]:
+        """Every job, in order, but for those that `is_kept` marks."""
+        return jobs(self.spool, self.variants, self.evaluation.judging, self.settings.repeats, is_kept)
 
     def verify(self, agents_have_work: bool) -> None:
-        """What only matters if calls are to be made: keys, prices and endpoints."""
-        for name, endpoint in self.endpoints.items():
-            if (current := self.models.get(name).endpoint) != endpoint:
-                raise UsageError(
-                    f"This run calls {name} at {endpoint}, but the environment now points to {current}. "
-                    "Set the base URL back to resume it, or use `evalmill run` to redo its calls at the new one."
-                )
-        for agent in self.agents if agents_have_work or self.grader.needs_environment else ():
-            agent.verify(self.models)
-        for name in self._other_models if agents_have_work else self.grader.models:
-            self.models.get(name).verify({})
+        self.evaluation.verify(agents_have_work)
         if self.settings.batch:
-            from evalmill.batch.stages import verify_batching
-
-            verify_batching(self, self.endpoints if agents_have_work else self.grader.models)
-
-
-def _with_full_model_names(settings: Settings) -> Settings:
-    models = tuple(qualify(name, settings.provider) for name in settings.models)
-    if len(set(models)) < len(models):
-        raise UsageError("The same --model is given twice. For more tries of one model, use --repeats.")
-    judges = tuple(_judge_name(name, settings.provider) for name in settings.judge_models)
-    return dataclasses.replace(settings, models=models, judge_models=judges)
-
-
-def _judge_name(name: str, provider: str | None) -> str:
-    """A judge is often another provider's model, so `--provider` only names one that is otherwise unknown."""
-    try:
-        return qualify(name, None)
-    except UsageError:
-        return qualify(name, provider)
+            models = self.evaluation.endpoints if agents_have_work else self.grader.models
+            registry.load("callers", "batch").verify(self.evaluation, models)

@@ -20,7 +20,7 @@ _RATE_OVER_S = 30.0
 
 
 @dataclass
-class Tally:
+class RowCounts:
     """The run's rows so far, reused ones included."""
 
     total: int
@@ -35,7 +35,7 @@ class Tally:
 
 class Progress:
     def __init__(
-        self, tally: Tally, stages: Callable[[], list[StageStats]], waiting_for: Callable[[], str] = str
+        self, tally: RowCounts, stages: Callable[[], list[StageStats]], waiting_for: Callable[[], str] = str
     ) -> None:
         self._waiting_for = waiting_for
         self._tally = tally

@@ -1,7 +1,8 @@
-"""From what a user typed to an Order: cases and options for `run`, or a folder for `resume` and `rejudge`."""
+"""From what a user typed to a request: cases and options for `run`, or a folder for `resume` and `rejudge`."""
 
 import os
-from collections.abc import AsyncIterable, Iterator, Mapping
+from collections.abc import AsyncIterable, Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -14,22 +15,40 @@ from evalmill.config.build import build, canonical, fields_of, flag_of, option_o
 from evalmill.config.judging import JudgeSettings
 from evalmill.config.project import THE_AGENTS, apply_project, is_path, options_in, tidied, usual_sources
 from evalmill.config.secrets import CASES, restored, sealed_tasks, with_case_secrets
+from evalmill.config.variants import variants_of, with_variants
 from evalmill.errors import UsageError
-from evalmill.execute.agents import RECORDED, is_remote
+from evalmill.execute.agents import RECORDED, CaseSecrets, is_remote
 from evalmill.records import Task
-from evalmill.run.manifest_builder import UNIMPORTABLE
-from evalmill.run.prepared_run import RunRequest
 from evalmill.setup.cases import read_tasks
 from evalmill.store.folder import RunFolder
-from evalmill.store.manifest import Manifest, read_manifest
+from evalmill.store.manifest import UNIMPORTABLE, Manifest, read_manifest
 from evalmill.store.spool import saved_tasks
 
 
-def order_to_run(cases: Any, options: Mapping[str, Any]) -> RunRequest:
-    """With `()` for cases, as a command that names none gives, they are the project's."""
+@dataclass(frozen=True)
+class RunRequest:
+    """What one invocation is asked to do."""
+
+    command: str
+    settings: Settings
+    tasks: Callable[[], Iterable[Task]]
+    case_names: list[str]
+    case_secrets: CaseSecrets
+    """Filled in as `tasks` is read."""
+    waits_for_tasks: bool = False
+    """They come from an async iterable, so `tasks` must run in a worker thread."""
+    continues: Manifest | None = None
+    """The run that `resume` or `rejudge` was given."""
+    stored_answers_only: bool = False
+    endpoints: dict[str, str] = field(default_factory=dict)
+    """Those that the run was started with, where it must keep to them."""
+
+
+def request_to_run(cases: Any, options: Mapping[str, Any]) -> RunRequest:
+    """The request of `run`. With `()` for cases, as a command that names none gives, they are the project's."""
     named = usual_sources() if isinstance(cases, tuple) and not cases else _as_sources(cases)
     sources, chosen = apply_project(named, canonical(Settings, options))
-    settings = build(Settings, chosen)
+    settings = build(Settings, with_variants(chosen))
     if not sources:
         raise UsageError(
             "There are no cases. Name a cases file, or list some under `cases:` in the config file. "
@@ -37,17 +56,19 @@ def order_to_run(cases: Any, options: Mapping[str, Any]) -> RunRequest:
         )
     if settings.fresh and settings.reuse:
         raise UsageError("--fresh and --reuse ask for opposite things. Keep one of them.")
+    secrets: CaseSecrets = {}
     pulled = [_pull(source) if isinstance(source, AsyncIterable) else source for source in sources]
     return RunRequest(
         "run",
         settings,
-        lambda: sealed_tasks(_tasks(pulled, settings), settings),
+        lambda: sealed_tasks(_tasks(pulled, settings), secrets),
         [os.fspath(source) if is_path(source) else f"<{type(source).__name__}>" for source in sources],
+        secrets,
         waits_for_tasks=any(isinstance(source, AsyncIterable) for source in sources),
     )
 
 
-def order_to_continue(command: str, path: str | os.PathLike[str], options: Mapping[str, Any]) -> RunRequest:
+def request_to_continue(command: str, path: str | os.PathLike[str], options: Mapping[str, Any]) -> RunRequest:
     folder = RunFolder.at(os.fspath(path))
     manifest = read_manifest(folder.path)
     given = canonical(Settings, options)
@@ -63,18 +84,22 @@ def order_to_continue(command: str, path: str | os.PathLike[str], options: Mappi
         stored = stored | restored(stored, given, options_in, folder.path)
     given = {name: value for name, value in given.items() if name not in THE_AGENTS}
     settings = build(Settings, given | {"out": folder.path}, stored=stored)
-    for name, field in fields_of(Settings).items():
-        is_needed = option_of(field).code and (name in fields_of(JudgeSettings) or not stored_answers_only)
+    secrets: CaseSecrets = {}
+    for name, setting in fields_of(Settings).items():
+        is_needed = option_of(setting).code and (
+            name in (*fields_of(JudgeSettings), "stages") or not stored_answers_only
+        )
         if is_needed and name not in given and UNIMPORTABLE in str(manifest.settings.get(name)):
             raise UsageError(
-                f"This run's --{flag_of(field)} is defined in {manifest.script}. "
+                f"This run's --{flag_of(setting)} is defined in {manifest.script}. "
                 f"Run that again, with {str(folder.path)!r} as its folder."
             )
     return RunRequest(
         command,
         settings,
-        lambda: _saved_tasks(folder, manifest, settings, is_remote(settings) and not stored_answers_only),
+        lambda: _saved_tasks(folder, manifest, settings, None if stored_answers_only else secrets),
         manifest.cases,
+        secrets,
         continues=manifest,
         stored_answers_only=stored_answers_only,
         endpoints=manifest.endpoints if command == "resume" else {},
@@ -82,8 +107,10 @@ def order_to_continue(command: str, path: str | os.PathLike[str], options: Mappi
 
 
 def _tasks(sources: list[Any], settings: Settings) -> Iterator[Task]:
-    tasks = read_tasks(sources, settings, recorded=settings.agent == RECORDED)
-    return (_for_adapter(task, settings) for task in tasks) if is_remote(settings) else tasks
+    variants = [variant.settings for variant in variants_of(settings)]
+    tasks = read_tasks(sources, *variants, recorded=any(each.agent == RECORDED for each in variants))
+    remote = next(filter(is_remote, variants), None)
+    return (_for_adapter(task, remote) for task in tasks) if remote else tasks
 
 
 def _for_adapter(task: Task, settings: Settings) -> Task:
@@ -93,16 +120,21 @@ def _for_adapter(task: Task, settings: Settings) -> Task:
 
 
 def _saved_tasks(
-    folder: RunFolder, manifest: Manifest, settings: Settings, needs_secrets: bool
+    folder: RunFolder, manifest: Manifest, settings: Settings, secrets: CaseSecrets | None
 ) -> Iterator[Task]:
+    """The run's own copy of its tasks. Their secrets, if they are wanted, come from the case files."""
+    remote = next(filter(is_remote, (variant.settings for variant in variants_of(settings))), None)
+
     def read_again() -> Iterator[Task]:
         here = Path(settings.secret_sources.get(CASES, "."))
-        return read_tasks(
-            [here / Path(name).expanduser() for name in manifest.cases], settings, recorded=False
-        )
+        return _tasks([here / Path(name).expanduser() for name in manifest.cases], settings)
 
     tasks = saved_tasks(folder.checkpoint, manifest.tasks_digest, revealed=True)
-    return with_case_secrets(tasks, settings, read_again, folder.path) if needs_secrets else tasks
+    return (
+        with_case_secrets(tasks, secrets, read_again, folder.path)
+        if remote and secrets is not None
+        else tasks
+    )
 
 
 def _as_sources(cases: Any) -> list[Any]:

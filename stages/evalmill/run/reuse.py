@@ -1,14 +1,13 @@
 """What an invocation takes over from the folder's earlier work, and why it does not take the rest."""
 
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypedDict
 
 from evalmill._util.jsonio import fingerprint
 from evalmill._util.terminal import say
-from evalmill.cost.spend_history import has_new_prices
 from evalmill.errors import UsageError
 from evalmill.run.prepared_run import PreparedRun
-from evalmill.setup.jobs import make_job
+from evalmill.run.spend_history import has_new_prices
 from evalmill.store.folder import RunFolder
 from evalmill.store.manifest import Manifest, VariantRecord
 
@@ -24,14 +23,26 @@ _REASONS = {
     "new": "new or not yet done",
 }
 _JUDGE_SETTINGS = {
-    **dict.fromkeys(("judge_models", "default_judge", "judge_endpoints"), "judge_model"),
+    **dict.fromkeys(("judge_models", "default_judge", "judge_endpoints", "judge_definitions"), "judge_model"),
     "grading_revision": "the built-in checks",
 }
 """What users call the parts of a judge's identity."""
 
 
+class ReuseCounts(TypedDict):
+    """Rows that are kept, redone by reason, and removed; the settings that changed, and the damaged files."""
+
+    kept: int
+    redone: dict[str, int]
+    removed: int
+    changed: list[str]
+    damaged: list[str]
+
+
 @dataclass(frozen=True)
 class Reuse:
+    """What an invocation takes over, and why it does the rest."""
+
     total: int
     survey: "Survey | None" = None
     """None where there is no earlier work."""
@@ -56,7 +67,7 @@ class Reuse:
         passed, errors = (self.survey.has_passed.count(1), self.survey.kept_errors) if self.survey else (0, 0)
         return {"passed": passed, "failed": self.kept - passed - errors, "error": errors}
 
-    def as_data(self) -> dict[str, Any]:
+    def as_data(self) -> ReuseCounts:
         return {
             "kept": self.kept,
             "redone": self.survey.redone if self.survey else {"new": self.total},
@@ -66,7 +77,7 @@ class Reuse:
         }
 
 
-def describe_reuse(reuse: dict[str, Any]) -> str:
+def describe_reuse(reuse: ReuseCounts) -> str:
     counts = [f"{reuse['kept']:,} reused", *(f"{n:,} {_REASONS[why]}" for why, n in reuse["redone"].items())]
     if reuse["removed"]:
         counts.append(f"{reuse['removed']:,} no longer part of the run")
@@ -80,46 +91,50 @@ def describe_reuse(reuse: dict[str, Any]) -> str:
     return "\n".join(lines)
 
 
-def find_reuse(work: PreparedRun, folder: RunFolder, previous: Manifest | None) -> Reuse:
-    """Changes nothing on disk."""
-    total = sum(variant.total for variant in work.variants)
-    if previous is None or work.settings.fresh:
+def find_reuse(run: PreparedRun, folder: RunFolder, previous: Manifest | None) -> Reuse:
+    """Work out what can be reused. Changes nothing on disk."""
+    run.match_variants(previous)
+    total = sum(variant.total for variant in run.variants)
+    if previous is None or run.settings.fresh:
         return Reuse(total)
     from evalmill.store.survey import survey
 
     damaged = folder.inspect()
-    changes = {variant.name: _agent_changes(variant, work.variants, previous) for variant in work.variants}
+    changes = {variant.name: _agent_changes(variant, run.variants, previous) for variant in run.variants}
     # A user's check may rest on files or services that we cannot see, and running it again is cheap.
-    recheck = work.order.command == "rejudge" or (
-        work.order.command != "resume" and previous.finished and work.grader.runs_user_code
+    recheck = run.request.command == "rejudge" or (
+        run.request.command != "resume"
+        and previous.finished
+        and (run.grader.runs_user_code or bool(run.evaluation.stages.verdict_identity))
     )
-    is_repriced = has_new_prices(work.settings, previous)  # Rows are made again from the stored replies.
+    is_repriced = has_new_prices(run.models, previous)  # Rows are made again from the stored replies.
     changed_variants = {name for name, settings in changes.items() if settings}
-    can_answer = work.agents[0].can_answer
-    timeout_s = work.settings.timeout if can_answer else 0
-    jobs = map(make_job, work.tickets())
-    found = survey(folder, jobs, changed_variants, timeout_s, recheck or is_repriced, can_answer)
-    if found.lost and work.order.command == "rejudge" and not can_answer:
+    can_answer = run.can_answer
+    timeout_s = run.settings.timeout if can_answer else 0
+    found = survey(
+        folder, previous.variants, run.jobs(), changed_variants, timeout_s, recheck or is_repriced, can_answer
+    )
+    if found.lost and run.request.command == "rejudge" and not can_answer:
         raise UsageError(
             f"The checkpoint in {folder.path} has lost {found.lost:,} of the answers, so nothing was changed. "
             "Use `evalmill run` with the new checks, which asks for those again."
         )
-    _refuse_doubtful_answers(work, folder, previous, found.with_answers)
+    _refuse_doubtful_answers(run, folder, previous, found.with_answers)
     if len(found.missing_rows):
         folder.memory.load(found.missing_rows)
     changed = {name for names in changes.values() for name in names} | ({"price"} if is_repriced else set())
-    judging = _differences(previous.judge.get("identity", {}), work.judging)
-    if not work.grader.models:
+    judging = _differences(previous.judge.get("identity", {}), run.evaluation.judging)
+    if not run.grader.models:
         judging.discard("default_judge")
     changed |= {_JUDGE_SETTINGS.get(name, name) for name in judging}
     return Reuse(total, found, sorted(changed), damaged)
 
 
 def _agent_changes(variant: VariantRecord, variants: list[VariantRecord], previous: Manifest) -> set[str]:
-    """Against its namesake, or else against a variant that it replaces."""
-    names = {other.name for other in variants}
-    namesakes = [old for old in previous.variants if old.name == variant.name]
-    replaced = [old for old in previous.variants if old.name not in names]
+    """The settings in which a variant differs from the one that it continues, or else from one that it replaces."""
+    names = {other.key for other in variants}
+    namesakes = [old for old in previous.variants if old.key == variant.key]
+    replaced = [old for old in previous.variants if old.key not in names]
     if namesakes:
         return _differences(namesakes[0].identity, variant.identity)
     return (_differences(replaced[0].identity, variant.identity) or {"agent"}) if replaced else set()
@@ -132,18 +147,19 @@ def _differences(old: dict[str, Any], new: dict[str, Any]) -> set[str]:
 
 
 def _refuse_doubtful_answers(
-    work: PreparedRun, folder: RunFolder, previous: Manifest, with_answers: set[str]
+    run: PreparedRun, folder: RunFolder, previous: Manifest, with_answers: set[str]
 ) -> None:
-    if work.order.continues or work.settings.reuse or work.settings.version:
+    if run.request.continues or run.settings.reuse:
         return
-    for variant in work.variants:
-        if variant.name in with_answers and fingerprint(variant.identity) in previous.finished_opaque:
+    unversioned = {each.name for each in run.variants if "version" not in each.identity} & with_answers
+    for variant in run.variants:
+        if variant.name in unversioned and fingerprint(variant.identity) in previous.finished_opaque:
             raise UsageError(
                 f"{folder.path} holds a finished run of {variant.name}, and evalmill cannot see whether that agent "
                 "has changed since. Pass --reuse to keep its answers, or --fresh to run it again "
                 "(in Python, reuse=True or fresh=True). An agent with a --version is reused until that changes."
             )
-    if doubtful := [v.name for v in work.variants if v.opaque and v.name in with_answers]:
+    if doubtful := [v.name for v in run.variants if v.opaque and v.name in unversioned]:
         say(
             f"Going on from the stored answers of {', '.join(doubtful)}. If it has changed since, pass --fresh."
         )

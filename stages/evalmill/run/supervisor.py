@@ -2,36 +2,36 @@
 
 import os
 import signal
+from collections.abc import Callable
 from itertools import compress
 from time import monotonic, thread_time
-from typing import TYPE_CHECKING
 
 import anyio
 
+from evalmill import registry
 from evalmill._util.jsonio import fingerprint
 from evalmill._util.redaction import redact
 from evalmill._util.terminal import say
 from evalmill.aggregate.sequential import Decider
-from evalmill.cost.spend_history import SpendHistory
+from evalmill.context.attempt import Attempt
+from evalmill.context.callers import Caller, LiveCaller
+from evalmill.context.session import Session
 from evalmill.errors import Halted
-from evalmill.records import Job, Result, Status
+from evalmill.records import Job, Status
 from evalmill.run.bottleneck import find_bottleneck
-from evalmill.run.flow import Flow, alongside
+from evalmill.run.flow import Flow
 from evalmill.run.interrupts import GRACE_S, Interrupts
+from evalmill.run.log import log_end, log_result
 from evalmill.run.manifest_builder import now
 from evalmill.run.prepared_run import PreparedRun
-from evalmill.run.progress import Progress, Tally
+from evalmill.run.progress import Progress, RowCounts
 from evalmill.run.reuse import Reuse
-from evalmill.session import Session
-from evalmill.setup.jobs import make_job
+from evalmill.run.runner import Runner, alongside
+from evalmill.run.spend_history import SpendHistory
 from evalmill.store.folder import RunFolder
 from evalmill.store.manifest import Manifest, write_manifest
 from evalmill.store.rows import result_line, trace_lines
 from evalmill.store.writer import Writer
-from evalmill_pipeline.log import logger
-
-if TYPE_CHECKING:
-    from evalmill.distributed.ray.worker_pool import WorkerPool
 
 _LOOK_EVERY_S = 0.02
 _QUICK_STOP_S = 0.5
@@ -39,70 +39,70 @@ _STOPS_BY_CHOICE = ("budget", "decided", "interrupted")
 
 
 class Supervisor:
+    """Runs the stages beside the writer, the progress display and the watch for a reason to stop."""
+
     def __init__(
         self,
-        work: PreparedRun,
+        run: PreparedRun,
         folder: RunFolder,
         manifest: Manifest,
         reuse: Reuse,
-        accounts: SpendHistory,
+        history: SpendHistory,
         interrupts: Interrupts,
         decider: Decider | None,
-        crew: "WorkerPool | None" = None,
+        make_runner: Callable[[Session], Runner],
     ) -> None:
-        self._work = work
-        self._folder = folder
-        self._manifest = manifest
-        self._reuse = reuse
-        self._interrupts = interrupts
-        self._decider = decider
-        self._models = work.models
-        self._models.expected_calls = (reuse.total - reuse.kept) // len(manifest.variants)
+        self._run, self._folder, self._manifest, self._reuse = run, folder, manifest, reuse
+        self._history, self._interrupts, self._decider = history, interrupts, decider
+        self._variants = {variant.name: variant for variant in manifest.variants}
+        self._models = run.models
+        self._models.expected_calls = (reuse.total - reuse.kept) // len(
+            {each.model for each in manifest.variants}
+        )
         self._writer = Writer(folder, manifest)
-        self._tally = Tally(reuse.total, reuse.counts(), manifest.spend)
-        self._accounts = accounts
-        checkpoint = accounts.open(manifest)
-        session = Session(work.models, checkpoint)
-        if work.settings.batch or any(folder.batches.glob("*.json")):
-            from evalmill.batch.stages import open_batches
-
-            session.batches = open_batches(work, folder, checkpoint, self._writer, reuse.total - reuse.kept)
-        self._batches = session.batches
-        if crew:
-            from evalmill.distributed.ray.driver import RayFlow
-
-            self._flow: Flow = RayFlow(work, session, reuse, self._aggregate, crew)
-        else:
-            self._flow = Flow(work, session, reuse.is_kept, self._aggregate)
+        self._tally = RowCounts(reuse.total, reuse.counts(), manifest.spend)
+        checkpoint = history.open(manifest)
+        caller: Caller = LiveCaller(checkpoint)
+        if run.settings.batch or any(folder.batches.glob("*.json")):
+            caller = registry.load("callers", "batch").BatchCaller(
+                run.evaluation, folder, checkpoint, self._writer, reuse.total - reuse.kept
+            )
+        announce = run.callbacks.announce if run.callbacks else None
+        session = Session(run.settings, run.models, checkpoint, caller, announce)
+        self._flow = Flow(
+            run.evaluation, session, make_runner(session), run.jobs(reuse.is_kept), self._aggregate
+        )
         self._abandon = anyio.CancelScope()
 
     async def run(self) -> None:
         started, cpu_before, calls_before = monotonic(), thread_time(), self._calls()
         self._interrupts.is_heard = True
-        chores = [self._watch_for_stop, self._writer.keep_flushing]
-        if not self._work.settings.quiet:
-            waiting_for = self._batches.waiting_for if self._batches else str
-            chores.append(Progress(self._tally, self._flow.pipeline.stats, waiting_for).show)
+        loops, deferring = [self._watch_for_stop, self._writer.keep_flushing], self._flow.deferring
+        if not self._run.settings.quiet:
+            loops.append(
+                Progress(
+                    self._tally, self._flow.pipeline.stats, deferring.waiting_for if deferring else str
+                ).show
+            )
         try:
             self._replay_to_decider()
-            if (self._reuse.kept < self._reuse.total or self._batches) and not self._models.halted:
-                async with alongside(*chores):
+            if (self._reuse.kept < self._reuse.total or deferring) and not self._models.halted:
+                async with alongside(*loops):
                     with self._abandon:
-                        await self._flow.run(agents_have_work=self._reuse.unanswered > 0)
+                        await self._flow.run(self._reuse.unanswered > 0 or self._run.grader.needs_environment)
         finally:
             with anyio.CancelScope(shield=True):
                 await self._writer.flush()
             self._conclude(monotonic() - started, thread_time() - cpu_before, self._calls() - calls_before)
 
-    async def _aggregate(self, result: Result) -> None:
-        job, verdict = result.job, result.verdict
-        self._writer.add(job, result_line(result), trace_lines(result))
-        self._tally.counts[verdict.status] += 1
-        if verdict.status == "error" and (failure := verdict.failure):
-            facts = {"stage": failure.stage, "kind": failure.kind, "message": redact(failure.message)}
-            logger().error("task error", variant=job.variant, task_id=job.task.id, repeat=job.repeat, **facts)
+    async def _aggregate(self, attempt: Attempt) -> None:
+        """The last stage: hand the attempt's rows to the writer."""
+        job, result = attempt.job, attempt.result
+        self._writer.add(job, result_line(result, self._variants[job.variant]), trace_lines(result))
+        self._tally.counts[result.verdict.status] += 1
+        log_result(result)
         if self._decider:
-            self._observe(job, verdict.status)
+            self._observe(job, result.verdict.status)
         if self._writer.is_full:
             await self._writer.make_room()
 
@@ -115,20 +115,20 @@ class Supervisor:
 
     def _replay_to_decider(self) -> None:
         if self._decider and (survey := self._reuse.survey) and not survey.kept_errors:
-            for ticket, has_passed in compress(
-                zip(self._work.tickets(), survey.has_passed, strict=True), survey.is_kept
+            for job, has_passed in compress(
+                zip(self._run.jobs(), survey.has_passed, strict=True), survey.is_kept
             ):
-                self._observe(make_job(ticket), "passed" if has_passed else "failed")
+                self._observe(job, "passed" if has_passed else "failed")
 
     async def _watch_for_stop(self) -> None:
         signals = self._interrupts.signals
         while not (signals or self._halted()):
-            self._accounts.update()
+            self._history.update()
             await anyio.sleep(_LOOK_EVERY_S)
         self._flow.pipeline.drain()
         # Whatever else stops a run, the calls in flight are paid for and may all land.
         await self._wait_for_signals(1, _QUICK_STOP_S)
-        if not (signals or self._work.settings.quiet) and (halted := self._halted()):
+        if not (signals or self._run.settings.quiet) and (halted := self._halted()):
             cause = halted.kind.replace("_", " ")
             say(f"Stopping ({cause}). Waiting for the calls in flight, to keep their replies.")
         await self._wait_for_signals(1)
@@ -156,7 +156,7 @@ class Supervisor:
     def _conclude(self, wall_s: float, cpu_s: float, calls: int) -> None:
         manifest, tally, halted = self._manifest, self._tally, self._halted()
         stages = self._flow.pipeline.stats()
-        self._accounts.close()
+        self._history.close()
         manifest.finished = (
             tally.done == tally.total and not tally.counts["error"] and not self._writer.disk_error
         )
@@ -173,11 +173,11 @@ class Supervisor:
             -1
         ].done
         if not is_broken:
-            is_batched = bool(self._batches and calls and self._work.settings.batch)
+            is_batched = bool(calls and self._run.settings.batch)
             this.bottleneck = find_bottleneck(self._models, stages, wall_s, cpu_s, is_batched=is_batched)
         if halted and not manifest.finished:
             this.stopped = {"kind": halted.kind, "message": redact(halted.message)}
-            logger().warning("stopped", **this.stopped)
+        log_end(manifest, tally.counts, self._models)
         try:
             write_manifest(self._folder.path, manifest)
         except OSError:

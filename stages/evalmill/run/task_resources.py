@@ -1,6 +1,6 @@
 """What a run gives its agents to work with: tools, environments and a simulated user."""
 
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator, Mapping
 from contextlib import AsyncExitStack, asynccontextmanager
 from typing import TYPE_CHECKING, Any
 
@@ -8,9 +8,11 @@ from evalmill._util.code_fingerprint import source_fingerprint
 from evalmill._util.hooks import name_of, resolve
 from evalmill._util.jsonio import fingerprint
 from evalmill.config import Settings
+from evalmill.context.session import Session
 from evalmill.errors import UsageError
 from evalmill.execute.agent import DEFAULT_CONCURRENCY, Agent
 from evalmill.execute.simulators import ChosenUser
+from evalmill.models import Models
 from evalmill.setup.environments import Environments, Factory
 from evalmill.tools.tool import Tool, as_tools, by_name, remember_results
 
@@ -19,15 +21,19 @@ if TYPE_CHECKING:
 
 
 class TaskResources:
-    def __init__(self, settings: Settings, agents: Sequence[Agent]) -> None:
-        self._settings = settings
-        self._agents = agents
-        if any(agent.is_free for agent in agents):
+    """The tools, environments and simulated user that all variants share."""
+
+    @classmethod
+    def of(cls, settings: Settings, agents: Mapping[str, Agent], models: Models) -> "TaskResources | None":
+        """None for a run that has none."""
+        if not (settings.tools or settings.mcp_servers) and settings.environment is None is settings.user:
+            return None
+        if any(agent.kind == "recorded" for agent in agents.values()):
             raise UsageError("Recorded answers use no tools, environment or user. Remove those options.")
-        if settings.user is not None and not all(agent.turn_by_turn for agent in agents):
-            raise UsageError(
-                "This kind of agent cannot talk to a simulated user. Give the cases `turns` instead."
-            )
+        return cls(settings, len(agents), models)
+
+    def __init__(self, settings: Settings, variants: int, models: Models) -> None:
+        self._settings, self._variants = settings, variants
         self.user = None if settings.user is None else ChosenUser(settings.user)
         self.tools = by_name(tool for given in settings.tools for tool in as_tools(_found(given, "tool")))
         self._maker = _found(settings.environment, "environment")
@@ -43,12 +49,17 @@ class TaskResources:
 
             self._servers = mcp.Servers(settings.mcp_servers)
         players = [*(tool.model for tool in self.tools.values()), self.user.model if self.user else None]
-        self.models = list(dict.fromkeys(filter(None, players)))
+        self.models = list(dict.fromkeys(models.get(player).name for player in players if player))
+        self._definitions = models.definitions(self.models)
         self.environments: Environments | None = None
         self.components: dict[str, Any] = {}
+        """Their configuration, for the manifest."""
+        self.identity: dict[str, Any] = {}
+        """What they add to every agent's identity."""
+        self.sees: tuple[str, ...] = ()
 
-    async def fit(self, endpoints: dict[str, str]) -> None:
-        """Gather the tools, and make all that shapes an answer part of each agent's identity."""
+    async def gather(self, endpoints: dict[str, str]) -> None:
+        """List the MCP servers' tools, and settle all that depends on the full set of tools."""
         settings, servers = self._settings, self._servers
         listed = await servers.list_tools(taken=self.tools) if servers else []
         every = [*self.tools.values(), *listed]
@@ -58,17 +69,14 @@ class TaskResources:
         sources = servers.per_task if servers else []
         at_once = settings.concurrency or DEFAULT_CONCURRENCY
         if self._factory or sources:
-            most = settings.max_environments or at_once * (len(self._agents) if settings.concurrency else 1)
+            most = settings.max_environments or at_once * (self._variants if settings.concurrency else 1)
             self.environments = Environments(self._factory, sources, most)
-        identity = self._identity(every) | ({"simulator_endpoints": endpoints} if endpoints else {})
-        reads_case = self._factory or self.user or any(tool.injected for tool in every)
-        for agent in self._agents:
-            agent.identity = agent.identity | identity
-            if not agent.opaque:  # A model's quota alone would leave no room for tasks that wait on tools.
-                agent.concurrency = at_once
-            if reads_case:
-                agent.sees = tuple(dict.fromkeys([*agent.sees, "category", "metadata", "context"]))
-                agent.identity |= {"seed": settings.seed} if settings.seed else {}
+        self.identity = self._identity(every) | _given(
+            simulator_endpoints=endpoints, simulators=self._definitions
+        )
+        if self._factory or self.user or any(tool.injected for tool in every):  # They can read the case.
+            self.sees = ("category", "metadata", "context")
+            self.identity |= _given(seed=settings.seed)
         self.components = _given(
             tools=[_config_of(tool) for tool in every],
             mcp_servers=servers.config if servers else None,
@@ -85,12 +93,13 @@ class TaskResources:
         )
 
     @asynccontextmanager
-    async def opened(self) -> AsyncIterator[None]:
-        """Nothing is started until a task needs it."""
+    async def opened(self, session: Session) -> AsyncIterator[None]:
+        """A context in which servers and environments start as tasks need them."""
         async with AsyncExitStack() as stack:
-            for part in (self._servers, self.environments):
-                if part:
-                    await stack.enter_async_context(part.opened())
+            if self._servers:
+                await stack.enter_async_context(self._servers.opened())
+            if self.environments:
+                await stack.enter_async_context(self.environments.opened(session))
             yield
 
 

@@ -6,8 +6,7 @@ from evalmill._util.redaction import MASK
 from evalmill._util.terminal import say
 from evalmill.config.addresses import sealed_headers
 from evalmill.context import Context
-from evalmill.execute.agent import Agent
-from evalmill.records import Task, Trace, text_of
+from evalmill.records import Message, Task, text_of
 
 _SHOWN = 20_000
 _SHORTEST_SECRET = 4
@@ -24,18 +23,19 @@ def show_reply(ctx: Context, status: int | str, body: bytes, secrets: Iterable[s
     _show(f"{ctx.task.id} <", f"{status}\n{body.decode(errors='replace')}", secrets)
 
 
-def show_turns(agent: Agent) -> None:
-    """For an agent that does not show its own requests."""
-    answer = agent.answer
+class ShowTurns:
+    """The callback that shows what these variants' agents are asked, and what they answer."""
 
-    async def shown(task: Task, ctx: Context) -> str | Trace:
-        _show(f"{task.id} >", text_of(task.messages[-1]), ())
-        told = await answer(task, ctx)
-        _show(f"{task.id} <", told if isinstance(told, str) else told.output or "", ())
-        return told
+    def __init__(self, variants: set[str]) -> None:
+        self._variants = variants
 
-    if not getattr(agent, "shows_requests", False):
-        agent.answer = shown  # type: ignore[method-assign]
+    async def on_agent_start(self, task: Task, variant: str, input: str | list[Message] | None) -> None:
+        if input is not None and variant in self._variants:
+            _show(f"{task.id} >", text_of(Task(input).messages[-1]), ())
+
+    async def on_agent_end(self, task: Task, variant: str, output: str | None) -> None:
+        if output is not None and variant in self._variants:
+            _show(f"{task.id} <", output, ())
 
 
 def _show(mark: str, text: str, secrets: Iterable[str]) -> None:

@@ -23,6 +23,8 @@ from evalmill._util.jsonio import plain
 from evalmill._util.terminal import say
 from evalmill._util.threads import OwnThread, in_thread
 from evalmill.context import Context
+from evalmill.context.attempt import Attempt, Lease
+from evalmill.context.session import Session
 from evalmill.errors import Fault, TaskError, UsageError
 from evalmill.tools.tool import Tool, as_tools, by_name
 from evalmill_pipeline.log import logger
@@ -99,11 +101,11 @@ async def _enter_async(made: Any, stack: AsyncExitStack) -> Any:
     return made
 
 
-class Lease:
-    """One task's hold on its environment."""
+class _Lease:
+    """One attempt's hold on its environment."""
 
-    def __init__(self, ctx: Context) -> None:
-        self.ctx = ctx
+    def __init__(self, attempt: Attempt) -> None:
+        self.ctx, self.activity = attempt.ctx, attempt.activity
         self.fault: TaskError | None = None
         """Why it could not be opened."""
         self.thread = OwnThread()
@@ -113,8 +115,14 @@ class Lease:
         # Shielded, or else a cancelled run would also cancel the code that closes the environment.
         self.scope = anyio.CancelScope(shield=True)
 
+    def release(self) -> None:
+        self.released.set()
+
+    async def wait_closed(self) -> None:
+        await self.closed.wait()
+
     async def read_state(self) -> Any:
-        environment, timeout_s = self.ctx.environment, self.ctx.session.settings.timeout
+        environment, timeout_s = self.ctx.environment, self.ctx.settings.timeout
         try:
             is_own_state = isinstance(environment, dict | list)
             return plain(environment if is_own_state else await self.member("state", timeout_s))
@@ -140,18 +148,22 @@ class Lease:
 
 
 class Environments:
+    """Opens and closes the environments of a run, up to `most` at once."""
+
     def __init__(self, factory: Factory | None, sources: Sequence[ToolSource], most: int) -> None:
         self._factory = factory
         self._sources = sources
         self.most = most
         self._room = anyio.Semaphore(most, fast_acquire=True)
-        self._leases: set[Lease] = set()
+        self._leases: set[_Lease] = set()
         self._has_warned = False
         self._owners: TaskGroup
+        self._session: Session
 
     @asynccontextmanager
-    async def opened(self) -> AsyncIterator[None]:
-        """However the block ends, it ends with every environment closed."""
+    async def opened(self, session: Session) -> AsyncIterator[None]:
+        """Lease environments during the block. However it ends, it ends with every one closed."""
+        self._session = session
         async with anyio.create_task_group() as self._owners:
             try:
                 yield
@@ -161,19 +173,19 @@ class Environments:
                         lease.scope.deadline = anyio.current_time() + _LEAVE_S
                         lease.released.set()
 
-    async def lease(self, ctx: Context) -> Lease | None:
-        """Wait for room, and give `ctx` its environment and that one's tools. None if the run has stopped."""
+    async def lease(self, attempt: Attempt) -> Lease | None:
+        """Wait for room, and give the attempt its environment and that one's tools. None if the run has stopped."""
         await self._room.acquire()
-        if ctx.session.models.halted:
+        if attempt.ctx.models.halted:
             self._room.release()
             return None
-        self._leases.add(lease := Lease(ctx))
+        self._leases.add(lease := _Lease(attempt))
         self._owners.start_soon(self._own, lease)
         await lease.ready.wait()
         return lease
 
-    async def _own(self, lease: Lease) -> None:
-        ctx, timeout_s = lease.ctx, lease.ctx.session.settings.timeout
+    async def _own(self, lease: _Lease) -> None:
+        ctx, timeout_s = lease.ctx, lease.ctx.settings.timeout
         try:
             with lease.scope:
                 await self._hold(lease)
@@ -195,14 +207,12 @@ class Environments:
             lease.ready.set()
             lease.closed.set()
 
-    async def _hold(self, lease: Lease) -> None:
-        session, stack = lease.ctx.session, AsyncExitStack()
+    async def _hold(self, lease: _Lease) -> None:
+        session, stack = self._session, AsyncExitStack()
         try:
-            lease.ctx.activity.clock = session.timed[lease.scope] = Clock()
-            try:
+            lease.activity.clock = Clock()
+            with session.timed(lease.scope, lease.activity.clock):
                 await self._open(lease, stack)
-            finally:
-                del session.timed[lease.scope]
             lease.ready.set()
             await lease.released.wait()
         finally:
@@ -210,7 +220,7 @@ class Environments:
             lease.scope.deadline = min(lease.scope.deadline, anyio.current_time() + session.settings.timeout)
             await stack.aclose()
 
-    async def _open(self, lease: Lease, stack: AsyncExitStack) -> None:
+    async def _open(self, lease: _Lease, stack: AsyncExitStack) -> None:
         ctx, own = lease.ctx, list[Tool]()
         for source in self._sources:
             own += await stack.enter_async_context(source())
@@ -223,9 +233,9 @@ class Environments:
             # The run's tools that take the environment must run on its thread too.
             shared = [
                 as_tools(tool)[0] if "environment" in tool.injected else tool
-                for tool in ctx.activity.tools.values()
+                for tool in lease.activity.tools.values()
             ]
-            ctx.activity.tools = by_name([*shared, *own])
+            lease.activity.tools = by_name([*shared, *own])
         except UsageError as error:
             raise Fault("environment", str(error)) from error
         for tool in [*own, *(tool for tool in shared if "environment" in tool.injected)]:

@@ -1,25 +1,23 @@
 """Task -> Job: one for each variant and repeat."""
 
 from collections.abc import Iterator, Sequence
+from itertools import repeat as forever
+from typing import Any
 
 from evalmill.records import Job
 from evalmill.store.keys import JobMaker
-from evalmill.store.spool import Spool, decode_task
-
-Ticket = tuple[JobMaker, bytes, int, int]
-"""A job before it is made: its maker, its task as JSON, its repeat and the task's position."""
+from evalmill.store.manifest import VariantRecord
+from evalmill.store.spool import Spool
 
 
-def tickets(spool: Spool, makers: Sequence[JobMaker], repeats: int) -> Iterator[Ticket]:
-    """Task by task, so that a run cut short has compared its variants on the same tasks."""
+def jobs(
+    spool: Spool, variants: Sequence[VariantRecord], judging: dict[str, Any], repeats: int, is_kept: bytes
+) -> Iterator[Job]:
+    """The jobs that are not kept, task by task, so that a run cut short has compared its variants fairly."""
+    makers = [JobMaker(variant, judging) for variant in variants]
     tries = [(maker, repeat) for repeat in range(repeats) for maker in makers]
+    kept = iter(is_kept or forever(0))
     for position, stored in enumerate(spool):
         for maker, repeat in tries:
-            yield maker, stored, repeat, position
-
-
-def make_job(ticket: Ticket) -> Job:
-    """Each job gets a task of its own, so that an agent that alters one cannot reach another's."""
-    maker, stored, repeat, position = ticket
-    task = decode_task(stored)
-    return maker.job(task, stored, repeat if task.repeat is None else task.repeat, position)
+            if not next(kept):
+                yield maker.job(stored, repeat, position)

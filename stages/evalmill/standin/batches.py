@@ -12,7 +12,7 @@ from urllib.parse import parse_qsl
 
 from evalmill.standin.connection import Handler, Send
 from evalmill.standin.exchange import Json, Request, Response, error, from_json, to_json
-from evalmill.standin.options import Options
+from evalmill.standin.options import StandInOptions
 
 _PATH = re.compile(r"/(messages/batches|batches|files)(?:/([\w-]+))?(/\w+)?$")
 _ANTHROPIC_ID = re.compile(r"[\w-]{1,64}", re.ASCII)
@@ -60,7 +60,7 @@ class StoredBatch:
 class BatchEndpoints:
     """The handlers of the batch and file endpoints, and the batches and files that they hold."""
 
-    def __init__(self, options: Options, handle: Handler, count: dict[str, int]) -> None:
+    def __init__(self, options: StandInOptions, handle: Handler, count: dict[str, int]) -> None:
         self.latency = options.batch_latency
         """Seconds after which a new batch is worked through."""
         self._options = options

@@ -10,7 +10,7 @@ def _option(default: object, kind: type, text: str, most: float = math.inf) -> A
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
-class Options:
+class StandInOptions:
     port: int = _option(0, int, "The port on 127.0.0.1; 0 picks a free one.", most=65535)
     latency: float = _option(0, float, "Median seconds per reply.")
     spread: float = _option(0.5, float, "Sigma of the log-normal latency.", most=10)

@@ -12,7 +12,7 @@ from evalmill.standin.batches import BatchEndpoints
 from evalmill.standin.connection import Handler, Send
 from evalmill.standin.exchange import Json, Request, Response, Script, error, text_of
 from evalmill.standin.formats import AnthropicMessages, OpenAIChat, WireFormat
-from evalmill.standin.options import Options
+from evalmill.standin.options import StandInOptions
 from evalmill.standin.quota import Quota
 from evalmill.standin.responses import OpenAIResponses
 
@@ -37,7 +37,7 @@ class ScriptError(Exception):
 class SimulatedProvider:
     """Answers the stand-in's requests. All of it runs in the server's thread."""
 
-    def __init__(self, options: Options, script: Script | None = None) -> None:
+    def __init__(self, options: StandInOptions, script: Script | None = None) -> None:
         self.routes: dict[tuple[str, str], Handler] = {
             ("GET", "/stats"): lambda _, send: send(Response(body=self.stats())),
             ("POST", "/chat/completions"): partial(self._chat, OpenAIChat()),

@@ -6,7 +6,7 @@ import threading
 from typing import TYPE_CHECKING, Any, Self
 
 from evalmill.standin.exchange import Json, Script
-from evalmill.standin.options import Options
+from evalmill.standin.options import StandInOptions
 
 if TYPE_CHECKING:
     import asyncio
@@ -23,7 +23,7 @@ class StandIn:
     def __init__(self, *, script: Script | None = None, **options: Any) -> None:
         from evalmill.standin.provider import SimulatedProvider
 
-        self._options = Options(**options)
+        self._options = StandInOptions(**options)
         self.provider = SimulatedProvider(self._options, script)
         self.batches = self.provider.batches
 

@@ -2,17 +2,28 @@
 
 import os
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from datetime import datetime
+from functools import partial
 from pathlib import Path
 
 import pyarrow as pa
+from msgspec.structs import replace
 
 from evalmill.errors import UsageError
 from evalmill.store import schemas
 from evalmill.store.keys import row_keys
-from evalmill.store.manifest import MANIFEST, SUMMARY, Manifest, read_manifest, write_manifest
+from evalmill.store.manifest import (
+    FORMAT_VERSION,
+    MANIFEST,
+    SUMMARY,
+    Manifest,
+    VariantRecord,
+    read_manifest,
+    write_manifest,
+)
+from evalmill.store.migrations import new_result_columns
 from evalmill_pipeline.checkpoint.cache import Cache
 from evalmill_pipeline.checkpoint.parts import Parts
 
@@ -25,14 +36,15 @@ LEDGER = pa.schema([("row_key", pa.int64()), ("answer_key", pa.int64()), ("resul
 
 
 class RunFolder:
-    """Creating one changes nothing on disk."""
+    """The paths and tables of one run. Creating one changes nothing on disk."""
 
     def __init__(self, path: Path) -> None:
         self.path = path = path.absolute()
         self.checkpoint = path / "checkpoint"
-        self.results = Parts(path / "results", schemas.RESULTS, schemas.REPETITIVE)
-        self.traces = Parts(path / "traces", schemas.TRACES, schemas.REPETITIVE)
-        self.history = Parts(path / "history", schemas.RESULTS, schemas.REPETITIVE)
+        results_1, traces_1 = schemas.RESULTS.names.index("dataset"), schemas.TRACES.names.index("event_id")
+        self.results = Parts(path / "results", schemas.RESULTS, schemas.REPETITIVE, first_columns=results_1)
+        self.traces = Parts(path / "traces", schemas.TRACES, schemas.REPETITIVE, first_columns=traces_1)
+        self.history = Parts(path / "history", schemas.RESULTS, schemas.REPETITIVE, first_columns=results_1)
         self.ledger = Parts(self.checkpoint / "ledger", LEDGER, small=True)
         self.batches = self.checkpoint / "batches"
         self.memory = Cache(self.checkpoint)
@@ -88,18 +100,26 @@ class RunFolder:
             damage.append(f"{torn} of the journal's entries")
         return damage
 
-    def open_for_append(self) -> None:
+    def open_for_append(self, previous: Manifest | None = None) -> None:
+        """Mend the tables, and bring those of an earlier format up to date. A kill leaves only whole parts."""
+        if previous and previous.evalmill_format < FORMAT_VERSION:
+            # First, or an older evalmill would take the new parts for damaged.
+            write_manifest(self.path, replace(previous, evalmill_format=FORMAT_VERSION))
         for table in self.tables:
             table.salvage(self.path / "damaged")
+        self.results.upgrade(partial(new_result_columns, previous.variants if previous else ()))
+        self.history.upgrade(partial(new_result_columns, ()))
+        self.traces.upgrade(lambda rows: {"event_id": rows["step"]})
+        for table in self.tables:
             if table is not self.history:
                 table.open_for_append()
 
-    def retain(self, kept_rows: pa.Array) -> None:
+    def retain(self, kept_rows: pa.Array, variants: Sequence[VariantRecord]) -> None:
         """Move all other results to history/. Results go first: a row without its fingerprint is never kept."""
         import pyarrow.compute as pc
 
         def is_kept(table: pa.Table) -> pa.Array:
-            return pc.is_in(row_keys(table), kept_rows)
+            return pc.is_in(row_keys(table, variants), kept_rows)
 
         self.history.open_for_append()
         self.results.retain(schemas.KEY_COLUMNS, is_kept, self.history.append)

@@ -5,18 +5,22 @@ from typing import Any
 
 import msgspec
 
-from evalmill._util.jsonio import encode
+from evalmill._util.jsonio import decoder, encode, indented
 from evalmill._util.redaction import redact_json
 from evalmill.errors import UsageError
 from evalmill.records import Usage
 from evalmill_pipeline.checkpoint.files import replace_file
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 MANIFEST = "manifest.json"
 SUMMARY = "summary.json"
+UNIMPORTABLE = "<in script>"
+"""Marks, in a manifest's settings, code that only the program that started the run can supply."""
 
 
 class VariantRecord(msgspec.Struct):
+    """One variant of a run."""
+
     name: str
     total: int
     """Tasks times repeats: the rows it has once the run is complete."""
@@ -26,6 +30,15 @@ class VariantRecord(msgspec.Struct):
     """The fields of a task, beyond its input, that shape its answer."""
     opaque: bool = False
     """It may have changed though its identity has not, as a Python or an HTTP agent may."""
+    key: str = ""
+    """What its work is stored under: its first name, which stays when the variant is renamed."""
+    model: str | None = None
+    template: str | None = None
+    settings: dict[str, Any] = {}
+    """What sets it apart from the run's other variants, its model aside."""
+
+    def __post_init__(self) -> None:
+        self.key = self.key or self.name
 
 
 class Spend(msgspec.Struct):
@@ -71,6 +84,8 @@ class Invocation(msgspec.Struct, omit_defaults=True):
 
 
 class Manifest(msgspec.Struct):
+    """A run's settings, variants, spend and history."""
+
     evalmill_format: int
     settings: dict[str, Any]
     """Those that differ from their defaults."""
@@ -92,6 +107,8 @@ class Manifest(msgspec.Struct):
     """The identities of the opaque agents that have finished here, whose answers may be stale by now."""
     decision: dict[str, Any] | None = None
     """What `--until-decided` settled, if it stopped the run."""
+    prices: dict[str, Any] = {}
+    """Those that the user gave, by --price or in a model's mapping."""
     spend: dict[str, Spend] = {}
     unrecorded_usd: float = 0.0
     """What `--max-cost` counts as spent though no reply shows it, such as requests that timed out."""
@@ -119,15 +136,19 @@ def read_manifest(folder: Path) -> Manifest:
         )
     data = path.read_bytes()
     try:
-        version = msgspec.json.decode(data, type=_Stamp).evalmill_format
+        version = decoder(_Stamp)(data).evalmill_format
         if version > FORMAT_VERSION:
             raise UsageError(
                 f"{folder} has format version {version}, and this evalmill reads up to {FORMAT_VERSION}. "
                 "Upgrade evalmill."
             )
-        return msgspec.json.decode(data, type=Manifest)
-    except msgspec.DecodeError as error:
+        manifest = decoder(Manifest)(data)
+    except ValueError as error:
         raise UsageError(f"{path} is not a run's manifest ({error}). Name another folder.") from error
+    for variant in manifest.variants if version == 1 else ():  # Format 1 had one template for all.
+        variant.model, variant.template = variant.identity.get("model"), manifest.settings.get("template")
+    manifest.prices = manifest.prices or manifest.settings.get("prices", {})
+    return manifest
 
 
 def write_manifest(folder: Path, manifest: Manifest) -> None:
@@ -136,4 +157,4 @@ def write_manifest(folder: Path, manifest: Manifest) -> None:
 
 def write_json(path: Path, value: Any) -> None:
     with replace_file(path) as file:
-        file.write(msgspec.json.format(redact_json(encode(value))) + b"\n")
+        file.write(indented(redact_json(encode(value))) + b"\n")

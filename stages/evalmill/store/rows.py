@@ -3,81 +3,20 @@
 from datetime import UTC, datetime
 from typing import Any
 
-import msgspec
-
-from evalmill._util.jsonio import encode, plain
+from evalmill._util.jsonio import encode, encode_lines, plain
 from evalmill._util.redaction import redact
-from evalmill.records import Call, Message, Result, Score, ToolCall, text_of, total_usage
+from evalmill.records import Event, Result, text_of, total_usage
+from evalmill.store.manifest import VariantRecord
+from evalmill.store.schemas import ResultRow, ScoreCell, TraceRow
 
 
-class _Row(msgspec.Struct, omit_defaults=True, gc=False):
-    variant: str
-    task_id: str
-    repeat: int
-
-
-class _ScoreCell(msgspec.Struct, omit_defaults=True, gc=False):
-    name: str
-    score: float | None = None
-    passed: bool | None = None
-    reason: str | None = None
-    metrics: str | None = None
-
-
-class _ResultRow(_Row):
-    status: str
-    score: float | None
-    input: str
-    expected: str | None
-    output: str | None
-    metadata: str
-    scores: list[_ScoreCell]
-    started_at: datetime
-    judge_cost_usd: float | None
-    category: str | None = None
-    finish_reason: str | None = None
-    latency_s: float | None = None
-    attempts: int | None = None
-    input_tokens: int | None = None
-    output_tokens: int | None = None
-    cached_tokens: int | None = None
-    reasoning_tokens: int | None = None
-    cost_usd: float | None = None
-    error_stage: str | None = None
-    error_kind: str | None = None
-    error_message: str | None = None
-
-
-class _TraceRow(_Row):
-    step: int
-    kind: str
-    role: str | None = None
-    agent: str | None = None
-    content: str | None = None
-    name: str | None = None
-    finish_reason: str | None = None
-    latency_s: float | None = None
-    attempts: int | None = None
-    input_tokens: int | None = None
-    output_tokens: int | None = None
-    cached_tokens: int | None = None
-    reasoning_tokens: int | None = None
-    cost_usd: float | None = None
-    arguments: str | None = None
-    tool_call_id: str | None = None
-    error: str | None = None
-    first_token_s: float | None = None
-
-
-_Keys = tuple[str, str, int]
-_encode_lines = msgspec.json.Encoder().encode_lines
-
-
-def result_line(result: Result) -> bytes:
+def result_line(result: Result, variant: VariantRecord) -> bytes:
     job, trace, verdict = result.job, result.trace, result.verdict
-    task, usage, failure = job.task, trace.usage, verdict.failure
-    retries = sum([call.attempts - 1 for call in trace.calls])
-    row = _ResultRow(
+    task, calls, failure = job.task, trace.calls, verdict.failure
+    own = [call for call in calls if call.role == "agent"]
+    usage = total_usage([call.usage for call in own])
+    judging = [event.model_call.usage for event in result.judge_events if event.model_call]
+    row = ResultRow(
         job.variant,
         task.id,
         job.repeat,
@@ -86,19 +25,27 @@ def result_line(result: Result) -> bytes:
         _text(task.input) or "",
         _text(task.expected),
         trace.output,
-        encode(task.metadata).decode() if task.metadata else "{}",
-        [_score_cell(score) for score in verdict.scores],
-        datetime.fromtimestamp(trace.started_at, UTC),
-        total_usage([call.usage for call in result.judge_calls]).cost_usd if result.judge_calls else 0.0,
         task.category,
-        trace.finish_reason,
-        trace.latency_s,
-        retries + max(1, trace.failure.attempts if trace.failure else 1),
-        usage.input_tokens,
-        usage.output_tokens,
-        usage.cached_tokens,
-        usage.reasoning_tokens,
-        usage.cost_usd,
+        encode(task.metadata).decode() if task.metadata else "{}",
+        [
+            ScoreCell(it.name, it.score, it.passed, it.reason, _text(it.metrics or None))
+            for it in verdict.scores
+        ],
+        finish_reason=trace.finish_reason,
+        latency_s=trace.latency_s,
+        attempts=sum([call.attempts - 1 for call in calls])
+        + max(1, trace.failure.attempts if trace.failure else 1),
+        input_tokens=usage.input_tokens,
+        output_tokens=usage.output_tokens,
+        cached_tokens=usage.cached_tokens,
+        reasoning_tokens=usage.reasoning_tokens,
+        cost_usd=usage.cost_usd,
+        judge_cost_usd=total_usage(judging).cost_usd if judging else 0.0,
+        started_at=datetime.fromtimestamp(trace.started_at, UTC),
+        dataset=task.dataset,
+        model=variant.model or _distinct([call.model for call in own]),
+        served_model=_distinct([call.served_model for call in own]),
+        settings=encode(variant.settings).decode() if variant.settings else "{}",
     )
     if failure:
         row.error_stage, row.error_kind, row.error_message = (
@@ -110,60 +57,46 @@ def result_line(result: Result) -> bytes:
 
 
 def trace_lines(result: Result) -> bytes:
-    """Never empty, since a trace has at least its input: a result with no trace is taken for damaged."""
+    """The trace's rows. There is always one, its input, so a result with no trace is taken for damaged."""
     job, trace = result.job, result.trace
     keys = (job.variant, job.task.id, job.repeat)
-    rows = [_message_row(keys, step, message) for step, message in enumerate(trace.messages)]
+    rows = [_event_row(keys, step, event) for step, event in enumerate(trace.events + result.judge_events)]
     if trace.first_token_s is not None:
-        rows[-1].first_token_s = trace.first_token_s
-    for tool_call in trace.tool_calls:
-        rows.append(_tool_row(keys, len(rows), tool_call))
-    for call in trace.calls + result.judge_calls:
-        rows.append(_call_row(keys, len(rows), call))
+        next(row for row in reversed(rows) if row.kind == "message").first_token_s = trace.first_token_s
     if trace.state is not None:
-        rows.append(_TraceRow(*keys, len(rows), "state", content=encode(trace.state).decode()))
+        rows.append(TraceRow(*keys, len(rows), "state", content=encode(trace.state).decode()))
     return _lines(rows)
 
 
-def _score_cell(score: Score) -> _ScoreCell:
-    return _ScoreCell(score.name, score.score, score.passed, score.reason, _text(score.metrics or None))
-
-
-def _message_row(keys: _Keys, step: int, message: Message) -> _TraceRow:
-    get = message.get
-    row = _TraceRow(*keys, step, "message", _text(get("role")), _text(get("agent")), text_of(message))
-    if len(message) > 2:
-        row.name, row.tool_call_id = _text(get("name")), _text(get("tool_call_id"))
-        row.arguments = _text(get("tool_calls") or None)
+def _event_row(keys: tuple[str, str, int], step: int, event: Event) -> TraceRow:
+    if call := event.model_call:
+        usage = call.usage
+        row = TraceRow(*keys, step, "model_call", call.role, call.agent, call.model, call.text)
+        row.finish_reason, row.latency_s, row.attempts = call.finish_reason, call.latency_s, call.attempts
+        row.input_tokens, row.output_tokens, row.cost_usd = (
+            usage.input_tokens,
+            usage.output_tokens,
+            usage.cost_usd,
+        )
+        row.cached_tokens, row.reasoning_tokens = usage.cached_tokens, usage.reasoning_tokens
+    elif tool := event.tool_call:
+        row = TraceRow(*keys, step, "tool_call", None, tool.agent, tool.name, _text(tool.result))
+        row.arguments, row.tool_call_id = encode(tool.arguments).decode(), tool.id
+        row.latency_s, row.error = tool.latency_s, tool.error
+    else:
+        message = event.message or {}
+        row = TraceRow(*keys, step, "message", _text(message.get("role")), None, None, text_of(message))
+        if len(message) > 2:  # More than a role and content
+            row.agent, row.name = _text(message.get("agent")), _text(message.get("name"))
+            row.tool_call_id = _text(message.get("tool_call_id"))
+            row.arguments = _text(message.get("tool_calls") or None)
+    row.event_id, row.parent_id, row.turn = event.id, event.parent, event.turn
+    row.started_at = datetime.fromtimestamp(event.started_at, UTC) if event.started_at else None
     return row
 
 
-def _tool_row(keys: _Keys, step: int, call: ToolCall) -> _TraceRow:
-    row = _TraceRow(*keys, step, "tool_call", None, call.agent, _text(call.result), call.name)
-    row.arguments, row.tool_call_id = encode(call.arguments).decode(), call.id
-    row.latency_s, row.error = call.latency_s, call.error
-    return row
-
-
-def _call_row(keys: _Keys, step: int, call: Call) -> _TraceRow:
-    usage = call.usage
-    return _TraceRow(
-        *keys,
-        step,
-        "model_call",
-        call.role,
-        call.agent,
-        call.text,
-        call.model,
-        call.finish_reason,
-        call.latency_s,
-        call.attempts,
-        usage.input_tokens,
-        usage.output_tokens,
-        usage.cached_tokens,
-        usage.reasoning_tokens,
-        usage.cost_usd,
-    )
+def _distinct(names: list[str | None]) -> str | None:
+    return names[0] if len(names) == 1 else ", ".join(sorted(set(filter(None, names)))) or None
 
 
 def _text(value: Any) -> str | None:
@@ -172,6 +105,6 @@ def _text(value: Any) -> str | None:
 
 def _lines(rows: list[Any]) -> bytes:
     try:
-        return _encode_lines(rows)
+        return encode_lines(rows)
     except UnicodeEncodeError:
-        return _encode_lines(plain(rows))
+        return encode_lines(plain(rows))

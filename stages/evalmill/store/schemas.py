@@ -1,78 +1,111 @@
-"""The fixed schemas of the tables that users read."""
+"""The rows of the tables that users read, and their Arrow schemas."""
 
+from datetime import datetime
+from typing import Annotated, Any, get_args
+
+import msgspec
 import pyarrow as pa
 
-KEYS = [("variant", pa.string()), ("task_id", pa.string()), ("repeat", pa.int32())]
-KEY_COLUMNS = [name for name, _ in KEYS]
+Int32 = Annotated[int, "int32"]
+
+
+class _Keys(msgspec.Struct, omit_defaults=True, gc=False):
+    variant: str
+    task_id: str
+    repeat: Int32
+
+
+class ScoreCell(msgspec.Struct, omit_defaults=True, gc=False):
+    """One check's entry in a result's `scores`."""
+
+    name: str
+    score: float | None = None
+    passed: bool | None = None
+    reason: str | None = None
+    metrics: str | None = None  # JSON text
+
+
+class ResultRow(_Keys):
+    """A row of results/. A new column goes last, and may be null."""
+
+    status: str
+    score: float | None
+    input: str  # JSON text where it is a list of messages
+    expected: str | None  # JSON text where several answers are accepted
+    output: str | None
+    category: str | None = None
+    metadata: str | None = None  # JSON text
+    scores: list[ScoreCell] | None = None
+    error_stage: str | None = None
+    error_kind: str | None = None
+    error_message: str | None = None
+    finish_reason: str | None = None
+    latency_s: float | None = None
+    attempts: Int32 | None = None
+    input_tokens: int | None = None
+    output_tokens: int | None = None
+    cached_tokens: int | None = None
+    reasoning_tokens: int | None = None
+    cost_usd: float | None = None
+    judge_cost_usd: float | None = None
+    started_at: datetime | None = None
+    dataset: str | None = None
+    model: str | None = None
+    served_model: str | None = None
+    settings: str | None = None  # JSON text
+
+
+class TraceRow(_Keys):
+    """A row of traces/: one event, or the final state."""
+
+    step: Int32
+    kind: str  # message, tool_call, model_call or state
+    role: str | None = None  # A message's chat role; for a model call agent, judge, user or tool
+    agent: str | None = None
+    name: str | None = None  # The tool's or the model's
+    content: str | None = None  # A message's text, a tool's result, a judge's reply, or the state as JSON
+    arguments: str | None = None  # JSON text: a tool call's arguments, or the calls a message asks for
+    tool_call_id: str | None = None
+    error: str | None = None
+    finish_reason: str | None = None
+    latency_s: float | None = None
+    first_token_s: float | None = None
+    attempts: Int32 | None = None
+    input_tokens: int | None = None
+    output_tokens: int | None = None
+    cached_tokens: int | None = None
+    reasoning_tokens: int | None = None
+    cost_usd: float | None = None
+    event_id: Int32 | None = None
+    parent_id: Int32 | None = None
+    turn: Int32 | None = None
+    started_at: datetime | None = None
+
+
+_TYPES: dict[Any, pa.DataType] = {
+    str: pa.string(),
+    bool: pa.bool_(),
+    int: pa.int64(),
+    Int32: pa.int32(),
+    float: pa.float64(),
+    datetime: pa.timestamp("us", tz="UTC"),
+}
+
+
+def _columns(row: type[msgspec.Struct]) -> list[tuple[str, pa.DataType]]:
+    return [
+        (field.name, _TYPES.get(field.type) or _TYPES[get_args(field.type)[0]])
+        for field in msgspec.structs.fields(row)
+    ]
+
+
+_TYPES[list[ScoreCell]] = pa.list_(pa.struct(_columns(ScoreCell)))
+
+RESULTS = pa.schema(_columns(ResultRow))
+TRACES = pa.schema(_columns(TraceRow))
+KEY_COLUMNS = list(_Keys.__struct_fields__)
 REPETITIVE = [
-    "variant",
-    "status",
-    "category",
-    "error_stage",
-    "error_kind",
-    "finish_reason",
-    "kind",
-    "role",
-    "name",
+    *("variant", "status", "category", "error_stage", "error_kind", "finish_reason", "kind", "role", "name"),
+    *("dataset", "model", "served_model", "settings"),
 ]
-
-_USAGE = [
-    ("input_tokens", pa.int64()),
-    ("output_tokens", pa.int64()),
-    ("cached_tokens", pa.int64()),
-    ("reasoning_tokens", pa.int64()),
-    ("cost_usd", pa.float64()),
-]
-
-_SCORE = pa.struct(
-    [
-        ("name", pa.string()),
-        ("score", pa.float64()),
-        ("passed", pa.bool_()),
-        ("reason", pa.string()),
-        ("metrics", pa.string()),  # JSON text
-    ]
-)
-
-RESULTS = pa.schema(
-    [
-        *KEYS,
-        ("status", pa.string()),
-        ("score", pa.float64()),
-        ("input", pa.string()),  # JSON text where it is a list of messages
-        ("expected", pa.string()),  # JSON text where several answers are accepted
-        ("output", pa.string()),
-        ("category", pa.string()),
-        ("metadata", pa.string()),  # JSON text
-        ("scores", pa.list_(_SCORE)),
-        ("error_stage", pa.string()),
-        ("error_kind", pa.string()),
-        ("error_message", pa.string()),
-        ("finish_reason", pa.string()),
-        ("latency_s", pa.float64()),
-        ("attempts", pa.int32()),
-        *_USAGE,
-        ("judge_cost_usd", pa.float64()),
-        ("started_at", pa.timestamp("us", tz="UTC")),
-    ]
-)
-
-TRACES = pa.schema(
-    [
-        *KEYS,
-        ("step", pa.int32()),  # The order within the task: messages, tool calls, model calls, then state
-        ("kind", pa.string()),  # message, tool_call, model_call or state
-        ("role", pa.string()),  # A message's chat role; for a model call agent, judge, user or tool
-        ("agent", pa.string()),
-        ("name", pa.string()),  # The tool's or the model's
-        ("content", pa.string()),  # A message's text, a tool's result, a judge's reply, or the state as JSON
-        ("arguments", pa.string()),  # JSON text: a tool call's arguments, or the calls a message asks for
-        ("tool_call_id", pa.string()),
-        ("error", pa.string()),
-        ("finish_reason", pa.string()),
-        ("latency_s", pa.float64()),
-        ("first_token_s", pa.float64()),
-        ("attempts", pa.int32()),
-        *_USAGE,
-    ]
-)
+"""The columns that have few distinct values."""

@@ -8,17 +8,16 @@ from io import BufferedReader
 from pathlib import Path
 from typing import IO
 
-import msgspec
 import pyarrow as pa
 from xxhash import xxh3_64
 
-from evalmill._util.jsonio import encode
+from evalmill._util.jsonio import decoder, encode
 from evalmill._util.redaction import conceal, reveal
 from evalmill.errors import UsageError
 from evalmill.records import Task
 from evalmill_pipeline.checkpoint.files import replace_file
 
-decode_task = msgspec.json.Decoder(Task).decode
+decode_task = decoder(Task)
 
 _BLOCK_BYTES = 1 << 20
 

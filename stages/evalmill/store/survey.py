@@ -1,7 +1,7 @@
 """Which of a run's jobs the folder already holds a current row for, and why the others have none."""
 
 from array import array
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import reduce
 
@@ -9,9 +9,10 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from evalmill.records import Job
-from evalmill.store.checkpoint import deserves_more_time
+from evalmill.store.entries import deserves_more_time
 from evalmill.store.folder import RunFolder
 from evalmill.store.keys import row_keys
+from evalmill.store.manifest import VariantRecord
 from evalmill.store.schemas import KEY_COLUMNS
 from evalmill_pipeline.checkpoint.columns import integers
 
@@ -20,6 +21,8 @@ _SMALL_SET, _MAX_SLICES = 1 << 16, 8
 
 @dataclass(frozen=True)
 class Survey:
+    """How a run's jobs stand against its stored rows and answers."""
+
     is_kept: bytes
     """One byte for each job, in order."""
     has_passed: bytes
@@ -42,16 +45,22 @@ class Survey:
 
 def survey(
     folder: RunFolder,
+    written_by: Sequence[VariantRecord],
     jobs: Iterable[Job],
     changed_variants: set[str],
     timeout_s: float,
     recheck: bool,
     can_answer: bool,
 ) -> Survey:
-    """With `recheck`, every answer is judged again. Unless the agent `can_answer`, its errors stay as they are."""
+    """Compare the jobs with the rows that the folder's variants have written.
+
+    With `recheck`, every answer is judged again. Unless the agent `can_answer`, its errors stay as they are.
+    """
     row, answer, result, variant, names = _columns(jobs)
-    stored, passed, unsettled = _stored_rows(folder, timeout_s)
-    traced = _joined(map(_traced_rows, folder.traces.scan([*KEY_COLUMNS, "step"])))
+    stored, passed, unsettled = _stored_rows(folder, written_by, timeout_s)
+    traced = _joined(
+        row_keys(_first_steps(part), written_by) for part in folder.traces.scan([*KEY_COLUMNS, "step"])
+    )
     ledger = {name: _column(folder.ledger.scan([name])) for name in folder.ledger.schema.names}
     remembered = _column(folder.memory.scan(["key"]))
 
@@ -106,11 +115,13 @@ def _columns(jobs: Iterable[Job]) -> tuple[pa.Array, pa.Array, pa.Array, pa.Arra
     return integers(rows), integers(answers), integers(results), integers(variants), list(numbers)
 
 
-def _stored_rows(folder: RunFolder, timeout_s: float) -> tuple[pa.Array, pa.Array, pa.Array]:
+def _stored_rows(
+    folder: RunFolder, written_by: Sequence[VariantRecord], timeout_s: float
+) -> tuple[pa.Array, pa.Array, pa.Array]:
     """The keys of all results, of those that passed, and of those that are to be tried again."""
     stored, passed, unsettled = array("q"), array("q"), array("q")
     for part in folder.results.scan([*KEY_COLUMNS, "status", "error_kind", "latency_s"]):
-        facts = (column.to_pylist() for column in (row_keys(part), *part.columns[3:]))
+        facts = (column.to_pylist() for column in (row_keys(part, written_by), *part.columns[3:]))
         for key, status, kind, latency_s in zip(*facts, strict=True):
             stored.append(key)
             if status == "passed":
@@ -120,9 +131,9 @@ def _stored_rows(folder: RunFolder, timeout_s: float) -> tuple[pa.Array, pa.Arra
     return integers(stored), integers(passed), integers(unsettled)
 
 
-def _traced_rows(traces: pa.Table) -> pa.Array:
-    """A row's steps are always written together, so its first stands for them all."""
-    return row_keys(traces.filter(pc.is_in(traces["step"], integers([0]).cast(pa.int32()))))
+def _first_steps(traces: pa.Table) -> pa.Table:
+    """The first step of each trace, which stands for the rest since they are written together."""
+    return traces.filter(pc.is_in(traces["step"], integers([0]).cast(pa.int32())))
 
 
 def _among(keys: pa.Array, known: pa.Array) -> pa.Array:

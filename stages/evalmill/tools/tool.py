@@ -5,17 +5,15 @@ import functools
 import inspect
 import re
 from collections.abc import Callable, Collection, Iterable, Mapping
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
 from evalmill._util.hooks import definition_of, is_async
 from evalmill._util.jsonio import fingerprint, plain
 from evalmill._util.threads import OwnThread, in_thread
+from evalmill.config.models import ModelLike
 from evalmill.errors import UsageError
 from evalmill.tools.signatures import Checker, Described, described, schema_checker
-
-if TYPE_CHECKING:
-    from evalmill.context import Context
 
 NAME = re.compile(r"[A-Za-z0-9_-]{1,64}")
 _TEXT = re.compile(r"(<class '|typing\.)?(str\b|Literal\[|<enum)")
@@ -32,7 +30,7 @@ class Tool:
     that is a tool of an environment, or one that can reach it. Other tools' results are remembered.
     """
 
-    model: str | None = None
+    model: ModelLike | None = None
     """The model that plays it."""
     thread: OwnThread | None = None
     key: int | None = None
@@ -72,10 +70,10 @@ class Tool:
 
         return source_fingerprint(self.function)
 
-    async def get_ready(self, ctx: "Context") -> None:
-        """What a call needs first, and is not timed for."""
+    async def get_ready(self, ctx: Any) -> None:
+        """Do what a call needs first, which is not timed."""
 
-    async def run(self, arguments: dict[str, Any], ctx: "Context") -> Any:
+    async def run(self, arguments: dict[str, Any], ctx: Any) -> Any:
         shape = self._shape
         try:
             named = shape.check(plain(arguments))  # A copy, so that the trace keeps what the model gave.

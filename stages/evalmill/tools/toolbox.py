@@ -1,29 +1,50 @@
 """A task's tools: calling one so that it is traced, and the loop in which a model calls them."""
 
 import functools
-from collections.abc import Iterable, Iterator, Mapping
-from time import monotonic
-from typing import TYPE_CHECKING, Any, NamedTuple
+from collections.abc import Callable, Coroutine, Iterable, Iterator, Mapping
+from time import monotonic, time
+from typing import Any, NamedTuple, Protocol, TypeVar
 
 import anyio
-import msgspec
 from msgspec.structs import replace
 
-from evalmill._util.hooks import trouble_behind
-from evalmill._util.jsonio import plain, well_formed
+from evalmill._util.jsonio import loads_exact, plain, well_formed
 from evalmill._util.redaction import redact
-from evalmill.errors import AgentFault, Halted, TaskError, UsageError, did_you_mean
-from evalmill.records import Message, Reply, ToolCall
+from evalmill.config import Settings
+from evalmill.config.models import ModelLike
+from evalmill.errors import AgentFault, TaskError, UsageError, did_you_mean, own_error_behind
+from evalmill.events import EventLog
+from evalmill.records import Event, Message, Reply, Role, ToolCall
 from evalmill.tools.tool import Tool, ToolError, as_tools, by_name
 
-if TYPE_CHECKING:
-    from evalmill.context import Context
+T = TypeVar("T")
 
 _MAX_AT_ONCE = 32
 
 
+class ToolContext(Protocol):
+    """The part of a task's context that calling its tools needs."""
+
+    agent: str | None
+    role: Role
+    environment: Any
+
+    @property
+    def turn(self) -> int: ...
+    @property
+    def events(self) -> EventLog: ...
+    @property
+    def settings(self) -> Settings: ...
+    async def chat(self, model: Any, messages: Any, **params: Any) -> Reply: ...
+    async def remember(self, what: Any, produce: Any) -> Any: ...
+    async def announce(self) -> None: ...
+    def admit_work(self) -> None: ...
+    def blame(self, error: BaseException, kind: str, who: str) -> TaskError: ...
+    def wait_for(self, work: Callable[[], Coroutine[Any, Any, T]]) -> T: ...
+
+
 class _Outcome(NamedTuple):
-    """Checkpoints store it."""
+    """A tool call's outcome, as the checkpoint stores it."""
 
     result: Any
     error: str | None
@@ -34,7 +55,7 @@ class _Outcome(NamedTuple):
 class Tools(Mapping[str, Tool]):
     """The tools that one agent has, by name."""
 
-    def __init__(self, ctx: "Context", tools: Mapping[str, Tool]) -> None:
+    def __init__(self, ctx: ToolContext, tools: Mapping[str, Tool]) -> None:
         self._ctx = ctx
         self._tools = tools
 
@@ -72,13 +93,13 @@ class Tools(Mapping[str, Tool]):
 
     async def loop(
         self,
-        model: str,
+        model: ModelLike,
         messages: str | list[Message],
         system: str | None,
         max_turns: int | None,
         params: dict[str, Any],
     ) -> Reply:
-        ctx, limit = self._ctx, max_turns or self._ctx.session.settings.max_turns
+        ctx, limit = self._ctx, max_turns or self._ctx.settings.max_turns
         conversation = [{"role": "user", "content": messages}] if isinstance(messages, str) else [*messages]
         if system is not None and conversation[:1] != [opening := {"role": "system", "content": system}]:
             conversation.insert(0, opening)
@@ -92,7 +113,7 @@ class Tools(Mapping[str, Tool]):
             if turn < limit:
                 conversation += await self._answer_calls(reply.message, len(conversation))
                 if ctx.role == "agent":  # Now, in case the next call never comes back.
-                    ctx.activity.note_conversation(ctx.agent, [*conversation])
+                    ctx.events.add_conversation(ctx.agent, [*conversation])
                 params.pop("tool_choice", None)  # A forced call would be forced for ever.
         raise AgentFault(
             "turn_limit", f"The model was still calling tools after {limit} turns (--max-turns)."
@@ -114,48 +135,55 @@ class Tools(Mapping[str, Tool]):
         return [message | {"tool_calls": asked}, *results]
 
     async def call_all(self, asked: list[ToolCall]) -> list[ToolCall]:
-        """In parallel, except that stateful tools keep their order, so that a resume rebuilds the same state."""
-        calls = list(map(self._parsed, asked))
-        traced: list[ToolCall | None] = [None] * len(calls)
+        """Call several tools at once. Stateful ones keep their order, so that a resume rebuilds the same state."""
+        calls, log = list(map(self._parsed, asked)), self._ctx.events
+        events = [log.new(replace(call, error="It did not finish.")) for call in calls]
+        log += events
         try:
             if len(calls) == 1:
-                await self._in_turn([0], calls, traced)
+                await self._in_turn([0], calls, events)
             else:
-                await self._in_lanes(calls, traced)
+                await self._in_parallel(calls, events)
         finally:
-            self._ctx.activity.tool_calls += (done := list(filter(None, traced)))
-        return done
+            for unstarted in [event for event in events if event.started_at is None]:
+                log.remove(unstarted)
+        await self._ctx.announce()
+        return [event.tool_call for event in events if event.tool_call]
 
-    async def _in_lanes(self, calls: list[ToolCall], traced: list[ToolCall | None]) -> None:
+    async def _in_parallel(self, calls: list[ToolCall], events: list[Event]) -> None:
         in_order = [
             place for place, call in enumerate(calls) if self._is_stateful(self._tools.get(call.name))
         ]
         free = sorted(set(range(len(calls))).difference(in_order))
-        troubles: list[TaskError] = []
+        errors: list[TaskError] = []
 
         async def take(places: list[int]) -> None:
             try:
-                await self._in_turn(places, calls, traced)
-            except TaskError as trouble:  # The other calls are left to land.
-                troubles.append(trouble)
+                await self._in_turn(places, calls, events)
+            except TaskError as error:  # The other calls are left to land.
+                errors.append(error)
 
         async with anyio.create_task_group() as group:
             for places in filter(None, [*(free[n::_MAX_AT_ONCE] for n in range(_MAX_AT_ONCE)), in_order]):
                 group.start_soon(take, places)
-        if troubles:
-            raise troubles[0]
+        if errors:
+            raise errors[0]
 
-    async def _in_turn(self, places: list[int], calls: list[ToolCall], traced: list[ToolCall | None]) -> None:
+    async def _in_turn(self, places: list[int], calls: list[ToolCall], events: list[Event]) -> None:
+        log = self._ctx.events
         for place in places:
-            traced[place] = replace(calls[place], error="It did not finish.")
-            traced[place] = await self._carry_out(calls[place])
+            event = events[place]
+            event.started_at = time()
+            with log.inside(event):
+                event.tool_call = await self._carry_out(calls[place])
+            log.unannounced.append(event)
 
     def _parsed(self, call: ToolCall) -> ToolCall:
         arguments, error = call.arguments or {}, None
         if isinstance(arguments, str):
             try:
-                arguments = msgspec.json.decode(well_formed(arguments).strip() or "{}")
-            except (msgspec.DecodeError, RecursionError) as fault:
+                arguments = loads_exact(well_formed(arguments).strip() or "{}")
+            except (ValueError, RecursionError) as fault:
                 error = f"Invalid arguments. {fault}"
         if call.name not in self._tools:
             error = f"There is no tool {call.name!r}. The tools are: {', '.join(self._tools)}."
@@ -175,9 +203,8 @@ class Tools(Mapping[str, Tool]):
         ctx, tool = self._ctx, self._tools[call.name]
         if tool.key is not None and not (self._is_stateful(tool) or "ctx" in tool.injected):
             outcome = await self._remembered(tool, call.arguments)
-        elif ctx.planning or ctx.activity.is_over:
-            raise Halted("abandoned", "This task has ended.")
         else:
+            ctx.admit_work()
             outcome = await self._run(tool, call.arguments)
         return replace(call, result=outcome.result, error=outcome.error, latency_s=outcome.latency_s)
 
@@ -196,7 +223,7 @@ class Tools(Mapping[str, Tool]):
 
     @property
     def _limit_s(self) -> float:
-        settings = self._ctx.session.settings
+        settings = self._ctx.settings
         return min(settings.tool_timeout, settings.timeout)
 
     async def _run(self, tool: Tool, arguments: dict[str, Any]) -> _Outcome:
@@ -213,7 +240,7 @@ class Tools(Mapping[str, Tool]):
         return _Outcome(None, told, monotonic() - started, limit_s)
 
     def _told_to_model(self, error: BaseException, tool: Tool) -> str:
-        cause = trouble_behind(error)
+        cause = own_error_behind(error)
         if isinstance(cause, AgentFault):
             raise cause
         if cause:

@@ -14,11 +14,10 @@ from evalmill.config import GROUPS
 @json_option
 def command(cases: tuple[str, ...], cases_file: tuple[str, ...], as_json: bool, **options: Any) -> None:
     """Show what `run` would reuse, redo and spend, with no call."""
-    import orjson
-
+    from evalmill._util.jsonio import dumps, indented
     from evalmill.eval import Eval
     from evalmill.run.plan import describe_plan
 
     with others_output_diverted():
         plan = Eval(cases + cases_file, **options).plan()
-    click.echo(orjson.dumps(plan, option=orjson.OPT_INDENT_2) if as_json else printable(describe_plan(plan)))
+    click.echo(indented(dumps(plan)) if as_json else printable(describe_plan(plan)))

@@ -9,7 +9,7 @@ import click
 from evalmill._util.terminal import say
 from evalmill.errors import UsageError
 from evalmill.standin import StandIn
-from evalmill.standin.options import Options
+from evalmill.standin.options import StandInOptions
 
 _METAVARS = {int: "N", float: "X", str: "FILE"}
 _FLAGS: list[click.Parameter] = [
@@ -22,7 +22,7 @@ _FLAGS: list[click.Parameter] = [
         show_default=bool(option.default),
         help=option.metadata["help"],
     )
-    for option in fields(Options)
+    for option in fields(StandInOptions)
 ]
 
 

@@ -1,22 +1,27 @@
-"""The driver's hold on its Ray workers. Ray places and restarts them; this briefs them and hands out work."""
+"""The driver's Ray workers. Ray places and restarts them; this configures them and hands out work."""
 
 import asyncio
+import os
 import random
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager, suppress
+from functools import partial
 from time import monotonic
 from typing import Any
 
 import anyio
 
 from evalmill._util.terminal import say
+from evalmill.context.session import Session
 from evalmill.distributed.ray.cluster import address_in, is_joined, joined
-from evalmill.distributed.ray.worker import Worker
-from evalmill.distributed.ray.worker_config import WorkerConfig, brief
 from evalmill.distributed.rpc import Link
+from evalmill.distributed.runner import RemoteRunner
+from evalmill.distributed.worker import WorkerConfig, WorkerService
+from evalmill.distributed.worker_config import worker_config
 from evalmill.errors import Halted, UsageError
 from evalmill.models import Models
 from evalmill.run.prepared_run import PreparedRun
+from evalmill.run.runner import Runner, alongside
 
 _LOOK_EVERY_S = 0.02
 _COUNT_CORES_EVERY_S = 5.0
@@ -29,51 +34,74 @@ _CHOICES = 8
 
 
 @asynccontextmanager
-async def hired(work: PreparedRun) -> AsyncIterator["WorkerPool"]:
-    """Workers that are ready for this work, or a UsageError."""
-    address = address_in(work.settings.ray)
+async def ray_runner(run: PreparedRun) -> AsyncIterator[Callable[[Session], Runner]]:
+    """Start workers for this run, or raise UsageError. Gives what makes the runner that uses them."""
+    address = address_in(run.settings.ray)
     is_local = address is None and not is_joined()
     async with joined(address) as ray:
-        crew = WorkerPool(ray, *brief(work, is_local), work.models)
+        pool = WorkerPool(ray, *worker_config(run, is_local), run.models)
         try:
-            await crew.assemble()
-            yield crew
+            await pool.start()
+            yield partial(RemoteRunner, run.evaluation, pool)
         finally:
-            crew.dismiss()
+            pool.stop()
 
 
-class _Seat:
+class Worker:
+    """The Ray actor. It is given nothing when it is made, since Ray would store that."""
+
+    def __init__(self) -> None:
+        self._service: WorkerService | None = None
+
+    async def start(self, config: WorkerConfig, archive: bytes) -> str | None:
+        if self._service:  # The driver has given up on it, and its tasks are being run elsewhere.
+            os._exit(1)
+        self._service = WorkerService()
+        return await self._service.open(config, archive)
+
+    async def receive(self, batch: bytes) -> None:
+        assert self._service, "It has been restarted."
+        self._service.link.deliver(batch)
+
+    async def take_batch(self) -> bytes:
+        assert self._service, "It has been restarted."
+        return await self._service.link.take_batch()
+
+
+class _Slot:
     """One actor, over all its restarts."""
 
     def __init__(self, actor: Any) -> None:
         self.actor = actor
         self.link: Link | None = None
         self.starting: asyncio.Future[str | None]
-        self.keeper: asyncio.Task[None] | None = None
+        self.linker: asyncio.Task[None] | None = None
 
 
 class WorkerPool:
-    def __init__(self, ray: Any, briefing: WorkerConfig, archive: bytes, models: Models) -> None:
+    """One Ray actor for each of the cluster's cores."""
+
+    def __init__(self, ray: Any, config: WorkerConfig, archive: bytes, models: Models) -> None:
         self._ray = ray
         self._actor = ray.remote(max_restarts=-1, max_concurrency=16, enable_task_events=False)(Worker)
-        self._briefing = briefing  # It holds keys, and Ray's object store may spill to disk.
+        self._config = config  # It holds keys, and Ray's object store may spill to disk.
         self._archive = ray.put(archive)
         self._models = models
-        self._seats: list[_Seat] = []
-        self._cells: list[_Seat] = []
+        self._slots: list[_Slot] = []
+        self._isolated: list[_Slot] = []
         """Extra workers that take one task at a time."""
-        self._free_cells: list[_Seat] = []
+        self._free_isolated: list[_Slot] = []
         self._ready: list[Link] = []
-        self._desk: object = None
+        self._service: object = None
 
     @property
     def size(self) -> int:
         return len(self._ready)
 
-    async def assemble(self) -> None:
-        """Wait a little for all, or the first to be ready would be given every task."""
+    async def start(self) -> None:
+        """Start the workers. Waits a little for all, or the first to be ready would be given every task."""
         self._fill_cores()
-        starts = [seat.starting for seat in self._seats]
+        starts = [slot.starting for slot in self._slots]
         if not starts:
             raise UsageError("The Ray cluster has no CPU. Add a node that has some.")
         if not (await asyncio.wait(starts, timeout=_START_S, return_when=asyncio.FIRST_COMPLETED))[0]:
@@ -83,27 +111,28 @@ class WorkerPool:
                 raise UsageError(problem)
 
     @asynccontextmanager
-    async def serving(self, desk: object) -> AsyncIterator[None]:
-        """The workers call the methods of `desk`. However the block ends, they close their environments."""
-        self._desk = desk
-        for seat in self._seats:
-            self._keep(seat)
+    async def serving(self, service: object) -> AsyncIterator[None]:
+        """Let the workers call the methods of `service`. However the block ends, they close their environments."""
+        self._service = service
+        for slot in self._slots:
+            self._link(slot)
         await asyncio.sleep(0)  # All that are ready are linked before the first task is handed out.
         try:
-            yield
+            async with alongside(self._watch):
+                yield
         finally:
-            links = [seat.link for seat in self._seats + self._cells if seat.link]
+            links = [slot.link for slot in self._slots + self._isolated if slot.link]
             with anyio.move_on_after(_LEAVE_S, shield=True):
                 await asyncio.gather(*(link.ask("close") for link in links), return_exceptions=True)
 
-    def dismiss(self) -> None:
-        for seat in self._seats + self._cells:
-            seat.starting.cancel()
-            if seat.keeper:
-                seat.keeper.cancel()
-            self._ray.kill(seat.actor)
+    def stop(self) -> None:
+        for slot in self._slots + self._isolated:
+            slot.starting.cancel()
+            if slot.linker:
+                slot.linker.cancel()
+            self._ray.kill(slot.actor)
 
-    async def watch(self) -> None:
+    async def _watch(self) -> None:
         """Take on the cores of nodes that join, and pass on a halt."""
         counted = monotonic()
         while not (halted := self._models.halted):
@@ -111,12 +140,11 @@ class WorkerPool:
             if monotonic() - counted > _COUNT_CORES_EVERY_S:
                 counted = monotonic()
                 self._fill_cores()
-        for seat in self._seats + self._cells:
-            if seat.link:
-                seat.link.tell("halt", halted.kind, halted.message)
+        for slot in self._slots + self._isolated:
+            if slot.link:
+                slot.link.tell("halt", halted.kind, halted.message)
 
     async def ask(self, method: str, *arguments: Any) -> Any:
-        """Of a worker with little to do. Raises Lost if that one dies, and Halted if none is left."""
         since = monotonic()
         while not (ready := self._ready):
             await self._wait_for_worker(since)
@@ -124,17 +152,16 @@ class WorkerPool:
         return await min(choices, key=lambda link: link.load).ask(method, *arguments)
 
     async def ask_alone(self, method: str, *arguments: Any) -> Any:
-        """Of a worker that does nothing else meanwhile, so that its death is this work's doing."""
-        while not self._free_cells and len(self._cells) >= len(self._seats):
+        while not self._free_isolated and len(self._isolated) >= len(self._slots):
             await anyio.sleep(_LOOK_EVERY_S)
-        cell = self._free_cells.pop() if self._free_cells else self._hire(self._cells, cores=0)
+        slot = self._free_isolated.pop() if self._free_isolated else self._add(self._isolated, cores=0)
         try:
             since = monotonic()
-            while not cell.link:
+            while not slot.link:
                 await self._wait_for_worker(since)
-            return await cell.link.ask(method, *arguments)
+            return await slot.link.ask(method, *arguments)
         finally:
-            self._free_cells.append(cell)
+            self._free_isolated.append(slot)
 
     async def _wait_for_worker(self, since: float) -> None:
         if monotonic() - since > _START_S:
@@ -144,23 +171,23 @@ class WorkerPool:
         await anyio.sleep(_LOOK_EVERY_S)
 
     def _fill_cores(self) -> None:
-        for _ in range(int(self._ray.cluster_resources().get("CPU", 0)) - len(self._seats)):
-            self._hire(self._seats, cores=1)
+        for _ in range(int(self._ray.cluster_resources().get("CPU", 0)) - len(self._slots)):
+            self._add(self._slots, cores=1)
 
-    def _hire(self, group: list[_Seat], cores: int) -> _Seat:
-        group.append(seat := _Seat(self._actor.options(num_cpus=cores).remote()))
-        seat.starting = asyncio.ensure_future(self._start(seat))
-        if self._desk:
-            self._keep(seat)
-        return seat
+    def _add(self, group: list[_Slot], cores: int) -> _Slot:
+        group.append(slot := _Slot(self._actor.options(num_cpus=cores).remote()))
+        slot.starting = asyncio.ensure_future(self._start(slot))
+        if self._service:
+            self._link(slot)
+        return slot
 
-    async def _start(self, seat: _Seat, is_restart: bool = False) -> str | None:
+    async def _start(self, slot: _Slot, is_restart: bool = False) -> str | None:
         """Why the worker cannot work, if so. One that was lost is waited for until Ray has a place for it."""
-        start, errors = seat.actor.start, self._ray.exceptions
+        start, errors = slot.actor.start, self._ray.exceptions
         start = start if is_restart else start.options(max_task_retries=_START_TRIES)
         while True:
             try:
-                problem = await start.remote(self._briefing, self._archive)
+                problem = await start.remote(self._config, self._archive)
             except errors.RayError as error:
                 if is_restart and isinstance(error, errors.ActorUnavailableError):
                     await asyncio.sleep(_ASK_AGAIN_S)
@@ -168,38 +195,38 @@ class WorkerPool:
                 problem = f"{str(error).strip()}\nEvery machine needs evalmill, and your code's packages."
             return problem and f"A Ray worker cannot start: {problem}"
 
-    def _keep(self, seat: _Seat) -> None:
-        seat.keeper = asyncio.create_task(self._keep_linked(seat))
+    def _link(self, slot: _Slot) -> None:
+        slot.linker = asyncio.create_task(self._keep_linked(slot))
 
-    async def _keep_linked(self, seat: _Seat) -> None:
-        while not (problem := await seat.starting):
-            seat.link = link = Link(self._desk)
+    async def _keep_linked(self, slot: _Slot) -> None:
+        while not (problem := await slot.starting):
+            slot.link = link = Link(self._service)
             if halted := self._models.halted:
                 link.tell("halt", halted.kind, halted.message)
-            if seat in self._seats:
+            if slot in self._slots:
                 self._ready.append(link)
             try:
-                await self._carry(seat.actor, link)
+                await self._exchange(slot.actor, link)
             finally:
-                seat.link = None
+                slot.link = None
                 with suppress(ValueError):
                     self._ready.remove(link)
                 link.lose()
             if not self._models.halted:
                 say("A Ray worker was lost. Its tasks carry on from their saved replies.")
-            seat.starting = asyncio.ensure_future(self._start(seat, is_restart=True))
+            slot.starting = asyncio.ensure_future(self._start(slot, is_restart=True))
         say(problem)  # The others carry on, and the run halts if there are none.
 
-    async def _carry(self, actor: Any, link: Link) -> None:
-        """Until the worker is lost."""
+    async def _exchange(self, actor: Any, link: Link) -> None:
+        """Pass batches both ways, until the worker is lost."""
 
         async def fetch() -> None:
             while True:
-                link.deliver(await actor.speak.remote())
+                link.deliver(await actor.take_batch.remote())
 
         async def send() -> None:
             while True:
-                await actor.hear.remote(await link.take_batch())
+                await actor.receive.remote(await link.take_batch())
 
         try:
             async with asyncio.TaskGroup() as group:

@@ -5,7 +5,7 @@ from typing import Any
 
 import msgspec
 
-from evalmill._util.jsonio import encode
+from evalmill._util.jsonio import decoder, encode, indented
 from evalmill.aggregate.figures import is_stand_in
 from evalmill.aggregate.pairing import rows_of
 from evalmill.aggregate.parts import list_parts
@@ -43,7 +43,12 @@ def transcript(side: VariantRef, task: str, repeat: int | None) -> Row:
             map(is_stand_in, [side.variant, *(call["name"] or "" for call in kinds["model_call"])])
         ),
         "tries": [{key: row[key] for key in ("variant", "repeat", "status")} for row in tries],
-        "conversation": conversation(kinds["message"] or _bare_exchange(result), kinds["tool_call"]),
+        "conversation": conversation(
+            [
+                *([] if kinds["message"] else _bare_exchange(result)),
+                *(step for step in steps if step["kind"] in ("message", "tool_call")),
+            ]
+        ),
         "model_calls": [worded(call) for call in kinds["model_call"]],
         "first_token_s": next(
             (worded(step)["first_token_s"] for step in steps if step["first_token_s"]), None
@@ -52,39 +57,49 @@ def transcript(side: VariantRef, task: str, repeat: int | None) -> Row:
     }
 
 
-def conversation(messages: list[Row], records: list[Row]) -> list[Row]:
-    """A call may be known from the message that asks for it, the reply to that, its record, or all three."""
-    unplaced = dict(enumerate(records))
-    waiting: dict[object, deque[int]] = defaultdict(deque)  # Agents reuse ids from turn to turn.
-    for number, record in unplaced.items():
-        waiting[record["tool_call_id"] or (record["name"],)].append(number)
+def conversation(steps: list[Row]) -> list[Row]:
+    """The messages and tool calls, in the trace's order.
+
+    A call may be known from the message that asks for it, its own event, the reply to it, or all three.
+    """
     entries: list[Row] = []
-    unanswered: dict[str, Row] = {}
-    for message in messages:
-        if message["role"] == "tool" and (call := unanswered.pop(message["tool_call_id"], None)):
-            call["content"] = _indented(message["content"])
-            continue
-        requests = _requests(message)
-        if message["content"] or not requests:
-            entries.append(
-                {"kind": "message", **{key: message[key] for key in ("role", "agent", "name", "content")}}
-            )
-        for request in requests:
-            queue = waiting[request["tool_call_id"]] or waiting[request["name"],]
-            record = unplaced.pop(queue.popleft()) if queue else {}
-            entries.append(call := _call(record | {key: value for key, value in request.items() if value}))
-            if request["tool_call_id"]:
-                unanswered[request["tool_call_id"]] = call
-    # Calls that no message asks for came before the answer.
-    end = len(entries) - (bool(entries) and entries[-1].get("role") == "assistant")
-    entries[end:end] = map(_call, unplaced.values())
+    unrecorded: list[tuple[str | None, Row]] = []  # Not by id, which agents reuse or leave out.
+    unanswered: dict[str, deque[Row]] = defaultdict(deque)
+    for step in steps:
+        if step["kind"] == "tool_call":
+            namesakes = [each for each in unrecorded if each[1]["name"] == step["name"]]
+            same_id = [each for each in unrecorded if each[0] and each[0] == step["tool_call_id"]]
+            if not (asked := same_id or namesakes):
+                # Format 1 lists calls after all messages. One that none asks for came before the answer.
+                is_late = step["turn"] is None and bool(entries) and entries[-1].get("role") == "assistant"
+                entries.insert(len(entries) - is_late, _call(step))
+            else:
+                _, entry = unrecorded.pop(next(at for at, each in enumerate(unrecorded) if each is asked[0]))
+                entry |= {key: value for key, value in _call(step).items() if not entry.get(key)}
+        elif step["role"] == "tool" and unanswered[step["tool_call_id"]]:
+            unanswered[step["tool_call_id"]].popleft()["content"] = _indented(step["content"])
+        else:
+            requests = _requests(step)
+            if step["content"] or not requests:
+                entries.append(
+                    {"kind": "message", **{key: step[key] for key in ("role", "agent", "name", "content")}}
+                )
+            for request in requests:
+                entries.append(entry := _call(request))
+                unrecorded.append((request["tool_call_id"], entry))
+                if request["tool_call_id"]:
+                    unanswered[request["tool_call_id"]].append(entry)
     return entries
 
 
 def _bare_exchange(result: Row) -> list[Row]:
     said = {"user": result["input"], "assistant": result["output"]}
-    blank = dict.fromkeys(("agent", "name", "arguments"))
-    return [{**blank, "role": role, "content": text} for role, text in said.items() if text is not None]
+    blank = dict.fromkeys(("agent", "name", "arguments", "tool_call_id"))
+    return [
+        {**blank, "kind": "message", "role": role, "content": text}
+        for role, text in said.items()
+        if text is not None
+    ]
 
 
 class _Function(msgspec.Struct):
@@ -92,7 +107,7 @@ class _Function(msgspec.Struct):
     arguments: Any = None
 
 
-class _Request(msgspec.Struct):
+class _ToolRequest(msgspec.Struct):
     function: _Function
     id: str | None = None
 
@@ -100,8 +115,8 @@ class _Request(msgspec.Struct):
 def _requests(message: Row) -> list[Row]:
     asked = {"agent": message["agent"], "name": None, "tool_call_id": None, "arguments": message["arguments"]}
     try:
-        requests = msgspec.json.decode(message["arguments"] or "[]", type=list[_Request])
-    except (msgspec.DecodeError, RecursionError):  # An agent's own messages can hold anything.
+        requests = decoder(list[_ToolRequest])(message["arguments"] or "[]")
+    except (ValueError, RecursionError):  # An agent's own messages can hold anything.
         return [asked]
     return [
         asked
@@ -124,6 +139,6 @@ def _call(row: Row) -> Row:
 def _indented(text: str | None) -> str | None:
     """JSON is laid out for reading, with its values as they were written. Other text is left alone."""
     try:
-        return text and msgspec.json.format(text)
-    except (msgspec.DecodeError, RecursionError):
+        return text and indented(text)
+    except (ValueError, RecursionError):
         return text

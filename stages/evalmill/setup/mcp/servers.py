@@ -15,12 +15,11 @@ from anyio.abc import TaskGroup
 
 from evalmill._util.clock import LOOK_EVERY_S
 from evalmill._util.jsonio import fingerprint, plain
-from evalmill.activity import Activity
 from evalmill.context import Context
 from evalmill.errors import Fault, UsageError
 from evalmill.setup.environments import ToolSource
 from evalmill.setup.mcp.config import Server, read_servers
-from evalmill.store.checkpoint import Step
+from evalmill.store.entries import StepOutcome
 from evalmill.tools.tool import Tool
 
 if TYPE_CHECKING:
@@ -55,7 +54,7 @@ class McpTool(Tool):
             return await connection.call(self._listed.name, arguments)
         except Fault as fault:
             if connection.is_down and not self._own:
-                ctx.session.checkpoint.keep_step(ctx.job, _witness_key(self._server, ctx), Step(True, 0.0))
+                ctx.keep(_witness_key(self._server, ctx), StepOutcome(True))
                 fault.message += (
                     " The call was not sent again. `resume` sends it apart from other tasks' calls."
                 )
@@ -77,7 +76,7 @@ class Servers:
         self.config = {server.name: server.shown for server in self._servers}
         self._tools: dict[str, list[McpTool]] = {}
         self._shared: dict[str, Connection] = {}
-        self._apart: dict[tuple[str, Activity], Connection] = {}
+        self._apart: dict[tuple[str, int], Connection] = {}
         self._starting = anyio.Semaphore(2 * (os.cpu_count() or 1))
         self._owners: TaskGroup
 
@@ -116,18 +115,18 @@ class Servers:
 
     def serving(self, server: Server, ctx: Context) -> "Connection":
         """Of the tasks that saw a shared server die, any may be the cause, so on a resume each has its own."""
-        if not ctx.session.checkpoint.step(ctx.job, _witness_key(server, ctx)):
+        if not ctx.recall(_witness_key(server, ctx)):
             if server.name not in self._shared or self._shared[server.name].is_down:
                 self._shared[server.name] = self._connect(server)
             return self._shared[server.name]
-        key = server.name, ctx.activity
+        key = server.name, ctx.row_key
         if key not in self._apart or self._apart[key].is_down:
             self._apart[key] = self._connect(server)
-            self._owners.start_soon(self._close_after_task, key, self._apart[key])
+            self._owners.start_soon(self._close_after_task, ctx, key, self._apart[key])
         return self._apart[key]
 
-    async def _close_after_task(self, key: tuple[str, Activity], connection: "Connection") -> None:
-        while not (key[1].is_over or connection.is_down):
+    async def _close_after_task(self, ctx: Context, key: tuple[str, int], connection: "Connection") -> None:
+        while not (ctx.is_over or connection.is_down):
             await anyio.sleep(LOOK_EVERY_S)
         connection.close()
         if self._apart.get(key) is connection:
@@ -152,7 +151,7 @@ class Servers:
 
 
 def _witness_key(server: Server, ctx: Context) -> int:
-    return fingerprint(ctx.job.row_key, "saw it die", server.name)
+    return fingerprint(ctx.row_key, "saw it die", server.name)
 
 
 def _allowed(name: str) -> str:

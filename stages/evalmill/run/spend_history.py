@@ -5,11 +5,10 @@ from contextlib import suppress
 from functools import cache
 
 from evalmill._util.jsonio import plain
-from evalmill.config import Settings
 from evalmill.cost.prices import BATCH_SHARE, Price
 from evalmill.errors import UsageError
+from evalmill.models import Models
 from evalmill.records import Role, Usage
-from evalmill.run.prepared_run import PreparedRun
 from evalmill.store.checkpoint import Checkpoint
 from evalmill.store.folder import RunFolder
 from evalmill.store.manifest import Manifest, Spend
@@ -18,16 +17,15 @@ _AT_RISK = "at-risk"
 """Under --max-cost, what `unrecorded_usd` would be if the process were killed now."""
 
 
-def has_new_prices(settings: Settings, previous: Manifest) -> bool:
+def has_new_prices(models: Models, previous: Manifest) -> bool:
     """Whether a --price was added or corrected, for a run that has made calls."""
-    known = previous.settings.get("prices", {})
     return bool(previous.spend) and any(
-        known.get(name) != plain(new) for name, new in settings.prices.items()
+        previous.prices.get(name) != plain(new) for name, new in models.given_prices.items()
     )
 
 
 def unrecorded_usd(folder: RunFolder, manifest: Manifest) -> float:
-    """With the calls that were in flight, if the last invocation was killed under --max-cost."""
+    """What is assumed spent, with the calls that were in flight if the last invocation was killed under --max-cost."""
     if manifest.is_open:
         with suppress(OSError, ValueError):
             return max(manifest.unrecorded_usd, float((folder.checkpoint / _AT_RISK).read_bytes()))
@@ -35,11 +33,12 @@ def unrecorded_usd(folder: RunFolder, manifest: Manifest) -> float:
 
 
 class SpendHistory:
-    def __init__(self, work: PreparedRun, folder: RunFolder) -> None:
-        self._models, self._budget = work.models, work.models.budget
-        self._settings = work.settings
+    """A run folder's spend so far, which it hands to the budget and keeps up to date."""
+
+    def __init__(self, models: Models, folder: RunFolder) -> None:
+        self._models, self._budget = models, models.budget
         self._folder = folder
-        self._pricer = self._priced if work.settings.prices or self._budget else None
+        self._pricer = self._priced if models.given_prices or self._budget else None
         self._price_of = cache(self._find_price)
         self._unpriced: dict[str, str] = {}
         """For each role, a model whose stored replies have tokens and no price."""
@@ -50,7 +49,7 @@ class SpendHistory:
     def review(self, previous: Manifest, *, has_work: bool) -> None:
         """Bring the earlier invocations' count up to date, in memory. Raises UsageError if a cap cannot hold."""
         previous.unrecorded_usd = unrecorded_usd(self._folder, previous)
-        is_outdated = previous.is_open or has_new_prices(self._settings, previous)
+        is_outdated = previous.is_open or has_new_prices(self._models, previous)
         may_price = self._pricer and any(spend.unpriced_calls for spend in previous.spend.values())
         if is_outdated or may_price or (self._budget and has_work):
             self._recount(previous.spend, is_outdated)
@@ -91,11 +90,12 @@ class SpendHistory:
         """The checkpoint, into which all that is paid for from now on is counted."""
         self._manifest = manifest
         checkpoint = Checkpoint(self._folder.memory, manifest.spend, self._pricer)
-        self._models.on_discard = checkpoint.keep_discard
+        self._models.on_discard = checkpoint.put_discard
         known = sum(spend.priced_usd for spend in manifest.spend.values())
         self._models.count_spent(known, manifest.unrecorded_usd)
         if self._budget:
             self._budget.before_send = self.update
+            self._models.earlier_turns = lambda: ((it.turn_usd, it.is_whole) for it in checkpoint.receipts())
         return checkpoint
 
     def update(self) -> None:

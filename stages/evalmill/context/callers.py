@@ -1,0 +1,53 @@
+"""The interface behind every model call, and its ordinary form."""
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple, Protocol
+
+from evalmill._util.clock import Clock
+from evalmill.models import Model
+from evalmill.records import Role
+from evalmill.store.entries import Entry, EntryStore, PaidReply
+
+SIMULATORS = ("user", "tool")
+
+
+class ModelRequest(NamedTuple):
+    """A model call that the checkpoint has no reply to."""
+
+    model: Model
+    body: dict[str, Any]
+    role: Role
+    row_key: int
+    key: int
+    """What the reply is to be stored under."""
+    clock: Clock
+
+
+class Caller(Protocol):
+    """Makes model calls: live, in batches, through another process, or only in a plan."""
+
+    async def call(self, request: ModelRequest) -> PaidReply:
+        """The reply, which is in the checkpoint by now. Raises Fault or Halted."""
+
+    def admit_work(self) -> None:
+        """Raise Halted if no other paid work, such as a tool call or a user's check, may start."""
+        return
+
+
+@dataclass(frozen=True)
+class LiveCaller(Caller):
+    """Calls the provider now."""
+
+    checkpoint: EntryStore
+
+    async def call(self, request: ModelRequest) -> PaidReply:
+        model, body, role, row_key, key, clock = request
+        reply = await model.call(body, role)
+        paid = PaidReply(role, model.name, reply, charge(clock, role, reply.latency_s))
+        self.checkpoint.put(row_key, key, Entry(reply=paid))
+        return paid
+
+
+def charge(clock: Clock, role: Role, latency_s: float) -> float:
+    """The seconds that a call which has just ended adds to its task's clock."""
+    return 0.0 if role in SIMULATORS or not latency_s else clock.share_of(latency_s)

@@ -1,0 +1,353 @@
+"""What an agent or a check is handed: its task, and model calls that are paced, traced and remembered."""
+
+import functools
+from collections.abc import Awaitable, Callable, Coroutine, Iterable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from hashlib import sha256
+from time import time
+from typing import Any, Self, TypeVar
+
+import anyio
+from msgspec.structs import replace
+
+from evalmill._util.clock import LOOK_EVERY_S, Clock
+from evalmill._util.hooks import describe
+from evalmill._util.jsonio import fingerprint, plain
+from evalmill._util.threads import on_loop
+from evalmill.config import Settings
+from evalmill.config.models import ModelLike
+from evalmill.context.callers import SIMULATORS, ModelRequest, charge
+from evalmill.context.session import Activity, Session
+from evalmill.errors import AgentFault, Fault, Halted, Rejected, TaskError, UsageError, own_error_behind
+from evalmill.events import EventLog
+from evalmill.models import Model, Models
+from evalmill.records import Call, Job, Message, Reply, Role, Task, ToolCall, Usage
+from evalmill.store.entries import Entry, Receipt, StepOutcome
+from evalmill.tools.toolbox import Tools
+
+T = TypeVar("T")
+
+
+class Context:
+    """One task's way to models and tools."""
+
+    __slots__ = ("_activity", "_job", "_session", "agent", "environment", "role")
+
+    def __init__(
+        self, job: Job, session: Session, activity: Activity, role: Role = "agent", agent: str | None = None
+    ) -> None:
+        self._job, self._session, self._activity = job, session, activity
+        self.role = role
+        self.agent = agent
+        self.environment: Any = None
+
+    @property
+    def task(self) -> Task:
+        return self._job.task
+
+    @property
+    def variant(self) -> str:
+        return self._job.variant
+
+    @property
+    def repeat(self) -> int:
+        return self._job.repeat
+
+    @property
+    def turn(self) -> int:
+        """How many of the user's messages have been answered."""
+        return self._activity.events.turn
+
+    @property
+    def scratch(self) -> dict[str, Any]:
+        """A dict of the agent's own, kept from one turn of this task to the next."""
+        return self._activity.scratch
+
+    @property
+    def conversation(self) -> list[Message]:
+        """The messages that this agent last sent to a model and got back, tool calls included."""
+        return list(self._activity.events.conversations.get(self.agent, ()))
+
+    @property
+    def tools(self) -> Tools:
+        return Tools(self, self._activity.tools)
+
+    @property
+    def events(self) -> EventLog:
+        """The trace so far."""
+        return self._activity.events
+
+    @property
+    def settings(self) -> Settings:
+        return self._session.settings
+
+    @property
+    def models(self) -> Models:
+        """The run's models, quotas, prices and budget."""
+        return self._session.models
+
+    @property
+    def clock(self) -> Clock:
+        """The task's working time, which --timeout limits."""
+        return self._activity.clock
+
+    @property
+    def is_over(self) -> bool:
+        """Whether the task has ended, so that no further call will be made for it."""
+        return self._activity.is_over
+
+    @property
+    def outage(self) -> TaskError | None:
+        """The first failure of a service that the task has met, whether or not it was caught."""
+        return self._activity.outage
+
+    @outage.setter
+    def outage(self, error: TaskError | None) -> None:
+        self._activity.outage = error
+
+    def seed(self, name: str, per_repeat: bool = True) -> int:
+        """A 31-bit seed for one component of this task, the same as MASEval derives."""
+        return seed_from([self.settings.seed, self.task.id, *([self.repeat] if per_repeat else []), name])
+
+    def as_agent(self, name: str) -> "Context":
+        """A context for one of several agents: what is done through it is traced under that name.
+
+        Callbacks hear of that agent's start and end if it is used in a `with` or `async with` block.
+        """
+        return self._view("agent", name)
+
+    def as_role(self, role: Role) -> "Context":
+        """A context for a simulated `user` or `tool`, whose calls are neither timed nor costed as the agent's."""
+        return self._view(role, None)
+
+    def _view(self, role: Role, agent: str | None) -> "Context":
+        view = Context(self._job, self._session, self._activity, role, agent)
+        view.environment = self.environment
+        return view
+
+    async def __aenter__(self) -> Self:
+        await self.announce("agent_start", agent=self.agent or self.variant)
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        with anyio.CancelScope(shield=True):  # An agent that timed out has ended too.
+            await self.announce("agent_end", agent=self.agent or self.variant)
+
+    def __enter__(self) -> Self:
+        return self.wait_for(self.__aenter__)
+
+    def __exit__(self, *_: object) -> None:
+        self.wait_for(self.__aexit__)
+
+    async def announce(self, name: str | None = None, **facts: Any) -> None:
+        """Tell the callbacks of the calls that they have not heard of, and then of the named event."""
+        if announce := self._session.announce:
+            unannounced = self._activity.events.unannounced
+            with self.clock_paused():
+                while unannounced:
+                    event = unannounced.pop(0)
+                    await announce("model_call" if event.model_call else "tool_call", self._job, event=event)
+                if name:
+                    await announce(name, self._job, **facts)
+
+    def record(self, *items: Message | ToolCall | Usage | Call, model: str | None = None) -> None:
+        """Trace messages, tool calls and the usage of model calls that did not go through this context."""
+        events, agent = self._activity.events, self.agent
+        for item in items:
+            if isinstance(item, ToolCall):
+                arguments, result = plain([item.arguments, item.result])
+                events.add(replace(item, arguments=arguments, result=result, agent=item.agent or agent))
+            elif isinstance(item, Usage | Call):
+                events.add(item if isinstance(item, Call) else Call(self.role, model, item, agent=agent))
+            elif isinstance(item, dict):
+                events.add(plain(item if agent is None else {**item, "agent": agent}))
+            else:
+                raise TypeError(f"ctx.record takes messages, ToolCall and Usage, not {type(item).__name__}.")
+
+    async def chat(
+        self, model: ModelLike, messages: str | list[Message], *, system: str | None = None, **params: Any
+    ) -> Reply:
+        """Call a model. Other keywords, such as `max_tokens` or `tools`, go into the request."""
+        conversation = [{"role": "user", "content": messages}] if isinstance(messages, str) else [*messages]
+        if system is not None:
+            conversation.insert(0, {"role": "system", "content": system})
+        callee, started_at, is_agent = self._session.models.get(model), time(), self.role == "agent"
+        reply = await self._reply(callee, {"messages": conversation, **callee.spec.params, **params})
+        call = Call(
+            self.role,
+            callee.name,
+            reply.usage,
+            reply.latency_s or None,
+            reply.attempts,
+            reply.finish_reason,
+            self.agent,
+            None if is_agent else reply.text,
+            False,
+            reply.served_model,
+            reply.is_batched,
+        )
+        if is_agent:
+            self.events.add_conversation(
+                self.agent, [*conversation, reply.message], call, reply.started_at or started_at
+            )
+        else:
+            self.events.add(call, reply.started_at or started_at)
+        if self._session.announce:
+            await self.announce()
+        return reply
+
+    def chat_sync(
+        self, model: ModelLike, messages: str | list[Message], *, system: str | None = None, **params: Any
+    ) -> Reply:
+        """`chat`, for a sync agent or check."""
+        return self.wait_for(functools.partial(self.chat, model, messages, system=system, **params))
+
+    async def use_tools(
+        self,
+        model: ModelLike,
+        messages: str | list[Message],
+        *,
+        system: str | None = None,
+        tools: Iterable[Any] | None = None,
+        max_turns: int | None = None,
+        **params: Any,
+    ) -> Reply:
+        """`chat`, carrying out the model's tool calls until it answers.
+
+        `tools` holds names of the task's tools, and other functions. By default it is all the task's tools.
+        """
+        chosen = self.tools if tools is None else self.tools.select(tools)
+        return await chosen.loop(model, messages, system, max_turns, params)
+
+    def use_tools_sync(self, model: ModelLike, messages: str | list[Message], **options: Any) -> Reply:
+        """`use_tools`, for a sync agent."""
+        return self.wait_for(functools.partial(self.use_tools, model, messages, **options))
+
+    def wait_for(self, work: Callable[[], Coroutine[Any, Any, T]]) -> T:
+        """From sync code: run an async function on the run's event loop."""
+        return on_loop(self._session.loop, work)
+
+    def blame(self, error: BaseException, kind: str, who: str) -> TaskError:
+        """Note an exception of a simulator, a tool or an environment as an outage, and return that."""
+        cause = own_error_behind(error)
+        if isinstance(cause, UsageError):  # It named a model that cannot be used.
+            self.models.halt("usage", str(cause))
+            cause = Halted("usage", str(cause))
+        fault = cause if isinstance(cause, Fault | Halted) else Fault(kind, f"{who} raised {describe(error)}")
+        self.outage = self.outage or fault
+        return fault
+
+    def clock_paused(self) -> AbstractContextManager[None]:
+        """Stop the task's clock for a block that only waits."""
+        return self._activity.clock
+
+    @contextmanager
+    def off_the_clock(self) -> Iterator[None]:
+        """Give a block that is not the agent's work a timeout of its own. A block that runs past it is left."""
+        activity, agents_clock = self._activity, self._activity.clock
+        activity.clock = Clock()
+        try:
+            with agents_clock, anyio.CancelScope() as scope, self._session.timed(scope, activity.clock):
+                yield
+        finally:
+            activity.clock = agents_clock
+
+    def admit_work(self) -> None:
+        """Raise Halted if the task may start nothing that costs or has effects: it has ended, or this is a plan."""
+        self._session.caller.admit_work()
+        self._refuse_if_over()
+
+    @property
+    def row_key(self) -> int:
+        """The fingerprint of the variant, the task's id and the repeat."""
+        return self._job.row_key
+
+    @property
+    def answer_key(self) -> int:
+        """The fingerprint of the row, the agent's identity and all that the agent sees of the task."""
+        return self._job.answer_key
+
+    async def remember(self, what: Any, produce: Callable[[], Awaitable[tuple[Any, float]]]) -> Any:
+        """Take a costly step once. `what` identifies it; `produce` gives its JSON data and its seconds of work.
+
+        As in a model call, the task's clock stands still meanwhile, so `produce` needs its own timeout.
+        """
+        key, clock = self._key("step", what), self.clock
+        if not (step := self.recall(key)):
+            if self._is_overdue():
+                await self._time_out()
+            self.admit_work()
+            with clock:
+                try:
+                    value, latency_s = await produce()
+                except TaskError as error:
+                    self._note_outage(error)
+                    raise
+                self.keep(key, step := StepOutcome(value, charge(clock, self.role, latency_s)))
+                await self._session.checkpoint.sync()
+        clock.add(step.work_s)
+        return step.value
+
+    def recall(self, key: int) -> StepOutcome | None:
+        """What an earlier invocation kept for this task under the key."""
+        return entry.step if (entry := self._session.checkpoint.get(self._job.row_key, key)) else None
+
+    def keep(self, key: int, outcome: StepOutcome | Receipt) -> None:
+        """Journal a step's outcome, or a receipt, which adds to the run's spend."""
+        entry = Entry(receipt=outcome) if isinstance(outcome, Receipt) else Entry(step=outcome)
+        self._session.checkpoint.put(self._job.row_key, key, entry)
+
+    async def _reply(self, model: Model, body: dict[str, Any]) -> Reply:
+        session, clock, row_key = self._session, self._activity.clock, self._job.row_key
+        key = self._key(self.role, model.spec.model, model.endpoint, body)
+        if (entry := session.checkpoint.get(row_key, key)) and entry.reply:
+            clock.add(entry.reply.work_s)
+            return replace(entry.reply.reply, from_cache=True)
+        if self._is_overdue():
+            await self._time_out()
+        self._refuse_if_over()
+        with clock:
+            try:
+                paid = await session.caller.call(ModelRequest(model, body, self.role, row_key, key, clock))
+            except Exception as error:
+                if own_error_behind(error):
+                    self._note_outage(error)
+                    raise
+                # No doing of the agent's, so it must not read as its crash.
+                self._note_outage(
+                    fault := Fault("transport", f"Calling {model.name} raised {describe(error)}")
+                )
+                raise fault from error
+        clock.add(paid.work_s)
+        return paid.reply
+
+    def _key(self, *content: Any) -> int:
+        """The key of a call. The same request made twice for one job is two calls, each with its own reply."""
+        asked, request = self._activity.asked, fingerprint(*content)
+        asked[request] = asked.get(request, 0) + 1
+        return fingerprint(self._job.row_key, request, asked[request])
+
+    def _is_overdue(self) -> bool:
+        # The sweep spares a task that is in a call, and so would miss one that goes from call to call.
+        return self.role == "agent" and self._session.models.is_overdue(self._activity.clock.elapsed_s)
+
+    async def _time_out(self) -> None:
+        await anyio.sleep(2 * LOOK_EVERY_S)  # Lets the sweep end an agent that catches every exception.
+        raise timed_out(self.settings.timeout)
+
+    def _refuse_if_over(self) -> None:
+        if self._activity.is_over:
+            raise Halted("abandoned", "This task has ended.")
+
+    def _note_outage(self, error: BaseException) -> None:
+        may_adapt = isinstance(error, Rejected) and self.role not in SIMULATORS
+        if isinstance(error, Fault | Halted) and not may_adapt:
+            self.outage = self.outage or error
+
+
+def seed_from(parts: Iterable[object]) -> int:
+    return int.from_bytes(sha256(":".join(map(str, parts)).encode()).digest()[:4]) & 0x7FFFFFFF
+
+
+def timed_out(timeout_s: float) -> AgentFault:
+    return AgentFault("timeout", f"The agent had not answered after {timeout_s:g} s of work.")

@@ -1,0 +1,76 @@
+"""The values that a checkpoint holds: all that has been paid for."""
+
+from typing import Any, Protocol
+
+from evalmill._util.jsonio import fingerprint
+from evalmill.records import Call, Record, Reply, Role, Trace, Usage
+
+RECEIPT_KEY = fingerprint("an agent's reported usage")
+"""The key of every receipt, so that they can be found without reading other entries."""
+
+
+class PaidReply(Record, frozen=True):
+    """A model's reply."""
+
+    role: Role
+    model: str
+    reply: Reply
+    work_s: float
+    """What it added to its task's clock: less than its latency where it overlapped another call."""
+
+
+class StepOutcome(Record, frozen=True):
+    """The outcome of any other costly step, such as a tool call or a request to an agent's server."""
+
+    value: Any
+    work_s: float = 0.0
+
+
+class Receipt(Record, frozen=True):
+    """Calls that an agent reported, counted at once since its task may never have an answer to store."""
+
+    calls: list[Call]
+    turn_usd: float
+    """The known cost of their turn so far."""
+    is_whole: bool
+    """No call of that turn had an unknown cost."""
+    at: float
+    """When it was made, which tells two equal receipts apart."""
+
+
+class Discard(Record, frozen=True):
+    """A request that gave no answer, kept only so that it is counted."""
+
+    role: Role
+    model: str
+    usage: Usage | None = None
+    """None if it was lost."""
+
+
+class Entry(Record, frozen=True, tag_field="format", tag=2):
+    """One value in the checkpoint. Exactly one field is set."""
+
+    reply: PaidReply | None = None
+    answer: Trace | None = None
+    step: StepOutcome | None = None
+    receipt: Receipt | None = None
+    discard: Discard | None = None
+
+
+class EntryStore(Protocol):
+    """The checkpoint as a task sees it, in this process or through another."""
+
+    def get(self, row_key: int, key: int) -> Entry | None:
+        """What an earlier invocation stored."""
+
+    def put(self, row_key: int, key: int, entry: Entry) -> None:
+        """Journal an entry."""
+
+    async def sync(self) -> None:
+        """Wait until all that `put` was given would survive this process."""
+        return
+
+
+def deserves_more_time(error_kind: str, latency_s: float | None, timeout_s: float) -> bool:
+    """Whether an agent ran out of time under a limit that has since been raised."""
+    return error_kind == "timeout" and latency_s is not None and latency_s < timeout_s
