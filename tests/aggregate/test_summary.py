@@ -291,6 +291,27 @@ def test_a_stand_in_is_known_by_its_model_and_not_by_the_variants_name():
     assert [compared[side]["stand_in"] for side in "ab"] == [True, False]
 
 
+def test_rows_served_by_different_models_are_pointed_out(evalmill):
+    served = ["gpt-1", "gpt-2", "gpt-1", None]
+    results = [row(task, served_model=name, model="gpt", dataset="sums") for task, name in enumerate(served)]
+    write_run("run", [*results, row(0, variant="steady", served_model="gpt-1, small")])
+    shown = evalmill("report", "run", "--by", "served_model", "--output", "rows.csv").stdout
+    assert shown.count("not all served by the same model") == 1 and "(gpt-1; gpt-2)" in shown
+    mixed, steady = summarize(Path("run"), by=["served_model", "model", "dataset"])["variants"]
+    assert (mixed["served_models"], steady["served_models"]) == (["gpt-1", "gpt-2"], ["gpt-1, small"])
+    assert {key: {name: it["total"] for name, it in by.items()} for key, by in mixed["by"].items()} == {
+        "served_model": {"gpt-1": 2, "gpt-2": 1, "(none)": 1},
+        "model": {"gpt": 4},
+        "dataset": {"sums": 4},
+    }
+    assert list(pd.read_csv("rows.csv")["served_model"][:2]) == ["gpt-1", "gpt-2"]
+
+
+def test_a_cases_own_field_comes_before_the_column_of_its_name():
+    folder = write_run("run", rows("P", dataset="file", metadata='{"dataset": "own"}'))
+    assert list(summarize(folder, by=["dataset"])["variants"][0]["by"]["dataset"]) == ["own"]
+
+
 def test_a_summary_loads_nothing_heavy():
     write_run("run", rows(["PF", "PP"], category="c", latency_s=0.1, scores=[{"name": "exact"}]))
     script = """

@@ -12,6 +12,8 @@ from evalmill.aggregate.types import VariantSummary
 from evalmill.errors import UsageError, did_you_mean
 
 _COLUMNS = ("category", "task_id", "repeat", "finish_reason", "error_kind", "expected")
+_COLUMNS_AFTER_METADATA = ("dataset", "model", "served_model")
+"""Cases often have fields of these names, and then mean their own."""
 
 
 def add_breakdowns(folder: Path, variants: Sequence[VariantSummary], keys: Sequence[str]) -> None:
@@ -54,4 +56,4 @@ def _value_of(key: str) -> str:
     pointers = ["".join("/" + step.replace("~", "~0").replace("/", "~1") for step in path) for path in paths]
     places = [f"json_extract_string(metadata, {literal(pointer)})" for pointer in pointers]
     column = [f"{key}::VARCHAR"]
-    return f"coalesce({', '.join(column * (key in _COLUMNS) + places)})"
+    return f"coalesce({', '.join(column * (key in _COLUMNS) + places + column * (key in _COLUMNS_AFTER_METADATA))})"

@@ -230,6 +230,12 @@ def _cautions(summary: Summary) -> Iterator[Sentence]:
         )
     for each in summary["variants"]:
         rows = each["total"] - each["pending"]
+        if len(served := each["served_models"]) > 1:
+            yield Sentence(
+                f"{each['variant']}: its rows were not all served by the same model ({'; '.join(served)}). "
+                "--by served_model tells them apart.",
+                "warning",
+            )
         if count := each["cut_off"]:
             share = percent(count / rows)
             yield Sentence(

@@ -18,7 +18,7 @@ _USAGE = ("input_tokens", "output_tokens", "cached_tokens", "reasoning_tokens", 
 _OUTCOME = ("status", "error_stage", "error_kind", "error_message")
 _CHECK_FIELDS = ("name", "score", "passed")
 _RESULTS = (
-    *("variant", "score", "category", "finish_reason", "latency_s", "judge_cost_usd"),
+    *("variant", "score", "category", "finish_reason", "latency_s", "judge_cost_usd", "served_model"),
     *_OUTCOME,
     *_USAGE,
     *(f"scores.list.element.{name}" for name in _CHECK_FIELDS),
@@ -134,6 +134,7 @@ class VariantTotals:
         self.examples: dict[tuple[str, str | None, str | None], str] = {}
         self.cut_off = 0
         self.latencies_ms: Counter[float] = Counter()
+        self.served_models: set[str] = set()
         self.answers, self.judging = UsageTotals(), UsageTotals(["judge_cost_usd"])
         self.calls: dict[str, UsageTotals] = defaultdict(UsageTotals)
         self.models: dict[str, set[str]] = defaultdict(set)
@@ -146,6 +147,7 @@ class VariantTotals:
         self.cut_off += rows["finish_reason"].count("length")
         # To the millisecond, so that there are few distinct values however many rows there are.
         self.latencies_ms.update([(it * 1000 + 0.5) // 1 for it in rows["latency_s"] if it is not None])
+        self.served_models.update(filter(None, rows["served_model"]))
         self.answers.add(rows)
         self.judging.add(rows)
         if any(rows["error_kind"]) or "error" in rows["status"]:

@@ -150,6 +150,7 @@ class VariantSummary(GroupSummary):
     judge_cost_usd: float | None
     total_cost_usd: float | None
     known_cost_usd: float
+    served_models: list[str]
     stand_in: bool
     rank: int | None
     by: NotRequired[dict[str, dict[str, GroupSummary]]]
