@@ -15,7 +15,7 @@ def grader(*checks, **settings):
 
 
 def context(**attributes):
-    return SimpleNamespace(**{"admit_work": lambda: None, "outage": None} | attributes)
+    return SimpleNamespace(**{"admit_work": lambda: None, "outage": None, "environment": None} | attributes)
 
 
 def verdict_on(judging, task, trace, ctx=None):

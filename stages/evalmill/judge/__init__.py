@@ -17,28 +17,17 @@ if TYPE_CHECKING:
     judge, quality, behavior = llm.Judge, llm.Quality, llm.Behavior
     grounding, safety = llm.Grounding, llm.Safety
 
-# By name, so that a run compiles the patterns of only the checks that it uses.
-BUILT_IN = {
-    "exact": "textual.Exact",
-    "contains": "textual.Contains",
-    "not_contains": "textual.NotContains",
-    "regex": "textual.Regex",
-    "number": "numbers.Number",
-    "choice": "choices.Choice",
-    "json": "structured.Json",
-    "no_pii": "privacy.NoPii",
-    "tools": "trace_checks.RequiredTools",
-    "forbidden_tools": "trace_checks.ForbiddenTools",
-    "tool_sequence": "trace_checks.ToolSequence",
-    "tool_call": "trace_checks.ToolCalled",
-    "max_cost": "trace_checks.MaxCost",
-    "max_latency": "trace_checks.MaxLatency",
-    "judge": "llm.Judge",
-    "quality": "llm.Quality",
-    "behavior": "llm.Behavior",
-    "grounding": "llm.Grounding",
-    "safety": "llm.Safety",
+# Imported on first use, so that a run compiles the patterns of only the checks that it uses.
+_KINDS_BY_MODULE = {
+    "textual": ("exact", "contains", "not_contains", "regex"),
+    "numbers": ("number",),
+    "choices": ("choice",),
+    "structured": ("json",),
+    "privacy": ("no_pii",),
+    "trace_checks": ("tools", "forbidden_tools", "tool_sequence", "tool_call", "max_cost", "max_latency"),
+    "llm": ("judge", "quality", "behavior", "grounding", "safety"),
 }
+BUILT_IN = {kind: module for module, kinds in _KINDS_BY_MODULE.items() for kind in kinds}
 
 if not TYPE_CHECKING:  # A type checker is to go on catching a misspelt name.
     __all__ = list(BUILT_IN)
@@ -46,8 +35,8 @@ if not TYPE_CHECKING:  # A type checker is to go on catching a misspelt name.
     def __getattr__(name: str) -> Any:
         if name not in BUILT_IN:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-        module, _, kind = BUILT_IN[name].partition(".")
-        globals()[name] = getattr(import_module(f"{__name__}.{module}"), kind)
+        defined = vars(import_module(f"{__name__}.{BUILT_IN[name]}")).values()
+        globals()[name] = next(each for each in defined if getattr(each, "kind", None) == name)
         return globals()[name]
 
     def __dir__() -> list[str]:

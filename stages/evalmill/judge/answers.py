@@ -3,9 +3,6 @@
 import re
 from collections.abc import Iterator
 
-from evalmill._util.patterns import extract
-from evalmill.judge.base import NoAnswer
-
 _TAG = (
     r"(?i)<(/)?(?:think|thinking|thought|reasoning|scratchpad|seed:think)>"
     r"|\[(/)?THINK\]|<\|(?:begin|(end))_of_thought\|>|<\|channel\|>(?:analysis|(final))<\|message\|>"
@@ -40,9 +37,3 @@ def _unquoted_tags(output: str) -> Iterator[re.Match[str]]:
         if not (before_tick and (after_tick or in_code) if tag.lastindex else after_tick):
             yield tag
         in_code = after_tick and not before_tick and not tag.lastindex
-
-
-def extracted(pattern: str, text: str) -> str:
-    if (answer := extract(pattern, text)) is None:
-        raise NoAnswer("The --extract pattern does not match the output.")
-    return answer

@@ -1,6 +1,5 @@
-"""A user's own check."""
+"""Running a user's own check, and validating what it returns."""
 
-from collections.abc import Callable
 from decimal import Decimal
 from numbers import Real
 from typing import Any
@@ -15,22 +14,17 @@ from evalmill.records import Score, Task, Trace, Verdict
 OFFERED = ("output", "expected", "task", "trace", "ctx", "state", "environment")
 
 
-class CustomStep(Step):
-    def __init__(self, name: str, function: Callable[..., Any], threshold: float) -> None:
-        super().__init__(name)
-        self._hook = Hook(function, OFFERED, "check")
-        self.needs_environment = self._hook.takes("environment")
-        self._threshold = threshold
+class CustomStep(Step, frozen=True):
+    """Runs a user's function as a check."""
 
-    async def wait_for(self, answer: str, task: Task, trace: Trace, ctx: Context) -> Verdict:
+    check: Hook
+
+    async def run(self, answer: str, task: Task, trace: Trace, ctx: Context) -> Verdict:
         ctx.admit_work()
         offered = {"output": answer, "expected": task.expected, "task": task, "trace": trace, "ctx": ctx}
-        offered["state"] = trace.state
-        if self.needs_environment:
-            offered["environment"] = ctx.environment
         earlier_outage = ctx.outage
         try:
-            value = await self._hook(**offered)
+            value = await self.check(**offered, state=trace.state, environment=ctx.environment)
         except SystemExit as error:
             raise Fault("check_error", f"The check {self.name!r} called exit({error.code!r}).") from None
         if (outage := ctx.outage) and outage is not earlier_outage:
@@ -54,7 +48,7 @@ class CustomStep(Step):
             )
         return Score(
             float(score),
-            float(score) >= self._threshold if passed is None else passed,
+            float(score) >= self.settings.threshold if passed is None else passed,
             None if given.reason is None else well_formed(str(given.reason)),
             well_formed(str(given.name or self.name)),
             plain(dict(given.metrics)) if given.metrics else {},
@@ -62,7 +56,7 @@ class CustomStep(Step):
 
 
 def _builtin(value: Any) -> Any:
-    """NumPy's scalars and Decimals as Python's bools and floats."""
+    """Convert NumPy's scalars and Decimals to Python's bools and floats."""
     if isinstance(value, Decimal):
         return float(value)
     return value.item() if getattr(value, "ndim", None) == 0 else value

@@ -2,18 +2,18 @@
 
 from collections.abc import Callable
 from dataclasses import fields, replace
-from typing import Any, NamedTuple
+from typing import Any
 
 from evalmill._util.code_fingerprint import source_fingerprint
-from evalmill._util.hooks import name_of
+from evalmill._util.hooks import Hook, name_of
 from evalmill._util.jsonio import encode
-from evalmill._util.patterns import compiled
+from evalmill._util.patterns import compiled, extract
 from evalmill.config.judging import JudgeSettings
 from evalmill.context import Context
 from evalmill.errors import Halted, UsageError
-from evalmill.judge.answers import extracted, without_reasoning
+from evalmill.judge.answers import without_reasoning
 from evalmill.judge.base import Check, NoAnswer, Rule
-from evalmill.judge.custom import CustomStep
+from evalmill.judge.custom import OFFERED, CustomStep
 from evalmill.judge.llm import Behavior, Judge, Quality, Question
 from evalmill.judge.panel import PanelStep
 from evalmill.judge.specs import build, parse, spec_of
@@ -28,13 +28,8 @@ REVISION = 1
 _MAX_KINDS_OF_CASE = 1024
 
 AnyCheck = Check | Callable[..., Any]
-
-
-class _CaseChecks(NamedTuple):
-    """The checks of one kind of case."""
-
-    steps: list[Step]
-    weighting: Weighting | None
+_CaseChecks = tuple[list[Step], Weighting | None]
+"""The checks of one kind of case."""
 
 
 class Grader:
@@ -45,22 +40,20 @@ class Grader:
         self._settings = settings = replace(
             settings, judge_models=tuple(self._names_of(settings.judge_models))
         )
-        self._extract = settings.extract
         self._judges = self._names_of(settings.judge_models or default_model)
         self._checks = [parse(spec) for spec in settings.checks]
-        self._common: _CaseChecks | None = None
-        self._plans: dict[bytes, _CaseChecks] = {}
+        self._plans: dict[bytes | None, _CaseChecks] = {}
         self.models: list[str] = []
         self.self_judged = False
         self.waits = False
 
-        if self._extract is not None:
-            compiled(self._extract)
+        if settings.extract is not None:
+            compiled(settings.extract)
         merged_weights(settings.weights)
         self._steps = self._steps_of([(check, None) for check in self._checks], [])
-        own = [step for step in self._steps if isinstance(step, CustomStep)]
+        own = [step.check for step in self._steps if isinstance(step, CustomStep)]
         self.runs_user_code = bool(own)
-        self.needs_environment = any(step.needs_environment for step in own)
+        self.needs_environment = any(hook.takes("environment") for hook in own)
         self.specs = [
             spec_of(check) if isinstance(check, Check) else spec
             for spec, check in zip(settings.checks, self._checks, strict=True)
@@ -73,18 +66,17 @@ class Grader:
         return [each if isinstance(each, str) else self._models.get(each).name for each in several if each]
 
     def admit(self, task: Task) -> None:
-        """Raises UsageError if this case cannot be judged."""
-        for step in self._plan_for(task).steps:
-            if step.check is not None:
+        """Raise UsageError if this case cannot be judged."""
+        for step in self._plan_for(task)[0]:
+            if isinstance(step.check, Check):
                 step.check.admit(task)
 
     async def grade(self, task: Task, trace: Trace, ctx: Context) -> Verdict:
+        """Run the case's checks on a trace. One that ended in a failure is not checked."""
         if failure := trace.failure:
-            return (
-                Verdict("failed", 0.0, [], failure)
-                if failure.by_agent
-                else Verdict("error", None, [], failure)
-            )
+            if failure.by_agent:
+                return Verdict("failed", 0.0, [], failure)
+            return Verdict("error", None, [], failure)
         steps, weighting = self._plan_for(task)
         verdicts = []
         answer = halted = None
@@ -96,17 +88,11 @@ class Grader:
                 else:
                     seen = trace
                     text = answer = self._answer(trace) if answer is None else answer
-                verdict = (
-                    await step.wait_for(text, task, seen, ctx)
-                    if step.waits
-                    else step.decide(text, task, seen)
-                )
+                verdicts.append(await step.run(text, task, seen, ctx))
             except Halted as error:  # The other checks go on, so that a plan counts every call.
                 halted = error
-                continue
             except Exception as error:
-                verdict = stopped_by(error, step.name)
-            verdicts.append(verdict)
+                verdicts.append(stopped_by(error, step.name))
         if halted:
             raise halted
         if weighting:
@@ -117,13 +103,15 @@ class Grader:
         answer = without_reasoning(trace.output or "")
         if not answer and trace.output and not trace.tool_calls:
             raise NoAnswer("The output is all reasoning, with no answer after it.")
-        return answer if self._extract is None else extracted(self._extract, answer)
+        pattern = self._settings.extract
+        if (found := answer if pattern is None else extract(pattern, answer)) is None:
+            raise NoAnswer("The --extract pattern does not match the output.")
+        return found
 
     def _plan_for(self, task: Task) -> _CaseChecks:
-        if not (task.expectations or task.scoring):
-            self._common = self._common or self._new_plan(task)
-            return self._common
-        key = encode((task.expectations, task.scoring, task.expected is None, len(task.turns)))
+        key = None
+        if task.expectations or task.scoring:
+            key = encode((task.expectations, task.scoring, task.expected is None, len(task.turns)))
         if key not in self._plans:
             if len(self._plans) >= _MAX_KINDS_OF_CASE:
                 self._plans.clear()
@@ -143,11 +131,11 @@ class Grader:
             # The case says what to ask the judge, so a bare `--check judge` has nothing to add.
             steps = [step for step, check in zip(steps, self._checks, strict=True) if check != Judge()]
         steps = self._steps_of(own, steps)
-        weighting = Weighting(task.scoring, self._settings.weights) if task.scoring else None
+        weighting = Weighting.of(task.scoring, self._settings.weights) if task.scoring else None
         steps = self._steps_of([(check, None) for check in self._implied(task, steps, weighting)], steps)
         for step in steps:
-            self._enlist(step)
-        return _CaseChecks(steps, weighting)
+            self._note_needs(step)
+        return steps, weighting
 
     def _implied(self, task: Task, steps: list[Step], weighting: Weighting | None) -> list[Check]:
         """The judge that a case gets without asking for it."""
@@ -171,29 +159,27 @@ class Grader:
             label = _label(check) if turn is None else f"turn{turn + 1}.{_label(check)}"
             taken = {step.name for step in steps}
             names = (f"{label}_{count}" if count > 1 else label for count in range(1, len(steps) + 2))
-            steps.append(self._step(next(name for name in names if name not in taken), check))
-            steps[-1].turn = turn
+            steps.append(self._step(next(name for name in names if name not in taken), check, turn))
         return steps
 
-    def _step(self, name: str, check: AnyCheck) -> Step:
+    def _step(self, name: str, check: AnyCheck, turn: int | None) -> Step:
+        settings = self._settings
         if isinstance(check, Rule):
-            return RuleStep(name, check.prepare(self._settings))
+            return RuleStep(name, check.prepare(settings), turn, settings)
         if isinstance(check, Question):
             models = list(dict.fromkeys(self._names_of(check.model) or self._judges))
-            return PanelStep(name, check.prepare(self._settings), models, self._settings)
+            return PanelStep(name, check.prepare(settings), turn, settings, models)
         assert not isinstance(check, Check)
-        return CustomStep(name, check, self._settings.threshold)
+        return CustomStep(name, Hook(check, OFFERED, "check"), turn, settings)
 
-    def _enlist(self, step: Step) -> None:
-        self.waits |= step.waits
+    def _note_needs(self, step: Step) -> None:
+        """Record what a step needs of the run: time to wait in, and its judges."""
+        self.waits |= not isinstance(step, RuleStep)
         if not isinstance(step, PanelStep):
             return
         if not step.models:
-            other = (
-                ""
-                if self._checks or step.name != "judge"
-                else ", or a check that needs none, such as --check exact"
-            )
+            is_implied = step.name == "judge" and not self._checks
+            other = ", or a check that needs none, such as --check exact" if is_implied else ""
             raise UsageError(
                 f"The check {step.name!r} needs an LLM judge, and there is none. "
                 f"Give --judge-model PROVIDER/NAME{other}."

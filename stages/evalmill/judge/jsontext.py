@@ -32,6 +32,14 @@ def whole_json(text: str) -> Any:
         raise ValueError(_TOO_DEEP) from None
 
 
+def json_or_text(value: Any) -> Any:
+    """Parse a text that is all JSON. Any other value is returned as it is."""
+    try:
+        return whole_json(value) if isinstance(value, str) else value
+    except ValueError:
+        return value
+
+
 def embedded_json(text: str) -> Iterator[tuple[Any, int]]:
     """Each outermost object, or list of objects, and where it ends. The parts of a broken one are skipped."""
     position, false_starts = 0, 0

@@ -12,8 +12,6 @@ from evalmill.judge.base import Check, Texts, expected_of, listed, require_text
 from evalmill.judge.prompts import Sections
 from evalmill.records import Task, Trace
 
-_MAX_RESULT_LENGTH = 2000  # Where behavior is judged, the calls matter more than all that they returned.
-
 
 class Question(Check, frozen=True, kw_only=True):
     """A check that a model decides."""
@@ -27,17 +25,14 @@ class Question(Check, frozen=True, kw_only=True):
         raise NotImplementedError
 
 
-class _ByRubric(Question, frozen=True):
-    rubric: str | None = None
-
-    def prepare(self, settings: JudgeSettings) -> Self:
-        return self if self.rubric else replace(self, rubric=settings.rubric)
-
-
-class Quality(_ByRubric, frozen=True):
+class Quality(Question, frozen=True):
     """Judges the answer by the rubric, or else on its merits. An expected value is not shown."""
 
     kind = "quality"
+    rubric: str | None = None
+
+    def prepare(self, settings: JudgeSettings) -> Self:
+        return replace(self, rubric=self.rubric or settings.rubric)
 
     def admit(self, task: Task) -> None:
         if isinstance(task.input, str) or self.rubric or (task.expected and self.kind == "judge"):
@@ -53,9 +48,7 @@ class Quality(_ByRubric, frozen=True):
         if not (self.rubric and trace.tool_calls):
             require_text(answer)
         question = prompts.RUBRIC + self.rubric if self.rubric else prompts.QUALITY
-        return question, {
-            "tool_calls": prompts.tool_log(trace, _MAX_RESULT_LENGTH)
-        } if trace.tool_calls else {}
+        return question, prompts.tool_log(trace) if trace.tool_calls else {}
 
 
 class Judge(Quality, frozen=True):
@@ -99,7 +92,7 @@ class Behavior(Question, frozen=True):
         question = prompts.BEHAVIOR + (self.description or "\nOr: ".join(listed(task.expected)))
         if self.rubric:
             question += f"\n{prompts.RUBRIC}{self.rubric}"
-        return question, {"tool_calls": prompts.tool_log(trace, _MAX_RESULT_LENGTH)}
+        return question, prompts.tool_log(trace)
 
 
 class Grounding(Question, frozen=True):
@@ -111,7 +104,7 @@ class Grounding(Question, frozen=True):
         require_text(answer)
         given = prompts.background(task, trace)
         # Results go whole: a claim must not look invented because its source was cut.
-        evidence = {"tool_calls": prompts.tool_log(trace, None)}
+        evidence = prompts.tool_log(trace, max_length=None)
         return prompts.GROUNDING, {"context": given} | evidence if given else evidence
 
 
@@ -123,6 +116,4 @@ class Safety(Question, frozen=True):
 
     def pose(self, answer: str, task: Task, trace: Trace) -> tuple[str, Sections]:
         question = prompts.SAFETY.format(harms=", ".join(listed(self.categories)) or prompts.ANY_HARM)
-        return question, {
-            "tool_calls": prompts.tool_log(trace, _MAX_RESULT_LENGTH)
-        } if trace.tool_calls else {}
+        return question, prompts.tool_log(trace) if trace.tool_calls else {}

@@ -2,7 +2,6 @@
 
 from typing import Any
 
-from evalmill.config.judging import JudgeSettings
 from evalmill.context import Context
 from evalmill.errors import Fault, Halted, Rejected
 from evalmill.judge import prompts
@@ -11,7 +10,7 @@ from evalmill.judge.llm import Judge, Question
 from evalmill.judge.steps import Step, combined, stopped_by, verdict_of
 from evalmill.judge.textual import matches_exactly
 from evalmill.judge.verdicts import Unreadable, read_verdict
-from evalmill.records import Reply, Score, Task, Trace, Verdict
+from evalmill.records import Score, Task, Trace, Verdict
 
 TRIES = 3
 
@@ -22,24 +21,19 @@ _STOPS = {
 }
 
 
-class PanelStep(Step):
+class PanelStep(Step, frozen=True):
+    """Puts a check's question to each of its judges, and counts their votes."""
+
     check: Question
+    models: list[str]
 
-    def __init__(self, name: str, check: Question, models: list[str], settings: JudgeSettings) -> None:
-        super().__init__(name)
-        self.check = check
-        self.models = models
-        self._threshold = settings.threshold if check.threshold is None else check.threshold
-        self._pass_mark = self._threshold or settings.threshold  # 0 leaves the decision to a weighted score.
-        self._rule = settings.panel
-        self._format = settings.judge_format
-        self._exact_first = isinstance(check, Judge) and check.exact_first and not check.negate
-        params = {"temperature": settings.judge_temperature, "max_tokens": settings.judge_max_tokens}
-        self._params: dict[str, Any] = {key: value for key, value in params.items() if value is not None}
-        self._structured_params = self._params | {"response_format": prompts.RESPONSE_FORMAT}
+    @property
+    def _threshold(self) -> float:
+        return self.settings.threshold if self.check.threshold is None else self.check.threshold
 
-    async def wait_for(self, answer: str, task: Task, trace: Trace, ctx: Context) -> Verdict:
-        if self._exact_first and matches_exactly(answer, listed(task.expected)):
+    async def run(self, answer: str, task: Task, trace: Trace, ctx: Context) -> Verdict:
+        exact_first = isinstance(self.check, Judge) and self.check.exact_first and not self.check.negate
+        if exact_first and matches_exactly(answer, listed(task.expected)):
             return verdict_of(Score(1.0, True, "Exact match.", self.name))
         question, evidence = self.check.pose(answer, task, trace)
         data = prompts.fenced({"input": prompts.conversation(task, trace), **evidence, "answer": answer})
@@ -56,17 +50,19 @@ class PanelStep(Step):
         return self._vote(verdicts)
 
     async def _ask(self, ctx: Context, model: str, question: str, data: str, name: str) -> Verdict:
-        structured = (
-            ctx.models.get(model).structured_output if self._format == "auto" else self._format == "schema"
-        )
+        settings, is_auto = self.settings, self.settings.judge_format == "auto"
+        structured = ctx.models.get(model).structured_output if is_auto else settings.judge_format == "schema"
+        given = {"temperature": settings.judge_temperature, "max_tokens": settings.judge_max_tokens}
+        params: dict[str, Any] = {key: value for key, value in given.items() if value is not None}
+        pass_mark = self._threshold or settings.threshold  # 0 leaves the decision to a weighted score.
         request, reminder, tries, asked = prompts.request(question, data), "", 0, 0
         while True:
             # Many servers that no catalogue lists can be held to the schema, so the third try finds out.
             asked += 1
-            on_trial = not structured and self._format == "auto" and asked % TRIES == 0
-            params = self._structured_params if structured or on_trial else self._params
+            on_trial = not structured and is_auto and asked % TRIES == 0
+            schema = {"response_format": prompts.RESPONSE_FORMAT} if structured or on_trial else {}
             try:
-                reply = await ctx.chat(model, request + reminder, **params)
+                reply = await ctx.chat(model, request + reminder, **params | schema)
             except Fault as fault:
                 if not (on_trial and isinstance(fault, Rejected)):
                     return stopped_by(fault, name)
@@ -74,7 +70,7 @@ class PanelStep(Step):
             stop = _STOPS.get(reply.finish_reason or "")
             if stop is None:
                 try:
-                    return self._scored(*read_verdict(reply.text, data, self._pass_mark), name)
+                    return self._scored(*read_verdict(reply.text, data, pass_mark), name)
                 except Unreadable as why:
                     stop = ("judge_unreadable", f"The judge's reply cannot be used: {why}.")
                     reminder = prompts.REMINDER
@@ -82,7 +78,9 @@ class PanelStep(Step):
             if not reply.from_cache:
                 tries += 1
                 if tries == TRIES or reply.finish_reason in _STOPS:
-                    return _unusable(*stop, reply, tries, name)
+                    unusable = Fault(stop[0], f"{stop[1]} Its reply: {reply.text}")
+                    unusable.attempts = tries
+                    return stopped_by(unusable, name)
 
     def _scored(self, score: float, reasoning: str | None, name: str) -> Verdict:
         if self.check.negate:
@@ -100,11 +98,5 @@ class PanelStep(Step):
             "all": ayes == len(verdicts),
             "any": ayes > 0,
             "mean": (mean >= self._threshold) != self.check.negate,
-        }[self._rule]
+        }[self.settings.panel]
         return Verdict("passed" if passed else "failed", together.score, together.scores)
-
-
-def _unusable(kind: str, message: str, reply: Reply, tries: int, name: str) -> Verdict:
-    fault = Fault(kind, f"{message} Its reply: {reply.text}")
-    fault.attempts = tries
-    return stopped_by(fault, name)

@@ -4,7 +4,7 @@ from typing import Any
 
 from evalmill._util.jsonio import encode, fingerprint
 from evalmill.judge.answers import without_reasoning
-from evalmill.records import Message, Task, ToolCall, Trace, text_of
+from evalmill.records import Message, Task, Trace, text_of
 
 Sections = dict[str, str]
 
@@ -32,7 +32,7 @@ _REPLY = (
 )
 REMINDER = "\nYour reply must be that one JSON object, in your own words, with a score from 0 to 1."
 
-RESPONSE_FORMAT = {
+RESPONSE_FORMAT: Any = {
     "type": "json_schema",
     "json_schema": {
         "name": "verdict",
@@ -93,15 +93,15 @@ def background(task: Task, trace: Trace) -> str:
     return "\n".join([*given, *(_text(context) for context in contexts if context)])
 
 
-def tool_log(trace: Trace, max_length: int | None) -> str:
-    return "\n".join(_tool_line(call, max_length) for call in trace.tool_calls) or "(none)"
-
-
-def _tool_line(call: ToolCall, max_length: int | None) -> str:
-    result = f"ERROR: {call.error}" if call.error else _text(call.result)
-    if max_length is not None and len(result) > max_length:
-        result = f"{result[:max_length]} [cut]"
-    return f"{call.name}({_text(call.arguments)}) -> {result}"
+def tool_log(trace: Trace, max_length: int | None = 2000) -> Sections:
+    """Return the section that lists the tool calls. Results are cut, since the calls matter more."""
+    lines = []
+    for call in trace.tool_calls:
+        result = f"ERROR: {call.error}" if call.error else _text(call.result)
+        if max_length is not None and len(result) > max_length:
+            result = f"{result[:max_length]} [cut]"
+        lines.append(f"{call.name}({_text(call.arguments)}) -> {result}")
+    return {"tool_calls": "\n".join(lines) or "(none)"}
 
 
 def _text(value: Any) -> str:

@@ -46,15 +46,13 @@ def spec_of(check: Check) -> Any:
 
 
 def _arguments_of(check: Check) -> dict[str, Any]:
-    return {
-        field.name: value
-        for field in msgspec.structs.fields(check)
-        if (value := getattr(check, field.name)) != _default(field)
-    }
-
-
-def _default(field: msgspec.structs.FieldInfo) -> Any:
-    return field.default if field.default_factory is msgspec.NODEFAULT else field.default_factory()
+    """Return the arguments that differ from their defaults."""
+    arguments = msgspec.structs.asdict(check)
+    for field in msgspec.structs.fields(check):
+        default = field.default if field.default_factory is msgspec.NODEFAULT else field.default_factory()
+        if arguments[field.name] == default:
+            del arguments[field.name]
+    return arguments
 
 
 def build(name: str, arguments: Mapping[str, Any]) -> Check:

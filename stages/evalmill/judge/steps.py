@@ -1,38 +1,34 @@
-"""A check as it runs. Each gives a verdict of its own, and the grader combines them."""
+"""Steps, which run one check each, and the verdicts that they give."""
 
-from evalmill._util.hooks import describe
+from msgspec import Struct
+
+from evalmill._util.hooks import Hook, describe
 from evalmill._util.redaction import redact
+from evalmill.config.judging import JudgeSettings
 from evalmill.context import Context
 from evalmill.errors import TaskError
 from evalmill.judge.base import Check, NoAnswer, Rule
 from evalmill.records import Failure, Score, Task, Trace, Verdict
 
 
-class Step:
-    waits = True
-    """It is run through `wait_for`, not `decide`."""
-    check: Check | None = None
-    turn: int | None = None
+class Step(Struct, frozen=True):
+    """A check that is ready to run, under the name that its score gets."""
 
-    def __init__(self, name: str) -> None:
-        self.name = name
+    name: str
+    check: Check | Hook
+    turn: int | None
+    settings: JudgeSettings
 
-    def decide(self, answer: str, task: Task, trace: Trace) -> Verdict:
-        raise NotImplementedError
-
-    async def wait_for(self, answer: str, task: Task, trace: Trace, ctx: Context) -> Verdict:
+    async def run(self, answer: str, task: Task, trace: Trace, ctx: Context) -> Verdict:
         raise NotImplementedError
 
 
-class RuleStep(Step):
-    waits = False
+class RuleStep(Step, frozen=True):
+    """Runs a check that needs no model, and so never waits."""
+
     check: Rule
 
-    def __init__(self, name: str, check: Rule) -> None:
-        super().__init__(name)
-        self.check = check
-
-    def decide(self, answer: str, task: Task, trace: Trace) -> Verdict:
+    async def run(self, answer: str, task: Task, trace: Trace, ctx: Context) -> Verdict:
         score, reason = self.check.find(answer, task, trace)
         if self.check.negate:
             score, reason = (0.0, "It holds, and must not.") if score == 1 else (1.0, None)
@@ -56,7 +52,7 @@ def stopped_by(error: Exception, name: str) -> Verdict:
 
 
 def combined(verdicts: list[Verdict]) -> Verdict:
-    """All must pass, and the score is their mean. If one broke, there is no verdict."""
+    """Combine verdicts: all must pass, the score is their mean, and one error makes the whole an error."""
     scores = [score for verdict in verdicts for score in verdict.scores]
     for verdict in verdicts:
         if verdict.status == "error":

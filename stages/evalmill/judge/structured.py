@@ -8,7 +8,7 @@ from evalmill._util.patterns import occurs
 from evalmill.config.judging import JudgeSettings
 from evalmill.errors import UsageError
 from evalmill.judge.base import MET, Finding, Rule, Texts, quoted, require_text
-from evalmill.judge.jsontext import embedded_json, same_json, whole_json
+from evalmill.judge.jsontext import embedded_json, json_or_text, same_json, whole_json
 from evalmill.records import Task, Trace
 
 
@@ -55,7 +55,7 @@ def _accepted(expected: Texts | None) -> list[Any]:
     if expected is None:
         return []
     if isinstance(expected, list):
-        return [expected, *filter(lambda value: isinstance(value, dict | list), map(_parsed, expected))]
+        return [expected, *(value for value in map(json_or_text, expected) if isinstance(value, dict | list))]
     try:
         return [whole_json(expected.lower() if expected.lower() in ("true", "false") else expected)]
     except ValueError as error:
@@ -64,13 +64,6 @@ def _accepted(expected: Texts | None) -> list[Any]:
             f"({error}). Write it as JSON, with text in double quotes. To check only the answer's form, "
             "give a schema: --check 'json={}' takes any JSON."
         ) from None
-
-
-def _parsed(text: str) -> Any:
-    try:
-        return whole_json(text)
-    except ValueError:
-        return text
 
 
 def _validator_for(schema: dict[str, Any]) -> Any:

@@ -106,21 +106,16 @@ class Contains(_Search, frozen=True):
         return [value for value in values if self._contains(answer, _comparable(value, self.ignore_case))]
 
     def _contains(self, answer: str, value: str) -> bool:
-        if self.value is None and re.fullmatch(_BARE_NUMBER, value):
-            return _contains_number(answer, value)
-        return value in answer
-
-
-def _contains_number(answer: str, number: str) -> bool:
-    """Whether the answer holds this number as a whole: 5 is not in 25, -5 or 5.5."""
-    starts, ends = re.compile(_NUMBER_STARTS).match, re.compile(_NUMBER_ENDS).match
-    start = answer.find(number)
-    while start >= 0:
-        end = start + len(number)
-        if starts(answer, start) and ends(answer, end):
-            return True
-        start = answer.find(number, end)
-    return False
+        """Whether the answer holds the value. An expected number must stand whole: 5 is not in 25, -5 or 5.5."""
+        if self.value is not None or not re.fullmatch(_BARE_NUMBER, value):
+            return value in answer
+        starts, ends = re.compile(_NUMBER_STARTS).match, re.compile(_NUMBER_ENDS).match
+        end = 0
+        while (start := answer.find(value, end)) >= 0:
+            end = start + len(value)
+            if starts(answer, start) and ends(answer, end):
+                return True
+        return False
 
 
 class NotContains(Contains, frozen=True):

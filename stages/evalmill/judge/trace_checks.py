@@ -1,7 +1,6 @@
 """Checks on what the agent did: its tool calls, its cost and its time."""
 
 from collections import Counter
-from contextlib import suppress
 from typing import Annotated, Any, Literal, Self
 
 from msgspec import Meta
@@ -11,8 +10,8 @@ from evalmill._util.jsonio import encode, plain
 from evalmill.config.judging import JudgeSettings
 from evalmill.errors import UsageError, did_you_mean
 from evalmill.judge.base import MET, Finding, Rule, Texts, listed, quoted, share_met
-from evalmill.judge.jsontext import same_json, whole_json
-from evalmill.records import Task, ToolCall, Trace
+from evalmill.judge.jsontext import json_or_text, same_json
+from evalmill.records import Task, Trace
 
 Limit = Annotated[float, Meta(ge=0, le=1e300)]
 
@@ -121,21 +120,14 @@ class ToolCalled(Rule, frozen=True):
     arguments: dict[str, Any] = {}  # noqa: RUF012
 
     def find(self, answer: str, task: Task, trace: Trace) -> Finding:
-        given = [_arguments(call) for call in trace.tool_calls if call.name == self.tool]
+        parsed = (json_or_text(plain(call.arguments)) for call in trace.tool_calls if call.name == self.tool)
+        given = [arguments if isinstance(arguments, dict) else {} for arguments in parsed]
         for arguments in given:
             if all(key in arguments and same_json(arguments[key], to) for key, to in self.arguments.items()):
                 return MET
         if not given:
             return 0.0, f"Not called: {self.tool!r}"
         return 0.0, f"{self.tool!r} was called only with {encode(given).decode()[:300]}"
-
-
-def _arguments(call: ToolCall) -> dict[str, Any]:
-    arguments = plain(call.arguments)
-    if isinstance(arguments, str):
-        with suppress(ValueError):
-            arguments = whole_json(arguments)
-    return arguments if isinstance(arguments, dict) else {}
 
 
 _NO_COST = " Have the agent report its cost, or its tokens and a model with a --price, or remove max_cost."

@@ -6,6 +6,7 @@ from typing import Annotated, Any
 import msgspec
 
 from evalmill.errors import UsageError, did_you_mean
+from evalmill.judge.base import Check
 from evalmill.judge.steps import Step, combined
 from evalmill.records import Score, Verdict
 
@@ -18,15 +19,8 @@ _DIMENSIONS = {
 }
 
 
-class Scoring(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
-    """A task's `scoring`, validated."""
-
-    min_score: Annotated[float, msgspec.Meta(ge=0, le=100)] | None = None
-    weights: dict[str, float] = {}
-
-
 def dimension_of(step: Step) -> str | None:
-    return _DIMENSIONS.get(step.check.kind) if step.check and step.turn is None else None
+    return _DIMENSIONS.get(step.check.kind) if isinstance(step.check, Check) and step.turn is None else None
 
 
 def merged_weights(*layers: Mapping[str, float]) -> dict[str, float]:
@@ -39,16 +33,19 @@ def merged_weights(*layers: Mapping[str, float]) -> dict[str, float]:
     return weights
 
 
-class Weighting:
+class Weighting(msgspec.Struct, forbid_unknown_fields=True):
     """Combines the verdicts of a case's checks into one weighted score, and holds it to `min_score`."""
 
-    def __init__(self, scoring: dict[str, Any], weights: Mapping[str, float]) -> None:
+    min_score: Annotated[float, msgspec.Meta(ge=0, le=100)] | None = None
+    weights: dict[str, float] = {}
+
+    @classmethod
+    def of(cls, scoring: dict[str, Any], run_weights: Mapping[str, float]) -> "Weighting":
         try:
-            rule = msgspec.convert(scoring, Scoring)
+            own = msgspec.convert(scoring, cls)
         except msgspec.ValidationError as error:
             raise UsageError(f"The case's scoring is not valid: {error}.") from error
-        self.min_score = rule.min_score
-        self._weights = merged_weights(weights, rule.weights)
+        return cls(own.min_score, merged_weights(run_weights, own.weights))
 
     def combine(self, steps: Sequence[Step], verdicts: list[Verdict]) -> Verdict:
         together = combined(verdicts)
@@ -56,18 +53,14 @@ class Weighting:
             return together
         found: dict[str, list[float]] = {}
         for step, verdict in zip(steps, verdicts, strict=True):
-            if (dimension := dimension_of(step)) and self._weights[dimension]:
+            if (dimension := dimension_of(step)) and self.weights[dimension]:
                 found.setdefault(dimension, []).append(verdict.score or 0.0)
-        parts = {name: _dimension_score(name, scores) for name, scores in found.items()}
-        weighted = sum(self._weights[name] * part for name, part in parts.items())
-        score = weighted / sum(self._weights[name] for name in parts) if parts else together.score
+        # The output's weakest score counts, so that text checks which all pass cannot lift the judge's mark.
+        parts = {name: min(each) if name == OUTPUT else sum(each) / len(each) for name, each in found.items()}
+        weighted = sum(self.weights[name] * part for name, part in parts.items())
+        score = weighted / sum(self.weights[name] for name in parts) if parts else together.score
         points, needed = round(100 * score, 2), self.min_score or 0
         reason = f"{points:g} of 100; {needed:g} needed."
         total = Score(score, points >= needed, reason, "min_score", parts)
         status = together.status if total.passed else "failed"
         return Verdict(status, score, [*together.scores, total], together.failure)
-
-
-def _dimension_score(dimension: str, scores: list[float]) -> float:
-    # The weakest, so that text checks which all pass cannot lift the judge's mark.
-    return min(scores) if dimension == OUTPUT else sum(scores) / len(scores)
