@@ -7,7 +7,7 @@ from evalmill_pipeline.ratelimit.retry import Alarm
 
 
 class Halt:
-    """Call it to stop the run's calls. The first cause stands, and each call returns an error to raise."""
+    """A switch that stops the run's calls when called. The first cause stands, and is returned to raise."""
 
     def __init__(self) -> None:
         self.cause: Halted | None = None

@@ -90,7 +90,7 @@ def note_folder_of(module: ModuleType) -> None:
 
 
 def resolve(spec: str, what: str) -> Any:
-    """The object that `module:attribute` or `path/to/file.py:attribute` names."""
+    """Import the object that `module:attribute` or `path/to/file.py:attribute` names."""
     module_name, _, attribute = spec.rpartition(":")
     if not module_name or not attribute:
         raise UsageError(f"Cannot find the {what} {spec!r}. Name it as module:attribute.")
@@ -116,7 +116,7 @@ def resolve(spec: str, what: str) -> Any:
 
 
 def describe(error: BaseException) -> str:
-    """An exception on one line, with the last place in the user's own code that it came through."""
+    """Describe an exception on one line, with the last place in the user's own code that it came through."""
     while isinstance(error, BaseExceptionGroup):
         error = error.exceptions[0]
     text = f"{type(error).__name__}: {error}"

@@ -9,6 +9,8 @@ from contextlib import contextmanager
 from functools import partial
 from itertools import islice
 from pathlib import Path
+from shutil import copyfileobj
+from tempfile import TemporaryFile
 from typing import IO, Any
 
 from evalmill._util.input_limits import MAX_CASE_SIZE, MB, TOO_LARGE
@@ -28,6 +30,8 @@ def check_expansion(path: Path, unpacked: int, packed: int) -> None:
 
 
 class _Unzipped(io.RawIOBase):
+    """A gzip file's content, refused once it has expanded too far."""
+
     def __init__(self, packed: IO[bytes], path: Path) -> None:
         self._packed, self._path = packed, path
         self._file = gzip.GzipFile(fileobj=packed)
@@ -58,9 +62,6 @@ def open_seekable(path: Path) -> Iterator[IO[bytes]]:
         if file.seekable():
             yield file
             return
-        from shutil import copyfileobj
-        from tempfile import TemporaryFile
-
         with TemporaryFile() as copy:
             copyfileobj(file, copy)
             copy.seek(0)

@@ -34,7 +34,7 @@ _THE_MODELS_OWN = ("LengthFinishReasonError", "ContentFilterFinishReasonError")
 
 
 def outage_behind(error: BaseException | None) -> Exception | None:
-    """Our own trouble, or a service's failure as a Fault, if either led to this exception."""
+    """Return the error of evalmill's, or a service's failure as a Fault, that led to this exception."""
     for cause in causes_of(error):
         if found := cause if isinstance(cause, TaskError | UsageError) else as_outage(cause):
             return found
@@ -42,6 +42,7 @@ def outage_behind(error: BaseException | None) -> Exception | None:
 
 
 def as_outage(error: BaseException) -> Fault | None:
+    """Return a provider's or an HTTP client's exception as a Fault, and None for any other."""
     kind = type(error)
     names = {(base.__module__.partition(".")[0], base.__name__) for base in kind.__mro__}
     if kind.__name__ in _THE_MODELS_OWN or names.isdisjoint(_PROVIDER_ERRORS | _HTTP_ERRORS):

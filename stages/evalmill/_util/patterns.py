@@ -18,22 +18,21 @@ _TOKEN = r"(?s)\\.|\[\^?\]?(?:\\.|[^\]\\])*+\]?|\{\s*+([0-9]++)[\s,0-9]*+\}|."
 
 @lru_cache(maxsize=1024)
 def compiled(pattern: str) -> "Pattern[str]":
+    """Compile a pattern. Raises UsageError if it is invalid or too large."""
     import regex
 
     try:
-        if len(pattern) > MAX_SIZE or _written_out(pattern) > MAX_SIZE:
-            raise UsageError(
-                f"The pattern {pattern[:80]!r} has over {MAX_SIZE:,} parts once its repeats are written out. "
-                "Lower their counts, or nest fewer of them."
-            )
-        return regex.compile(pattern, cache_pattern=False)
-    except UsageError:
-        raise
+        if len(pattern) <= MAX_SIZE and _written_out(pattern) <= MAX_SIZE:
+            return regex.compile(pattern, cache_pattern=False)
     except Exception as error:  # Its parser lets through all sorts, besides its own error.
         raise UsageError(
             f"{pattern[:80]!r} is not a regular expression: {error}. "
             "Put a backslash before a character that is meant literally."
         ) from error
+    raise UsageError(
+        f"The pattern {pattern[:80]!r} has over {MAX_SIZE:,} parts once its repeats are written out. "
+        "Lower their counts, or nest fewer of them."
+    )
 
 
 def _written_out(pattern: str) -> int:

@@ -52,7 +52,7 @@ def register_environment() -> None:
 
 
 def _is_data_key(name: str, value: str) -> bool:
-    """As in PARTITION_KEY=customer_id, whose value is meant to turn up in answers."""
+    """Whether a variable names data, as PARTITION_KEY=customer_id does, and so may turn up in answers."""
     return bool(_PLAIN_KEY.fullmatch(name) and _WORDS.fullmatch(value)) and not value.startswith("sk-")
 
 
@@ -65,7 +65,7 @@ def redact_json(data: bytes) -> bytes:
 
 
 def conceal(data: bytes) -> bytes:
-    """Like `redact_json`, for what is read back and used: each mask says which secret it stands for."""
+    """Mask the secrets in JSON that will be read back. Each mask says which secret it stands for."""
     for secret in _known.values():
         if secret in data:
             data = data.replace(secret, _tag(secret))
@@ -73,7 +73,7 @@ def conceal(data: bytes) -> bytes:
 
 
 def reveal(data: bytes) -> bytes | None:
-    """What `conceal` was given, or None if one of its secrets is no longer known."""
+    """Undo `conceal`. Returns None if one of its secrets is no longer known."""
     if b"[secret:" not in data:
         return data
     secrets = {_tag(secret): secret for secret in _known.values()}

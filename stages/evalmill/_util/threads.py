@@ -26,13 +26,15 @@ _IDLE_S = 1.0
 _STUCK_AFTER_S = 2.0
 
 _Outcome = tuple[Any, BaseException | None]
-"""An error travels as a value, since a future cannot carry every kind."""
+"""A call's value or error. The error is not set on the future, as that cannot carry every kind."""
 
 _awaited: ContextVar[set[asyncio.Task[Any]] | None] = ContextVar("awaited", default=None)
 _local = threading.local()
 
 
 class _ThreadCall:
+    """One sync call, with its caller's context and the future that gets its outcome."""
+
     __slots__ = ("_context", "_function", "awaited", "future")
 
     def __init__(self, function: Callable[[], Any], loop: asyncio.AbstractEventLoop) -> None:
@@ -65,7 +67,7 @@ def _value_of(outcome: _Outcome) -> Any:
 
 
 class Pool:
-    """Serves the loop that it is made on. More threads start, up to `most`, whenever calls are kept waiting."""
+    """A thread pool for the loop that it is made on. It grows, up to `most`, while calls are kept waiting."""
 
     def __init__(self, most: float = math.inf) -> None:
         self.most = most
@@ -140,7 +142,7 @@ class Pool:
 
 
 def _shared_pool() -> Pool:
-    """It has no cap: the stage's concurrency is the only one."""
+    """Return this loop's pool. It has no cap: the stage's concurrency is the only one."""
     pool: Pool | None = getattr(_local, "pool", None)
     if pool is None or pool.loop is not asyncio.get_running_loop():
         pool = _local.pool = Pool()
@@ -223,7 +225,7 @@ def _running_loop() -> asyncio.AbstractEventLoop | None:
 
 
 def on_loop(loop: asyncio.AbstractEventLoop, work: Callable[[], Awaitable[T]]) -> T:
-    """From another thread: wait for async work. It is cancelled if the call that this thread runs is."""
+    """Wait for async work from another thread. It is cancelled if the call that this thread runs is."""
     if _running_loop() is loop:
         raise RuntimeError("In async code, await the async form: a sync call would block the whole run.")
     awaited = set() if (own := _awaited.get()) is None else own

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -35,7 +36,10 @@ _TEXT_TAGS = ("!", "tag:yaml.org,2002:str")
 def load_yaml(path: Path) -> Any:
     """Return the one document in a UTF-8 file, such as a config, read by the same rules as cases."""
     with open_yaml(path, "utf-8") as reader:
-        return reader.only_document()
+        documents = list(islice(reader.documents(split_lists=False), 2))
+    for line, _, _ in documents[1:]:
+        raise UsageError(f"{path}, line {line}: a second document starts here. Remove the --- above it.")
+    return documents[0][1] if documents else None
 
 
 @contextmanager
@@ -92,15 +96,6 @@ class YamlReader:
     def line_of(self, value: Any) -> int | None:
         """The line on which a mapping in the latest document starts."""
         return self._lines.get(id(value))
-
-    def only_document(self) -> Any:
-        document = None
-        for event in self._events:
-            if isinstance(event, yaml.NodeEvent) and (value := self._whole(event)) is not None:
-                if document is not None:
-                    raise self._error(event, "a second document starts here. Remove the --- above it.")
-                document = value
-        return document
 
     def _whole(self, event: Any) -> Any:
         self._lines.clear()

@@ -18,8 +18,6 @@ from evalmill.setup.cases.sources import ITERABLE, open_source
 from evalmill.setup.cases.unused_fields import UnusedFields
 from evalmill.store.keys import template_key
 
-__all__ = ["read_tasks"]
-
 
 def read_tasks(sources: Sequence[Any], *variants: Settings, recorded: bool) -> Iterator[Task]:
     """Yield the chosen cases of all sources, with their final ids. May raise UsageError at any point.
@@ -42,13 +40,13 @@ def _all_tasks(sources: Sequence[Any], readers: list[tuple[Roles, UnusedFields]]
         for rows in open_source(source, roles):
             names.append(rows.name)
             build, *others = [TaskBuilder(rows, *reader).build for reader in readers]
-            assign_id = ids.for_source(rows)
+            ids.start(rows)
             dataset = rows.path and _dataset(source, rows.path)
             for number, row in rows.numbered:
                 try:
                     rest = [other(copy.deepcopy(row))[0] for other in others]
                     task, content = build(row)
-                    assign_id(task, content, number)
+                    ids.assign(task, content, number)
                 except UsageError as error:
                     raise UsageError(f"{rows.place(number)}: {error}") from None
                 force_setattr(task, "dataset", dataset)

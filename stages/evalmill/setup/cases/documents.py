@@ -7,7 +7,7 @@ from evalmill import registry
 from evalmill._util.terminal import say
 from evalmill.errors import UsageError
 from evalmill.setup.cases.messages import is_messages
-from evalmill.setup.cases.roles import ABSENT, ROLE_NAMES, Roles, follow, normal_name, quote_names
+from evalmill.setup.cases.roles import ROLE_NAMES, Roles, follow, normal_name, quote_names
 
 LIST_NAMES = frozenset(
     {"cases", "case", "test_cases", "tests", "data", "examples", "samples", "tasks", "rows", "items"}
@@ -24,20 +24,17 @@ def note_skipped(place: str, why: str = "it holds no cases") -> None:
     say(f"Skipped {place}: {why}.")
 
 
-def cases_in(document: Any, path: Path, roles: Roles, below: str | None = None) -> list[Any] | None:
-    """The document's list of cases, or None if it is one case itself. `below` is what is left of `rows`."""
+def cases_in(document: Any, path: Path, roles: Roles, below: str | None = None) -> list[Any]:
+    """Return a document's cases; it may be one itself. `below` is what is left of `rows`."""
     if roles.rows:
         found = document if roles.rows == "." else follow(document, below or roles.rows)
-        if found is ABSENT or not isinstance(found, list | dict):
-            keys = (
-                f"Its keys are {quote_names(document)}."
-                if isinstance(document, dict)
-                else "It is a list already."
-            )
+        if not isinstance(found, list | dict):
+            is_object = isinstance(document, dict)
+            keys = f"Its keys are {quote_names(document)}." if is_object else "It is a list already."
             raise UsageError(f"{path}: --field rows={roles.rows} finds no list. {keys}")
         return _keyed(found, roles) or [found] if isinstance(found, dict) else found
     if isinstance(document, list):
-        return None if is_messages(document) else document
+        return [document] if is_messages(document) else document
     if isinstance(document, str) and ":" in document:
         raise UsageError(
             f"{path} is one text, {document[:40]!r}. A key's colon needs a plain space after it."
@@ -46,12 +43,10 @@ def cases_in(document: Any, path: Path, roles: Roles, below: str | None = None) 
         raise NoCases(f"{path} holds no cases. It should be a list of objects, each with an `input`.")
     if registry.load("formats", "evalview").is_skill_test(document):
         raise NoCases(f"{path} tests an EvalView skill, which is not a file of cases.")
-    if roles.has_input(document):
-        return None
-    return _nested(document, path, roles)
+    return [document] if roles.has_input(document) else _nested(document, path, roles)
 
 
-def _nested(document: dict[str, Any], path: Path, roles: Roles) -> list[Any] | None:
+def _nested(document: dict[str, Any], path: Path, roles: Roles) -> list[Any]:
     lists = {key: value for key, value in document.items() if holds_cases(key, value, roles)}
     if len(lists) > 1:
         raise several_lists(path, list(lists))
@@ -66,7 +61,7 @@ def _nested(document: dict[str, Any], path: Path, roles: Roles) -> list[Any] | N
         if roles.has_input(value) or _keyed(value, roles):
             raise UsageError(f"{path}: the cases are nested. Point at them with --field rows={key}.")
     if any(normal_name(key) in _CASE_NAMES for key in document):
-        return None
+        return [document]
     raise NoCases(
         f"{path} holds no cases: its keys are {quote_names(document)}. Name the list with --field rows=NAME, or "
         "the input with --field input=NAME."

@@ -12,6 +12,7 @@ from evalmill._util.spelt import stored_float
 from evalmill.errors import UsageError
 from evalmill.setup.cases.roles import Roles
 from evalmill.setup.cases.rows import Rows
+from evalmill.setup.cases.tables import refuse_repeats
 from evalmill.setup.cases.values import json_data
 
 _BATCH = 1024
@@ -57,8 +58,7 @@ def read_frame(frame: Any) -> Rows | None:
 
 
 def _rows(names: list[str], batches: Iterable[Columns], place: str) -> Iterator[dict[str, Any]]:
-    if len(set(names)) < len(names):
-        raise UsageError(f"{place}: two columns are named {max(names, key=names.count)!r}. Rename one.")
+    refuse_repeats(names, place)
     for columns in batches:
         for values in zip(*columns, strict=True):
             if values[0] is not None or any(value is not None for value in values):
@@ -73,12 +73,7 @@ def _arrow_columns(batches: Iterable[Any]) -> Iterator[Columns]:
 
 def _arrow_values(column: Any) -> list[Any]:
     kind, types = column.type, pa.types
-    if (
-        types.is_string(kind)
-        or types.is_large_string(kind)
-        or types.is_integer(kind)
-        or types.is_boolean(kind)
-    ):
+    if kind in (pa.string(), pa.large_string(), pa.bool_()) or types.is_integer(kind):
         return list(column.to_pylist())
     if types.is_floating(kind):  # through text, or 0.1 in 32 bits would gain digits
         return [text and stored_float(float(text)) for text in column.cast(pa.string()).to_pylist()]

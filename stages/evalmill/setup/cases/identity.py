@@ -1,7 +1,6 @@
 """Final ids: unique, and made from the content where a case has none."""
 
 from bisect import bisect_right
-from collections.abc import Callable
 from typing import Any
 
 from msgspec import to_builtins
@@ -50,26 +49,23 @@ class IdAssigner:
         self._copies = CompactIndex()
         # A place is one number: the row's own, added to the highest of all sources before it.
         self._sources: list[tuple[int, Rows]] = []
-        self._last = 0
+        self._base = self._last = 0
 
-    def for_source(self, rows: Rows) -> Callable[[Task, Any, int], None]:
-        """A function that gives each task of this source its final id."""
-        base = self._last = self._last + 1
-        self._sources.append((base, Rows(rows.name, rows.unit, ())))
-        add = self._places.add
+    def start(self, rows: Rows) -> None:
+        """Begin the next source."""
+        self._base = self._last = self._last + 1
+        self._sources.append((self._base, Rows(rows.name, rows.unit, ())))
 
-        def assign_id(task: Task, content: Any, number: int) -> None:
-            place = self._last = base + number
-            name = task.id or _content_id(content)
-            key = f"{name}\0{task.repeat}" if task.repeat else name
-            earlier = add(key, place)
-            if task.id:
-                if earlier is not None:
-                    raise UsageError(self._duplicate(task, earlier))
-                return
+    def assign(self, task: Task, content: Any, number: int) -> None:
+        """Give the task in this row of the current source its final id."""
+        place = self._last = self._base + number
+        name = task.id or _content_id(content)
+        key = f"{name}\0{task.repeat}" if task.repeat else name
+        earlier = self._places.add(key, place)
+        if not task.id:
             force_setattr(task, "id", name if earlier is None else self._numbered(name, key, place))
-
-        return assign_id
+        elif earlier is not None:
+            raise UsageError(self._duplicate(task, earlier))
 
     def _numbered(self, name: str, key: str, place: int) -> str:
         copy = (self._copies.add(key, 1) or 1) + 1

@@ -16,8 +16,6 @@ from evalmill.setup.cases.roles import Roles, normal_name, split_path
 from evalmill.setup.cases.rows import Rows
 from evalmill.setup.cases.values import decode_spelt, json_data
 
-Numbered = Iterator[tuple[int, Any]]
-
 CHUNK = MB
 
 # Standard json: only it takes the NaN and lone surrogates that Python writes, and stops where a value ends.
@@ -39,7 +37,7 @@ def read_json_lines(path: Path, roles: Roles) -> Iterator[Rows]:
         yield Rows(str(path), "line", _lines(path, roles), path)
 
 
-def _lines(path: Path, roles: Roles) -> Numbered:
+def _lines(path: Path, roles: Roles) -> Iterator[tuple[int, Any]]:
     with open_text(path, roles.settings.encoding) as file:
         for number, line in enumerate(lines_of(file, path), 1):
             try:
@@ -55,15 +53,14 @@ def _lines(path: Path, roles: Roles) -> Numbered:
 def _lenient_line(line: str, place: str) -> Any:
     try:
         return json_data(_lenient.decode(line))
-    except json.JSONDecodeError as error:
-        raise UsageError(f"{place}, column {error.colno}: {_invalid(error)}") from None
-    except (RecursionError, UsageError):
-        raise UsageError(f"{place}: {TOO_DEEP}") from None
-    except ValueError:
-        raise UsageError(f"{place}: {TOO_LONG}") from None
+    except (ValueError, RecursionError, UsageError) as error:
+        column = f", column {error.colno}" if isinstance(error, json.JSONDecodeError) else ""
+        raise UsageError(f"{place}{column}: {_explain(error)}") from None
 
 
-def _invalid(error: json.JSONDecodeError) -> str:
+def _explain(error: Exception) -> str:
+    if not isinstance(error, json.JSONDecodeError):
+        return TOO_LONG if isinstance(error, ValueError) else TOO_DEEP
     near = error.doc[max(error.pos - 25, 0) : error.pos + 25]
     return f"invalid JSON ({error.msg.removesuffix(' at')}) near {near!r}. Correct or remove it."
 
@@ -85,8 +82,7 @@ def _cases(path: Path, roles: Roles) -> Iterator[Any]:
             else:
                 document = scanner.value()
                 is_line = not roles.rows and (number or scanner.peek())  # JSON Lines under another name
-                cases = None if is_line else cases_in(document, path, roles)
-                yield from [document] if cases is None else cases
+                yield from [document] if is_line else cases_in(document, path, roles)
 
 
 def _large_object(scanner: "_Scanner", path: Path, roles: Roles, wanted: str | None) -> Iterator[Any]:
@@ -111,8 +107,7 @@ def _large_object(scanner: "_Scanner", path: Path, roles: Roles, wanted: str | N
             rest[key] = scanner.value()
         is_case = is_case or (key in rest and roles.has_input([key]))
     if not streamed:
-        cases = cases_in(rest, path, roles, wanted)
-        yield from [rest] if cases is None else cases
+        yield from cases_in(rest, path, roles, wanted)
         return
     others = [key for key in rest if holds_cases(key, rest[key], roles) or roles.has_input([key])]
     if others and not wanted:
@@ -160,11 +155,9 @@ class _Scanner:
             except json.JSONDecodeError as error:
                 cut_off = error.pos > len(self._text) - 32 or error.msg.startswith("Unterminated")
                 if not (cut_off and self._read_more()):
-                    raise self._error(error.pos, _invalid(error)) from None
-            except RecursionError:
-                raise self._error(self._at, TOO_DEEP) from None
-            except ValueError:
-                raise self._error(self._at, TOO_LONG) from None
+                    raise self._error(error.pos, _explain(error)) from None
+            except (ValueError, RecursionError) as error:
+                raise self._error(self._at, _explain(error)) from None
 
     def items(self) -> Iterator[Any]:
         for _ in self._members("]"):
@@ -190,7 +183,7 @@ class _Scanner:
     def _expect(self, mark: str) -> None:
         if self.peek() != mark:
             reason = f"Expecting {mark!r}" if self.peek() else "The file ends too early"
-            raise self._error(self._at, _invalid(json.JSONDecodeError(reason, self._text, self._at)))
+            raise self._error(self._at, _explain(json.JSONDecodeError(reason, self._text, self._at)))
         self._at += 1
 
     def _read_more(self) -> bool:

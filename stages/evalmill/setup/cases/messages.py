@@ -7,12 +7,10 @@ from evalmill._util.spelt import unspelt
 from evalmill.errors import UsageError, did_you_mean
 from evalmill.records import Message, Turn
 from evalmill.setup.cases.images import image_part
-from evalmill.setup.cases.values import as_text, not_text, parsed_cell
+from evalmill.setup.cases.values import as_list, as_text, not_text, parsed_cell
 
 _ROLES = {role: role for role in ("system", "developer", "user", "assistant", "tool", "function")}
 _ROLES |= {"human": "user", "ai": "assistant"}
-
-EMPTY = "the input is empty. Fill it in, or remove the case."
 
 
 def is_messages(value: Any) -> bool:
@@ -22,7 +20,7 @@ def is_messages(value: Any) -> bool:
 def input_of(value: Any, folder: Path) -> str | list[Message]:
     """Return a field's value as text or as a checked list of messages. Image paths start from `folder`."""
     if value is None or value == [] or (isinstance(value, str) and not value.strip()):
-        raise UsageError(EMPTY)
+        raise UsageError("the input is empty. Fill it in, or remove the case.")
     if isinstance(value, dict):
         if not ("role" in value and "content" in value):
             raise UsageError(f"{not_text(value, 'input')} Or build the input with --template.")
@@ -32,7 +30,7 @@ def input_of(value: Any, folder: Path) -> str | list[Message]:
     if all(isinstance(item, str) for item in value):
         raise UsageError("the input is a list of texts. For a conversation, name the field `turns`.")
     if all(
-        isinstance(item, dict) and "type" in item and not {"role", "content"} & set(item) for item in value
+        isinstance(item, dict) and item.keys() & {"type", "role", "content"} == {"type"} for item in value
     ):
         value = [{"role": "user", "content": value}]
     return [_message(item, number, folder) for number, item in enumerate(value, 1)]
@@ -50,9 +48,7 @@ def _message(item: Any, number: int, folder: Path) -> Message:
     if content is None and not (item.get("tool_calls") or item.get("function_call")):
         raise UsageError(f"message {number} has no content.")
     if isinstance(content, list) or (isinstance(content, dict) and "type" in content):
-        content = [
-            _part(part, number, folder) for part in (content if isinstance(content, list) else [content])
-        ]
+        content = [_part(part, number, folder) for part in as_list(content)]
     elif isinstance(content, dict):
         raise UsageError(f"the content of message {number} is an object. Make it text or a list of parts.")
     elif content is not None:
@@ -83,12 +79,9 @@ def with_images(given: str | list[Message], images: Any, folder: Path) -> list[M
     last = next((message for message in reversed(messages) if message["role"] == "user"), None)
     if last is None:
         raise UsageError("the input has no user message to which the image could belong.")
-    parts = (
-        last["content"] if isinstance(last["content"], list) else [{"type": "text", "text": last["content"]}]
-    )
-    last["content"] = parts + [
-        image_part(one, folder) for one in (images if isinstance(images, list) else [images])
-    ]
+    text = last["content"]
+    parts = text if isinstance(text, list) else [{"type": "text", "text": text}]
+    last["content"] = parts + [image_part(one, folder) for one in as_list(images)]
     return messages
 
 
@@ -101,11 +94,9 @@ def turns_of(value: Any) -> tuple[Turn, ...]:
 def _turn(item: Any, number: int) -> Turn:
     context: Any = {}
     if isinstance(item, dict):
-        given = {
-            key: value
-            for key, value in item.items()
-            if value is not None and (key, value) != ("role", "user")
-        }
+        given = {key: value for key, value in item.items() if value is not None}
+        if given.get("role") == "user":
+            del given["role"]
         context = unspelt(given.pop("context", {}))
         if len(given) != 1 or not given.keys() <= {"input", "query", "question", "prompt", "content"}:
             raise UsageError(
@@ -113,13 +104,9 @@ def _turn(item: Any, number: int) -> Turn:
                 "object with `input` and perhaps `context`."
             )
         (item,) = given.values()
-    if (
-        item is None
-        or isinstance(item, dict | list)
-        or not isinstance(context, dict)
-        or not as_text(item).strip()
-    ):
+    text = "" if isinstance(item, dict | list | None) else as_text(item)
+    if not (text.strip() and isinstance(context, dict)):
         raise UsageError(
             f"turn {number} needs text as its input, and an object as its context if it has one."
         )
-    return Turn(as_text(item), context)
+    return Turn(text, context)

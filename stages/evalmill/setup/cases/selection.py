@@ -3,7 +3,9 @@
 import heapq
 import re
 from collections.abc import Callable, Iterable, Iterator
+from fnmatch import translate
 from itertools import islice
+from tempfile import TemporaryFile
 
 from evalmill._util.jsonio import decoder, encode, fingerprint
 from evalmill.errors import UsageError, did_you_mean
@@ -15,15 +17,11 @@ from evalmill.setup.cases.roles import Roles
 def select(tasks: Iterator[Task], roles: Roles) -> Iterator[Task]:
     settings = roles.settings
     filters = [
-        TaskFilter(flag, wanted, values)
-        for flag, wanted, values in (
-            ("--id", settings.ids, lambda task: (task.id,)),
-            ("--tag", settings.tags, lambda task: task.tags),
-            ("--category", settings.categories, lambda task: (task.category,) if task.category else ()),
-        )
-        if wanted
+        TaskFilter("--id", settings.ids, lambda task: (task.id,)),
+        TaskFilter("--tag", settings.tags, lambda task: task.tags),
+        TaskFilter("--category", settings.categories, lambda task: (task.category,) if task.category else ()),
     ]
-    if filters:
+    if filters := [one for one in filters if one.unmatched]:
         tasks = _filtered(tasks, filters)
     if settings.limit:
         tasks = _first(tasks, settings.limit, roles)
@@ -36,9 +34,9 @@ class TaskFilter:
     def __init__(self, flag: str, wanted: Iterable[str], values: Callable[[Task], Iterable[str]]) -> None:
         self._flag, self._values = flag, values
         self._fold: Callable[[str], str] = str if flag == "--id" else str.casefold
-        self._unmatched = {self._fold(value): value for value in wanted}
-        self._exact = {value for value in self._unmatched if "*" not in value}
-        self._patterns = {value: _wildcard(value) for value in self._unmatched if "*" in value}
+        self.unmatched = {self._fold(value): value for value in wanted}
+        self._exact = {value for value in self.unmatched if "*" not in value}
+        self._patterns = {value: _wildcard(value) for value in self.unmatched if "*" in value}
         self._seen: set[str] = set()
 
     def matches(self, task: Task) -> bool:
@@ -50,18 +48,16 @@ class TaskFilter:
             matched += [value] if value in self._exact else []
             matched += [wanted for wanted, pattern in self._patterns.items() if pattern.match(value)]
         for wanted in matched:
-            self._unmatched.pop(wanted, None)
+            self.unmatched.pop(wanted, None)
         return bool(matched)
 
     def check_all_matched(self) -> None:
-        for value in self._unmatched.values():
+        for value in self.unmatched.values():
             hint = did_you_mean(value, self._seen) if self._seen else "No case has one."
             raise UsageError(f"{self._flag} {value} matches no case. {hint.replace('Known', 'Among them')}")
 
 
 def _wildcard(value: str) -> re.Pattern[str]:
-    from fnmatch import translate
-
     return re.compile(translate(re.sub(r"[?\[]", r"[\g<0>]", value)))
 
 
@@ -94,8 +90,6 @@ def _first(tasks: Iterator[Task], limit: int, roles: Roles) -> Iterator[Task]:
 
 def _sampled(tasks: Iterator[Task], size: int, seed: int) -> Iterator[Task]:
     """Yield the tasks whose ids hash lowest, so that the order of the file does not change the sample."""
-    from tempfile import TemporaryFile
-
     lowest: list[int] = []  # negated, so that the heap's top is the first to drop out
     drawn = CompactIndex()
     with TemporaryFile() as candidates:

@@ -170,15 +170,10 @@ def _entry(path: Path, seen: set[Path]) -> Iterator[Path]:
     if real in seen or path.name.startswith((".", "~$")):
         return
     seen.add(real)
-    if path.is_dir():
-        if (
-            path.name not in _OTHER_FOLDERS
-            and not _is_run_folder(path)
-            and not (path / "pyvenv.cfg").exists()
-        ):
-            yield from _walk(path, seen)
-    elif _may_hold_cases(path):
-        yield path
+    if not path.is_dir():
+        yield from filter(_may_hold_cases, [path])
+    elif not (path.name in _OTHER_FOLDERS or _is_run_folder(path) or (path / "pyvenv.cfg").exists()):
+        yield from _walk(path, seen)
 
 
 def _may_hold_cases(path: Path) -> bool:

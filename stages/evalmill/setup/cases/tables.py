@@ -1,6 +1,7 @@
 """Finding the header and the rows in a grid of cells, from a CSV file or a sheet."""
 
 import re
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import groupby
 
@@ -133,12 +134,13 @@ def _positional(first: Line, roles: Roles, name: str) -> Header:
 
 def _names(cells: Cells, place: str) -> list[str]:
     names = [cell.strip("\ufeff \t\n\xa0") for cell in cells]
-    seen = set()
-    for name in filter(None, names):
-        if name in seen:
-            raise UsageError(f"{place}: two columns are named {name!r}. Rename one.")
-        seen.add(name)
+    refuse_repeats(filter(None, names), place)
     return names
+
+
+def refuse_repeats(names: Iterable[str], place: str) -> None:
+    for name in (name for name, count in Counter(names).items() if count > 1):
+        raise UsageError(f"{place}: two columns are named {name!r}. Rename one.")
 
 
 def _is_total(cells: Cells) -> bool:

@@ -75,6 +75,10 @@ def as_text(value: Any) -> str:
     return repr(value) if type(value) is float else encode(unspelt(value)).decode()
 
 
+def as_list(value: Any) -> list[Any]:
+    return value if isinstance(value, list) else [value]
+
+
 def scalar_text(value: Any, role: str) -> str | None:
     if isinstance(value, dict | list):
         raise UsageError(not_text(value, role))

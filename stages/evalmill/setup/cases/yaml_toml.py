@@ -39,7 +39,8 @@ def read_toml(path: Path, roles: Roles) -> Iterator[Rows]:
         near = f" in {quote_line(path, roles.settings.encoding, int(line[1]))}" if line else ""
         raise UsageError(f"{path}: invalid TOML: {error}{near}. Correct it; text needs quotes.") from None
     cases = cases_in(document, path, roles)
-    yield Rows(str(path), "case", [(0, document)] if cases is None else enumerate(cases, 1), path)
+    is_one_case = bool(cases) and cases[0] is document
+    yield Rows(str(path), "case", enumerate(cases, 0 if is_one_case else 1), path)
 
 
 def read_yaml(path: Path, roles: Roles) -> Iterator[Rows]:
@@ -49,6 +50,5 @@ def read_yaml(path: Path, roles: Roles) -> Iterator[Rows]:
 def _yaml_cases(path: Path, roles: Roles) -> Iterator[tuple[int, Any]]:
     with open_yaml(path, roles.settings.encoding) as reader:
         for line, value, is_item in reader.documents(split_lists=not roles.rows):
-            cases = None if is_item else cases_in(value, path, roles)
-            for case in [value] if cases is None else cases:
+            for case in [value] if is_item else cases_in(value, path, roles):
                 yield reader.line_of(case) or line, case
