@@ -30,9 +30,9 @@ from evalmill.tools.tool import Tool, as_tools, by_name
 from evalmill_pipeline.log import logger
 
 ToolSource = Callable[[], AbstractAsyncContextManager[list[Tool]]]
-"""Something besides the environment that a task has to itself, such as an MCP server with state."""
+"""A source of tools, besides the environment, that a task has to itself, such as an MCP server with state."""
 
-_LEAVE_S = 10.0
+_CLOSE_WITHIN_S = 10.0
 """How long the environments have to close once the run is being abandoned."""
 
 
@@ -53,6 +53,7 @@ class Factory:
         )
 
     async def open(self, ctx: Context, thread: OwnThread, stack: AsyncExitStack) -> Any:
+        """Make an environment and enter it, on `thread` if it is sync. `stack` will close it."""
         make = functools.partial(self._hook.call_here, task=ctx.task, ctx=ctx)
         if self._is_async:
             return await _enter_async(make(), stack)
@@ -101,17 +102,15 @@ async def _enter_async(made: Any, stack: AsyncExitStack) -> Any:
     return made
 
 
-class _Lease:
+class _EnvironmentLease:
     """One attempt's hold on its environment."""
 
     def __init__(self, attempt: Attempt) -> None:
         self.ctx, self.activity = attempt.ctx, attempt.activity
         self.fault: TaskError | None = None
-        """Why it could not be opened."""
+        """Why the environment could not be opened."""
         self.thread = OwnThread()
-        self.ready = asyncio.Event()
-        self.released = asyncio.Event()
-        self.closed = asyncio.Event()
+        self.ready, self.released, self.closed = asyncio.Event(), asyncio.Event(), asyncio.Event()
         # Shielded, or else a cancelled run would also cancel the code that closes the environment.
         self.scope = anyio.CancelScope(shield=True)
 
@@ -130,7 +129,7 @@ class _Lease:
             raise Fault("environment", f"Reading the environment's state raised {describe(error)}") from error
 
     async def member(self, name: str, timeout_s: float | None = None) -> Any:
-        """An attribute of the environment, or what its method of that name returns."""
+        """Return an attribute of the environment, or what its method of that name returns."""
         environment = self.ctx.environment
         declared = getattr(type(environment), name, None)
         is_computed = callable(declared) or isinstance(declared, property | functools.cached_property)
@@ -142,9 +141,8 @@ class _Lease:
             return value() if callable(value) else value
 
         with anyio.fail_after(timeout_s):
-            return await (
-                read() if callable(declared) and is_async(declared) else in_thread(read, self.thread)
-            )
+            is_awaited = callable(declared) and is_async(declared)
+            return await (read() if is_awaited else in_thread(read, self.thread))
 
 
 class Environments:
@@ -155,7 +153,7 @@ class Environments:
         self._sources = sources
         self.most = most
         self._room = anyio.Semaphore(most, fast_acquire=True)
-        self._leases: set[_Lease] = set()
+        self._leases: set[_EnvironmentLease] = set()
         self._has_warned = False
         self._owners: TaskGroup
         self._session: Session
@@ -170,7 +168,7 @@ class Environments:
             finally:
                 for lease in self._leases:
                     if not lease.released.is_set():
-                        lease.scope.deadline = anyio.current_time() + _LEAVE_S
+                        lease.scope.deadline = anyio.current_time() + _CLOSE_WITHIN_S
                         lease.released.set()
 
     async def lease(self, attempt: Attempt) -> Lease | None:
@@ -179,12 +177,12 @@ class Environments:
         if attempt.ctx.models.halted:
             self._room.release()
             return None
-        self._leases.add(lease := _Lease(attempt))
+        self._leases.add(lease := _EnvironmentLease(attempt))
         self._owners.start_soon(self._own, lease)
         await lease.ready.wait()
         return lease
 
-    async def _own(self, lease: _Lease) -> None:
+    async def _own(self, lease: _EnvironmentLease) -> None:
         ctx, timeout_s = lease.ctx, lease.ctx.settings.timeout
         try:
             with lease.scope:
@@ -207,7 +205,7 @@ class Environments:
             lease.ready.set()
             lease.closed.set()
 
-    async def _hold(self, lease: _Lease) -> None:
+    async def _hold(self, lease: _EnvironmentLease) -> None:
         session, stack = self._session, AsyncExitStack()
         try:
             lease.activity.clock = Clock()
@@ -220,7 +218,7 @@ class Environments:
             lease.scope.deadline = min(lease.scope.deadline, anyio.current_time() + session.settings.timeout)
             await stack.aclose()
 
-    async def _open(self, lease: _Lease, stack: AsyncExitStack) -> None:
+    async def _open(self, lease: _EnvironmentLease, stack: AsyncExitStack) -> None:
         ctx, own = lease.ctx, list[Tool]()
         for source in self._sources:
             own += await stack.enter_async_context(source())
@@ -228,21 +226,19 @@ class Environments:
             if self._factory:
                 ctx.environment = await self._factory.open(ctx.as_role("tool"), lease.thread, stack)
                 own += as_tools(await lease.member("tools") or ())
-            for tool in own:
-                tool.stateful = tool.stateful is not False
             # The run's tools that take the environment must run on its thread too.
-            shared = [
-                as_tools(tool)[0] if "environment" in tool.injected else tool
-                for tool in lease.activity.tools.values()
-            ]
-            lease.activity.tools = by_name([*shared, *own])
+            shared = lease.activity.tools
+            bound = as_tools([tool for tool in shared.values() if "environment" in tool.injected])
+            lease.activity.tools = by_name([*{**shared, **by_name(bound)}.values(), *own])
         except UsageError as error:
             raise Fault("environment", str(error)) from error
-        for tool in [*own, *(tool for tool in shared if "environment" in tool.injected)]:
+        for tool in own:
+            tool.stateful = tool.stateful is not False
+        for tool in own + bound:
             tool.thread = lease.thread
 
     def _warn(self, ctx: Context, cause: str) -> None:
-        """The task keeps its verdict, since its answer and final state were complete."""
+        """Report an environment that did not close. Its task keeps its verdict, which was complete."""
         logger().error("environment not closed", task_id=ctx.task.id, repeat=ctx.repeat, cause=cause)
         if not self._has_warned:
             self._has_warned = True

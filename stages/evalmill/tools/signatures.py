@@ -2,40 +2,75 @@
 
 import functools
 import inspect
-import json
+import re
 import typing
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Sequence
 from types import SimpleNamespace
 from typing import Any, NamedTuple
+from weakref import WeakKeyDictionary
 
-from evalmill._util.hooks import definition_of, describe, name_of
-from evalmill._util.jsonio import encode
+from evalmill._util.hooks import definition_of, describe, is_async, name_of
+from evalmill._util.jsonio import encode, loads_exact
 from evalmill.errors import UsageError
 
 Checker = Callable[[dict[str, Any]], dict[str, Any]]
 """Turns a model's arguments into the function's. Raises ValueError."""
 
 _MAX_KNOWN = 1024
+_TEXT = re.compile(r"(<class '|typing\.)?(str\b|Literal\[|<enum)")
 
 
-class Described(NamedTuple):
+class ToolSignature(NamedTuple):
+    """What a model is told of a function, and how the function is called."""
+
     description: str
     parameters: dict[str, Any]
     check: Checker
+    injected: Collection[str] = ()
+    positional: Sequence[str] = ()
+    is_async: bool = False
 
 
-_known: dict[Any, Described] = {}
+# Both are caches, since an environment makes its tools anew for each task.
+_of_methods: WeakKeyDictionary[Any, ToolSignature] = WeakKeyDictionary()
+_known: dict[Any, ToolSignature] = {}
 
 
-def described(function: Callable[..., Any], parameters: list[inspect.Parameter]) -> Described:
-    """Cached, since an environment makes its tools anew for each task."""
+def signature_of(function: Callable[..., Any], schema: dict[str, Any] | None, name: str) -> ToolSignature:
+    """Read a tool's function. A `schema` takes the place of its annotations."""
+    is_method = schema is None and inspect.ismethod(function) and inspect.isfunction(function.__func__)
+    method = getattr(function, "__func__", None)
+    if is_method and method in _of_methods:
+        return _of_methods[method]
+    every = inspect.signature(function).parameters.values()
+    injected = [each.name for each in every if _is_injected(each, (schema or {}).get("properties", {}))]
+    if schema is None:
+        hidden = {*injected, *(function.keywords if isinstance(function, functools.partial) else ())}
+        told = _described(function, [each for each in every if each.name not in hidden])
+    else:
+        description = inspect.getdoc(definition_of(function)) or ""
+        told = ToolSignature(description, schema, _schema_checker(encode(schema), name))
+    positional = [each.name for each in every if each.kind is each.POSITIONAL_ONLY]
+    signature = told._replace(injected=injected, positional=positional, is_async=is_async(function))
+    if is_method:
+        _of_methods[method] = signature
+    return signature
+
+
+def _is_injected(parameter: inspect.Parameter, declared: Collection[str]) -> bool:
+    """Whether evalmill fills a parameter in. In `deploy(environment: str)` it is the model that does."""
+    is_ours = parameter.name in ("ctx", "environment") and parameter.name not in declared
+    return is_ours and not _TEXT.match(str(parameter.annotation))
+
+
+def _described(function: Callable[..., Any], parameters: list[inspect.Parameter]) -> ToolSignature:
     definition = definition_of(function)
     key = (getattr(definition, "__code__", definition), definition.__doc__, repr(parameters))
     if key not in _known:
         if len(_known) >= _MAX_KNOWN:
             _known.clear()
         try:
-            _known[key] = _describe(definition, parameters)
+            _known[key] = _from_annotations(definition, parameters)
         except Exception as error:
             raise UsageError(
                 f"The tool {name_of(function)} has parameters with no JSON Schema: {describe(error)}. "
@@ -44,7 +79,7 @@ def described(function: Callable[..., Any], parameters: list[inspect.Parameter])
     return _known[key]
 
 
-def _describe(definition: Any, parameters: list[inspect.Parameter]) -> Described:
+def _from_annotations(definition: Any, parameters: list[inspect.Parameter]) -> ToolSignature:
     import docstring_parser
     import pydantic
 
@@ -80,19 +115,15 @@ def _describe(definition: Any, parameters: list[inspect.Parameter]) -> Described
             raise ValueError("; ".join(faults)) from None
         return {each.name: getattr(valid, f"field_{each.name}") for each in named} | (valid.model_extra or {})
 
-    return Described((doc.description or "").strip(), schema, check)
-
-
-def schema_checker(schema: dict[str, Any], tool: str) -> Checker:
-    return _checker(encode(schema), tool)
+    return ToolSignature((doc.description or "").strip(), schema, check)
 
 
 @functools.lru_cache(_MAX_KNOWN)
-def _checker(written: bytes, tool: str) -> Checker:
+def _schema_checker(written: bytes, tool: str) -> Checker:
     import jsonschema
     from referencing import Registry
 
-    schema = json.loads(written)
+    schema = loads_exact(written)
     kind = jsonschema.validators.validator_for(schema)
     try:
         kind.check_schema(schema)

@@ -1,26 +1,23 @@
-"""Functions that a model may call."""
+"""The Tool class, and turning what users give into tools."""
 
 import copy
 import functools
-import inspect
 import re
-from collections.abc import Callable, Collection, Iterable, Mapping
-from typing import Any, NamedTuple
-from weakref import WeakKeyDictionary
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
 
-from evalmill._util.hooks import definition_of, is_async
+from evalmill._util.hooks import definition_of
 from evalmill._util.jsonio import fingerprint, plain
 from evalmill._util.threads import OwnThread, in_thread
 from evalmill.config.models import ModelLike
 from evalmill.errors import UsageError
-from evalmill.tools.signatures import Checker, Described, described, schema_checker
+from evalmill.tools.signatures import signature_of
 
 NAME = re.compile(r"[A-Za-z0-9_-]{1,64}")
-_TEXT = re.compile(r"(<class '|typing\.)?(str\b|Literal\[|<enum)")
 
 
 class ToolError(Exception):
-    """Its message goes back to the model as it is."""
+    """A failure of a tool, whose message goes back to the model as it is."""
 
 
 class Tool:
@@ -31,10 +28,10 @@ class Tool:
     """
 
     model: ModelLike | None = None
-    """The model that plays it."""
+    """The model that simulates the tool, if one does."""
     thread: OwnThread | None = None
     key: int | None = None
-    """What its results are remembered under. Only the run's own tools have one: others may be closures."""
+    """The key that its results are remembered under. Only the run's tools have one: others may be closures."""
 
     def __init__(
         self,
@@ -54,18 +51,18 @@ class Tool:
                 f"A tool cannot be called {self.name!r}: a name is 1 to 64 letters, digits, _ and -. "
                 "Use Tool(function, name=...)."
             )
-        self._shape = shape = _shape_of(function, parameters, self.name)
-        self.injected, self.parameters = shape.injected, shape.parameters
-        self.description = shape.description if description is None else description
+        self._signature = signature = signature_of(function, parameters, self.name)
+        self.injected, self.parameters = signature.injected, signature.parameters
+        self.description = signature.description if description is None else description
 
     @property
     def schema(self) -> dict[str, Any]:
-        """In OpenAI's form."""
+        """The tool's definition, in OpenAI's form."""
         function = {"name": self.name, "description": self.description, "parameters": self.parameters}
         return {"type": "function", "function": function}
 
     def identity(self) -> Any:
-        """What decides its results, its schema aside."""
+        """Return what decides the tool's results, besides its schema."""
         from evalmill._util.code_fingerprint import source_fingerprint
 
         return source_fingerprint(self.function)
@@ -74,64 +71,24 @@ class Tool:
         """Do what a call needs first, which is not timed."""
 
     async def run(self, arguments: dict[str, Any], ctx: Any) -> Any:
-        shape = self._shape
+        """Check the model's arguments, and call the function."""
+        signature = self._signature
         try:
-            named = shape.check(plain(arguments))  # A copy, so that the trace keeps what the model gave.
+            named = signature.check(plain(arguments))  # A copy, so that the trace keeps what the model gave.
         except ValueError as error:
             raise ToolError(f"Invalid arguments. {error}") from None
         for name in self.injected:
             named[name] = ctx if name == "ctx" else ctx.environment
-        placed = [named.pop(name) for name in shape.by_place]
+        placed = [named.pop(name) for name in signature.positional]
         call = functools.partial(self.function, *placed, **named)
-        if shape.is_async:
+        if signature.is_async:
             return await call()
         # One that takes `ctx` may call other tools, and would wait for ever on its own thread.
         return await in_thread(call, None if "ctx" in self.injected else self.thread)
 
 
-class _Shape(NamedTuple):
-    description: str
-    parameters: dict[str, Any]
-    check: Checker
-    injected: Collection[str]
-    by_place: list[str]
-    is_async: bool
-
-
-_of_methods: WeakKeyDictionary[Any, _Shape] = WeakKeyDictionary()
-"""An environment binds its tools anew for each task."""
-
-
-def _shape_of(function: Callable[..., Any], schema: dict[str, Any] | None, name: str) -> _Shape:
-    is_method = schema is None and inspect.ismethod(function) and inspect.isfunction(function.__func__)
-    method = getattr(function, "__func__", None)
-    if is_method and method in _of_methods:
-        return _of_methods[method]
-    every = inspect.signature(function).parameters.values()
-    injected = [each.name for each in every if _is_supplied(each, (schema or {}).get("properties", {}))]
-    if schema is None:
-        hidden = {*injected, *(function.keywords if isinstance(function, functools.partial) else ())}
-        told = described(function, [each for each in every if each.name not in hidden])
-    else:
-        told = Described(inspect.getdoc(definition_of(function)) or "", schema, schema_checker(schema, name))
-    by_place = [each.name for each in every if each.kind is each.POSITIONAL_ONLY]
-    shape = _Shape(*told, injected, by_place, is_async(function))
-    if is_method:
-        _of_methods[method] = shape
-    return shape
-
-
-def _is_supplied(parameter: inspect.Parameter, declared: Collection[str]) -> bool:
-    """In `deploy(environment: str)` it is the model that gives the environment."""
-    return (
-        parameter.name in ("ctx", "environment")
-        and parameter.name not in declared
-        and not _TEXT.match(str(parameter.annotation))
-    )
-
-
 def as_tools(given: Any) -> list[Tool]:
-    """From a function, a Tool, or a list of them or a mapping by name. Each is a copy, free to be altered."""
+    """Make tools of a function, a Tool, or a list or mapping of them. Each is a copy, free to be altered."""
     if isinstance(given, Mapping):
         return [_as_tool(tool, name) for name, tool in given.items()]
     if isinstance(given, Iterable) and not (callable(given) or isinstance(given, str)):

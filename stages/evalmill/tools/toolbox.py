@@ -18,6 +18,7 @@ from evalmill.records import Event, Message, Reply, Role, ToolCall
 from evalmill.tools.tool import Tool, ToolError, as_tools, by_name
 
 T = TypeVar("T")
+_TracedCalls = list[tuple[ToolCall, Event]]
 
 _MAX_AT_ONCE = 32
 
@@ -43,7 +44,7 @@ class ToolContext(Protocol):
     def wait_for(self, work: Callable[[], Coroutine[Any, Any, T]]) -> T: ...
 
 
-class _Outcome(NamedTuple):
+class _ToolOutcome(NamedTuple):
     """A tool call's outcome, as the checkpoint stores it."""
 
     result: Any
@@ -70,11 +71,11 @@ class Tools(Mapping[str, Tool]):
 
     @property
     def schemas(self) -> list[dict[str, Any]]:
-        """In OpenAI's form, for a request's `tools`."""
+        """The tools' definitions in OpenAI's form, for a request's `tools`."""
         return [tool.schema for tool in self._tools.values()]
 
     def select(self, chosen: Iterable[Any]) -> "Tools":
-        """Those that are named, and any other functions that are given."""
+        """Return the tools that are named, with any other functions that are given."""
         tools = []
         for each in [chosen] if isinstance(chosen, str) else chosen:
             if isinstance(each, str) and each not in self._tools:
@@ -88,7 +89,7 @@ class Tools(Mapping[str, Tool]):
         return call
 
     def call_sync(self, name: str, arguments: Any = None, id: str | None = None) -> ToolCall:
-        """`call`, for a sync agent."""
+        """Call a tool from a sync agent."""
         return self._ctx.wait_for(functools.partial(self.call, name, arguments, id))
 
     async def loop(
@@ -99,6 +100,7 @@ class Tools(Mapping[str, Tool]):
         max_turns: int | None,
         params: dict[str, Any],
     ) -> Reply:
+        """Ask the model, and answer its tool calls until it makes none."""
         ctx, limit = self._ctx, max_turns or self._ctx.settings.max_turns
         conversation = [{"role": "user", "content": messages}] if isinstance(messages, str) else [*messages]
         if system is not None and conversation[:1] != [opening := {"role": "system", "content": system}]:
@@ -120,17 +122,12 @@ class Tools(Mapping[str, Tool]):
         )
 
     async def _answer_calls(self, message: Message, place: int) -> list[Message]:
-        asked = [
-            each | {"id": each.get("id") or f"call_{place}_{number}"}
-            for number, each in enumerate(message["tool_calls"])
-        ]
-        functions = [each.get("function") or {} for each in asked]
-        calls = await self.call_all(
-            [
-                ToolCall(str(function.get("name")), function.get("arguments"), id=each["id"])
-                for each, function in zip(asked, functions, strict=True)
-            ]
-        )
+        asked, wanted = [], []
+        for number, each in enumerate(message["tool_calls"]):
+            id, function = each.get("id") or f"call_{place}_{number}", each.get("function") or {}
+            asked.append(each | {"id": id})
+            wanted.append(ToolCall(str(function.get("name")), function.get("arguments"), id=id))
+        calls = await self.call_all(wanted)
         results = [{"role": "tool", "tool_call_id": call.id, "content": call.text} for call in calls]
         return [message | {"tool_calls": asked}, *results]
 
@@ -140,42 +137,38 @@ class Tools(Mapping[str, Tool]):
         events = [log.new(replace(call, error="It did not finish.")) for call in calls]
         log += events
         try:
-            if len(calls) == 1:
-                await self._in_turn([0], calls, events)
-            else:
-                await self._in_parallel(calls, events)
+            await (self._in_turn if len(calls) == 1 else self._in_parallel)(
+                [*zip(calls, events, strict=True)]
+            )
         finally:
             for unstarted in [event for event in events if event.started_at is None]:
                 log.remove(unstarted)
         await self._ctx.announce()
         return [event.tool_call for event in events if event.tool_call]
 
-    async def _in_parallel(self, calls: list[ToolCall], events: list[Event]) -> None:
-        in_order = [
-            place for place, call in enumerate(calls) if self._is_stateful(self._tools.get(call.name))
-        ]
-        free = sorted(set(range(len(calls))).difference(in_order))
+    async def _in_parallel(self, calls: _TracedCalls) -> None:
+        in_order = [each for each in calls if self._is_stateful(self._tools.get(each[0].name))]
+        free = [each for each in calls if not self._is_stateful(self._tools.get(each[0].name))]
         errors: list[TaskError] = []
 
-        async def take(places: list[int]) -> None:
+        async def take(share: _TracedCalls) -> None:
             try:
-                await self._in_turn(places, calls, events)
+                await self._in_turn(share)
             except TaskError as error:  # The other calls are left to land.
                 errors.append(error)
 
         async with anyio.create_task_group() as group:
-            for places in filter(None, [*(free[n::_MAX_AT_ONCE] for n in range(_MAX_AT_ONCE)), in_order]):
-                group.start_soon(take, places)
+            for share in filter(None, [*(free[n::_MAX_AT_ONCE] for n in range(_MAX_AT_ONCE)), in_order]):
+                group.start_soon(take, share)
         if errors:
             raise errors[0]
 
-    async def _in_turn(self, places: list[int], calls: list[ToolCall], events: list[Event]) -> None:
+    async def _in_turn(self, calls: _TracedCalls) -> None:
         log = self._ctx.events
-        for place in places:
-            event = events[place]
+        for call, event in calls:
             event.started_at = time()
             with log.inside(event):
-                event.tool_call = await self._carry_out(calls[place])
+                event.tool_call = await self._carry_out(call)
             log.unannounced.append(event)
 
     def _parsed(self, call: ToolCall) -> ToolCall:
@@ -208,16 +201,16 @@ class Tools(Mapping[str, Tool]):
             outcome = await self._run(tool, call.arguments)
         return replace(call, result=outcome.result, error=outcome.error, latency_s=outcome.latency_s)
 
-    async def _remembered(self, tool: Tool, arguments: dict[str, Any]) -> _Outcome:
-        """A timeout stands only for as long as the limit has not been raised."""
+    async def _remembered(self, tool: Tool, arguments: dict[str, Any]) -> _ToolOutcome:
+        """Run a tool, or recall its outcome. A timeout stands only until the limit is raised."""
 
-        async def produce() -> tuple[_Outcome, float]:
+        async def produce() -> tuple[_ToolOutcome, float]:
             outcome = await self._run(tool, arguments)
             return outcome, outcome.latency_s
 
         tried_s = None
         while True:
-            outcome = _Outcome(*await self._ctx.remember([tool.key, arguments, tried_s], produce))
+            outcome = _ToolOutcome(*await self._ctx.remember([tool.key, arguments, tried_s], produce))
             if (tried_s := outcome.timeout_s) is None or tried_s >= self._limit_s:
                 return outcome
 
@@ -226,20 +219,20 @@ class Tools(Mapping[str, Tool]):
         settings = self._ctx.settings
         return min(settings.tool_timeout, settings.timeout)
 
-    async def _run(self, tool: Tool, arguments: dict[str, Any]) -> _Outcome:
+    async def _run(self, tool: Tool, arguments: dict[str, Any]) -> _ToolOutcome:
         # One that takes `ctx` may wait for quota, so it is the task's clock that limits it.
         started, limit_s = monotonic(), None if "ctx" in tool.injected else self._limit_s
         try:
             await tool.get_ready(self._ctx)
             started = monotonic()
             with anyio.move_on_after(limit_s):
-                return _Outcome(plain(await tool.run(arguments, self._ctx)), None, monotonic() - started)
+                return _ToolOutcome(plain(await tool.run(arguments, self._ctx)), None, monotonic() - started)
         except (Exception, SystemExit) as error:
-            return _Outcome(None, self._told_to_model(error, tool), monotonic() - started)
+            return _ToolOutcome(None, self._error_for_model(error, tool), monotonic() - started)
         told = f"Timeout: the tool had not answered after {limit_s:g} s."
-        return _Outcome(None, told, monotonic() - started, limit_s)
+        return _ToolOutcome(None, told, monotonic() - started, limit_s)
 
-    def _told_to_model(self, error: BaseException, tool: Tool) -> str:
+    def _error_for_model(self, error: BaseException, tool: Tool) -> str:
         cause = own_error_behind(error)
         if isinstance(cause, AgentFault):
             raise cause

@@ -10,20 +10,21 @@ from typing import Any, Literal
 
 import msgspec
 
+from evalmill._util.jsonio import encode, loads_exact
 from evalmill._util.redaction import is_secret_name, redact, register, register_url
 from evalmill.errors import UsageError
+
+_Type = Literal["local", "stdio", "remote", "http", "streamable-http", "streamableHttp", "sse"]
 
 _MAX_BYTES = 1 << 24
 _REFERENCE = re.compile(r"\$\{(?:env:)?(\w+)(?::-([^}]*))?\}")
 _TOKEN = re.compile(r"(\w+ )?(?=.*\d)(?=.*[A-Za-z])[\w=+-][\w.=+-]{15,}")
 
 
-class _Entry(msgspec.Struct):
-    """Other programs share these files, so keys that we do not know are let be."""
+class _ServerEntry(msgspec.Struct):
+    """A server as a file lists it. Other programs share these files, so unknown keys are ignored."""
 
-    type: Literal["local", "stdio", "remote", "http", "streamable-http", "streamableHttp", "sse"] | None = (
-        None
-    )
+    type: _Type | None = None
     command: str | list[str] = []
     args: list[str | int | float] = []
     env: dict[str, str | int | float | bool] = {}
@@ -34,8 +35,8 @@ class _Entry(msgspec.Struct):
     per_task: bool = False
 
 
-class Server(msgspec.Struct, frozen=True):
-    """With its `${NAME}` references filled in, so it must never be stored."""
+class McpServer(msgspec.Struct, frozen=True):
+    """How to reach a server. Its `${NAME}` references are filled in, so it must never be stored."""
 
     name: str
     transport: Literal["stdio", "http", "sse"]
@@ -46,17 +47,17 @@ class Server(msgspec.Struct, frozen=True):
     headers: dict[str, str]
     per_task: bool
     settings: list[Any]
-    """Those that may shape its results, without secrets or the program's folder."""
+    """The settings that may shape its results, without secrets or the program's folder."""
 
     @property
     def shown(self) -> dict[str, Any]:
-        """For the manifest. Arguments and a URL's path are left out, since keys are often put there."""
+        """What the manifest records. Arguments and a URL's path are left out, since keys are often put there."""
         where = Path(self.command[0]).name if self.command else redact("/".join(self.url.split("/")[:3]))
         return {"transport": self.transport, "at": where.partition("?")[0], "per_task": self.per_task}
 
 
-def read_servers(files: Iterable[str]) -> list[Server]:
-    servers: dict[str, Server] = {}
+def read_servers(files: Iterable[str]) -> list[McpServer]:
+    servers: dict[str, McpServer] = {}
     for path in map(Path, files):
         for name, given in _entries(path):
             place = f"{path}, server {name!r}"
@@ -72,8 +73,8 @@ def _entries(path: Path) -> list[tuple[str, Any]]:
     try:
         if path.stat().st_size > _MAX_BYTES:
             raise ValueError("it is over 16 MB")
-        document = msgspec.json.decode(path.read_text(encoding="utf-8-sig"))
-    except (OSError, ValueError, RecursionError, msgspec.DecodeError) as error:
+        document = loads_exact(path.read_text(encoding="utf-8-sig"))
+    except (OSError, ValueError, RecursionError) as error:
         raise UsageError(f"--mcp-servers: cannot read {path}: {error}. Name a UTF-8 JSON file.") from error
     listed = document.get("mcpServers", document.get("servers")) if isinstance(document, dict) else None
     if isinstance(listed, dict):
@@ -87,20 +88,20 @@ def _entries(path: Path) -> list[tuple[str, Any]]:
     raise UsageError(f'{path} lists no servers. Write {{"mcpServers": {{"NAME": {{"command": ...}}}}}}.')
 
 
-def _checked(given: Any, place: str) -> _Entry:
+def _checked(given: Any, place: str) -> _ServerEntry:
     try:
-        entry = msgspec.convert(given, _Entry)
+        entry = msgspec.convert(given, _ServerEntry)
     except msgspec.ValidationError as error:
         raise UsageError(f"{place}: {error}.") from error
-    for key in given.keys() - _Entry.__struct_fields__:
-        if meant := get_close_matches(key.lower(), _Entry.__struct_fields__, n=1, cutoff=0.85):
+    for key in given.keys() - _ServerEntry.__struct_fields__:
+        if meant := get_close_matches(key.lower(), _ServerEntry.__struct_fields__, n=1, cutoff=0.85):
             raise UsageError(f"{place}: there is no key {key!r}. Did you mean {meant[0]!r}?")
     if bool(entry.command) == bool(entry.url) and not entry.disabled:
         raise UsageError(f'{place}: give either a "command" or a "url".')
     return entry
 
 
-def _server(name: str, entry: _Entry, folder: Path, place: str) -> Server:
+def _server(name: str, entry: _ServerEntry, folder: Path, place: str) -> McpServer:
     words = [entry.command] if isinstance(entry.command, str) else entry.command
     command = [_filled(word, place) for word in [*words, *entry.args]] if words else []
     env = {key: _filled(value, place) for key, value in entry.env.items()}
@@ -123,17 +124,8 @@ def _server(name: str, entry: _Entry, folder: Path, place: str) -> Server:
     if command:
         command[0] = _program(command[0], cwd, env, place)
     transport: Any = "stdio" if command else "sse" if entry.type == "sse" else "http"
-    return Server(
-        name,
-        transport,
-        command,
-        env,
-        cwd,
-        url,
-        headers,
-        entry.per_task,
-        [redact(str(each)) for each in settings],
-    )
+    redacted = [redact(str(each)) for each in settings]
+    return McpServer(name, transport, command, env, cwd, url, headers, entry.per_task, redacted)
 
 
 def _program(name: str, cwd: str, env: dict[str, str], place: str) -> str:
@@ -152,4 +144,4 @@ def _filled(value: Any, place: str) -> str:
             raise UsageError(f"{place} refers to ${{{found[1]}}}, which is not set. Export it.")
         return known
 
-    return _REFERENCE.sub(look_up, value) if isinstance(value, str) else msgspec.json.encode(value).decode()
+    return _REFERENCE.sub(look_up, value) if isinstance(value, str) else encode(value).decode()

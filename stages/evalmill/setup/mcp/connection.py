@@ -1,4 +1,4 @@
-"""One session with one MCP server. One task owns it from open to close, and any task may call through it."""
+"""The client's side of a session with an MCP server."""
 
 import os
 import sys
@@ -20,7 +20,7 @@ from evalmill._util.hooks import describe
 from evalmill._util.jsonio import encode
 from evalmill._util.redaction import redact
 from evalmill.errors import Fault
-from evalmill.setup.mcp.config import Server
+from evalmill.setup.mcp.config import McpServer
 from evalmill.tools.tool import ToolError
 
 _START_S = 120.0
@@ -32,8 +32,10 @@ _HTTP_FAILURES = ("Server returned an error response", "Not Found", "Session ter
 """How the client words an HTTP error whose body is not the server's own answer."""
 
 
-class Connection:
-    def __init__(self, server: Server) -> None:
+class McpConnection:
+    """A session with one server. One task owns it from open to close, and any task may call through it."""
+
+    def __init__(self, server: McpServer) -> None:
         self.server = server
         self.has_ended = anyio.Event()
         self._is_up = anyio.Event()
@@ -51,7 +53,7 @@ class Connection:
         self._must_end.set()
 
     async def own(self, starting: anyio.Semaphore) -> None:
-        """`starting` caps the servers that start at once, since each start takes a core for a while."""
+        """Hold the session open until `close`. `starting` caps the starts, since each takes a core."""
         with tempfile.TemporaryFile() as errors:
             try:
                 async with AsyncExitStack() as stack:
@@ -70,7 +72,7 @@ class Connection:
                 status = f"HTTP {self._http_status}" if self._http_status else None
                 self._why_down = status or describe(error).rpartition(" (")[0] or describe(error)
             finally:
-                self._why_down += _last_words(errors)
+                self._why_down += _last_errors(errors)
                 for event in (self._is_up, self._must_end, self.has_ended):
                     event.set()
 
@@ -81,7 +83,7 @@ class Connection:
         return self._client
 
     async def close_if_hung(self) -> None:
-        """After a call has timed out: one stuck tool may block the whole server, and so every later call."""
+        """Close a server that no longer answers after a timeout: one stuck tool may block all its calls."""
         if self._may_hang and self._client:
             with anyio.move_on_after(_PROBE_S), suppress(Exception):
                 await self._client.list_tools()
@@ -105,7 +107,7 @@ class Connection:
         raise await self._fault()
 
     async def call(self, name: str, arguments: dict[str, Any]) -> Any:
-        """A call that a dying server may have carried out is not sent again."""
+        """Call a tool, once only: a dying server may have carried the call out."""
         client = await self.ready()
         try:
             result = await client.call_tool(name, arguments)
@@ -166,7 +168,7 @@ class Connection:
 
     @asynccontextmanager
     async def _watched(self, incoming: Any) -> AsyncIterator[Any]:
-        """Notices a server that dies between calls, so that the next call gets a new one and not an error."""
+        """Relay messages, and close once they end, so that the next call gets a new server."""
         send, receive = anyio.create_memory_object_stream[Any]()
 
         async def relay() -> None:
@@ -182,28 +184,22 @@ class Connection:
                 group.cancel_scope.cancel()
 
 
-def _guarded(server: Server) -> mcp.StdioServerParameters:
+def _guarded(server: McpServer) -> mcp.StdioServerParameters:
     command = server.command
     if sys.platform != "win32":  # There, the client's job object does the same.
-        command = [
-            sys.executable,
-            "-I",
-            "-S",
-            str(Path(__file__).with_name("guard.py")),
-            str(os.getpid()),
-            *command,
-        ]
+        guard = Path(__file__).with_name("guard.py")
+        command = [sys.executable, "-I", "-S", str(guard), str(os.getpid()), *command]
     return mcp.StdioServerParameters(command=command[0], args=command[1:], env=server.env, cwd=server.cwd)
 
 
-def _last_words(errors: IO[bytes]) -> str:
+def _last_errors(errors: IO[bytes]) -> str:
     errors.seek(max(0, errors.seek(0, os.SEEK_END) - 4000))
     lines = redact(errors.read().decode(errors="replace")).strip().splitlines()[-3:]
     return f". It printed: {' / '.join(lines)[-500:]}" if lines else "."
 
 
 def _text_of(block: Any) -> str:
-    """A tool's message to a model holds only text, so an image or a sound is named instead."""
+    """Return a block of a result as text, which is all that a model is sent. An image or a sound is named."""
     inner = getattr(block, "resource", block)
     if isinstance(text := getattr(inner, "text", None), str):
         return text
