@@ -15,13 +15,13 @@ _BUILT_IN: dict[str, dict[str, str]] = {
     },
     "agents": {
         "http": "evalmill.http_agents.agent:remote_agent",
-        "http_options": "evalmill.http_agents.options:Options",
     },
     "callers": {
         "batch": "evalmill.batch.caller",
     },
     "formats": {
         "evalview": "evalmill.formats.evalview",
+        "evalview_config": "evalmill.formats.evalview.config",
     },
     "reports": {
         "files": "evalmill.reports",

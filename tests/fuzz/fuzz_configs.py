@@ -11,7 +11,7 @@ from evalmill._util.patterns import extract
 from evalmill.config.file import read_config
 from evalmill.config.judging import JudgeSettings
 from evalmill.errors import Fault, UsageError
-from evalmill.formats.evalview import config_options
+from evalmill.formats.evalview.config import config_options
 from evalmill.judge import BUILT_IN
 from evalmill.judge.base import NoAnswer, Rule
 from evalmill.judge.specs import parse, spec_of

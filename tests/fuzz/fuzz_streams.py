@@ -25,11 +25,11 @@ from evalmill.http_agents.data import objects
 from evalmill.http_agents.events import events_in
 from evalmill.http_agents.langgraph import LangGraph
 from evalmill.http_agents.langserve import LangServe
-from evalmill.http_agents.options import Options
+from evalmill.http_agents.options import AdapterOptions
 from evalmill.http_agents.replies import STATE_KEYS, read_reply
 from evalmill.http_agents.streams import read_stream
-from evalmill.http_agents.templates import Paths
-from evalmill.http_agents.turn import Answer, Ask
+from evalmill.http_agents.templates import ReplyPaths
+from evalmill.http_agents.turn import TurnReply, TurnRequest
 from evalmill.http_agents.usage import usage_in
 from evalmill.models.decoding import NOT_JSON, decoded
 from evalmill.models.faults import sort_status
@@ -38,9 +38,9 @@ from evalmill.models.replies import decode, read_choice, read_usage, true_finish
 from evalmill.records import Reply
 from fuzz.targets import target
 
-ASK = Ask("q", {}, [], Task("q"), "thread")
-CHAIN, GRAPH, CREW = (kind("http://host/stream", Options()) for kind in (LangServe, LangGraph, CrewAI))
-PATHS = Paths({"output": "data.text", "tool_calls": "steps", "cost": "bill", "session_id": "id"})
+ASK = TurnRequest("q", {}, [], Task("q"), "thread")
+CHAIN, GRAPH, CREW = (kind("http://host/stream", AdapterOptions()) for kind in (LangServe, LangGraph, CrewAI))
+PATHS = ReplyPaths({"output": "data.text", "tool_calls": "steps", "cost": "bill", "session_id": "id"})
 PRICE, KEY = Price.parse("m", "1,2"), "sk-fuzz-0123456789"
 ODD = (
     None,
@@ -165,7 +165,7 @@ def outcome(read):
     except TaskError as trouble:
         return trouble.kind, trouble.message
     stored = encode(answer)
-    assert msgspec.convert(msgspec.json.decode(stored), Answer).output == answer.output
+    assert msgspec.convert(msgspec.json.decode(stored), TurnReply).output == answer.output
     plain([[call.arguments, call.result] for call in answer.tool_calls])
     for usage in (call.usage for call in answer.calls):
         assert all(figure is None or 0 <= figure < math.inf for figure in msgspec.structs.astuple(usage))
@@ -175,7 +175,7 @@ def outcome(read):
 READERS = (
     lambda events: read_stream(events, "q", None),
     lambda events: read_stream(events, "q", PATHS),
-    lambda events: CHAIN._read_stream(events, ASK),
+    lambda events: CHAIN.read_events(events, ASK),
     lambda events: GRAPH._read_run(events, ASK),
 )
 
@@ -223,7 +223,7 @@ def stream_events(data):
     read_in(READERS[1], framed(told))
     read_in(READERS[2], as_chain(told))
     read_in(READERS[3], framed(told, "event: updates\ndata: {}\n\n"))
-    outcome(lambda: Answer(calls=usage_in(objects(decoded(json.dumps(events))))))
+    outcome(lambda: TurnReply(calls=usage_in(objects(decoded(json.dumps(events))))))
 
 
 @target(["It is|é| 42", '{"error|": 1}|\n\ndata: [DONE]'], "| \ufeff \u2028 [DONE] data: Error:", longest=256)
@@ -259,16 +259,16 @@ def _by_paths(reply):
 
 
 def _as_chain(reply):
-    return CHAIN._read(reply, ASK)
+    return CHAIN.read(reply, ASK)
 
 
 def _as_crew(reply):
-    return CREW._read(reply, ASK)
+    return CREW.read(reply, ASK)
 
 
 def _as_response(reply):
     if not (isinstance(reply, dict) and isinstance(reply.get("output"), list)):
-        return Answer()
+        return TurnReply()
     answer, functions = responses._read(reply, "m")
     return replace(answer, tool_calls=answer.tool_calls + functions)
 

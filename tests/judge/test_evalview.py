@@ -6,8 +6,8 @@ import yaml
 
 from evalmill import Eval, ToolCall, Trace, UsageError
 from evalmill.config import Settings
-from evalmill.formats.evalview import config_options, find_config
 from evalmill.formats.evalview.case import is_case, to_task
+from evalmill.formats.evalview.config import config_options, find_config
 from evalmill.setup.cases import read_tasks
 from support.grading import grader, verdict_on
 

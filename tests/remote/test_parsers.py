@@ -13,20 +13,19 @@ from evalmill import Eval, Task
 from evalmill._util.jsonio import encode
 from evalmill.config import addresses
 from evalmill.errors import AgentFault, Fault, TaskError
-from evalmill.http_agents.chunks import joined
 from evalmill.http_agents.crewai import CrewAI
 from evalmill.http_agents.events import events
-from evalmill.http_agents.langserve import LangServe
-from evalmill.http_agents.options import Options
+from evalmill.http_agents.langserve import LangServe, joined
+from evalmill.http_agents.options import AdapterOptions
 from evalmill.http_agents.replies import STATE_KEYS, read_reply
 from evalmill.http_agents.streams import read_stream
-from evalmill.http_agents.templates import Paths, Template
-from evalmill.http_agents.turn import Answer, Ask
+from evalmill.http_agents.templates import BodyTemplate, ReplyPaths
+from evalmill.http_agents.turn import TurnReply, TurnRequest
 from evalmill.records import Usage
 from support.agent_servers import RESULT, Deed, Raw, graph_messages, sse
 from support.driving import rows
 
-ASK = Ask("q", {}, [], Task("q"), "thread")
+ASK = TurnRequest("q", {}, [], Task("q"), "thread")
 WORDS = """
 type data output result messages content role ai human tool tool_calls steps name id function usage tokens
 input_tokens cost model metadata choices delta message token tool_call tool_result step values updates final tasks
@@ -69,19 +68,19 @@ def test_tokens_survive_any_framing_and_any_cut(tokens, frame, size):
 @settings(max_examples=150)
 @given(st.lists(JSON, min_size=1, max_size=3))
 def test_any_json_gives_an_answer_that_can_be_stored_or_else_a_named_fault(values):
-    chain = LangServe("http://host/stream", Options())
+    chain = LangServe("http://host/stream", AdapterOptions())
     as_sse = "".join(f"event: data\ndata: {json.dumps(value)}\n\n" for value in values) + "event: end\n\n"
     for read in (
         lambda: read_reply(values[0], "q"),
         lambda: read_reply({"output": "a", "steps": values, "messages": values}, "q"),
-        lambda: CrewAI("http://host", Options())._read({"result": "a", "tasks": values}, ASK),
-        lambda: Paths({"output": "data", "tool_calls": "steps", "cost": "cost"}).read(values[0], "q"),
+        lambda: CrewAI("http://host", AdapterOptions()).read({"result": "a", "tasks": values}, ASK),
+        lambda: ReplyPaths({"output": "data", "tool_calls": "steps", "cost": "cost"}).read(values[0], "q"),
         lambda: streamed(*(json.dumps(value) + "\n" for value in values)),
-        lambda: streamed(as_sse, read=lambda framed: chain._read_stream(framed, ASK)),
+        lambda: streamed(as_sse, read=lambda framed: chain.read_events(framed, ASK)),
     ):
         with suppress(TaskError):
             answer = read()
-            assert msgspec.json.decode(encode(answer), type=Answer).output == answer.output
+            assert msgspec.json.decode(encode(answer), type=TurnReply).output == answer.output
 
 
 def token(text):
@@ -380,11 +379,11 @@ def test_a_stream_is_left_at_its_last_event_though_the_server_stays(serve, last,
 
 @given(st.text() | st.sampled_from(['"}, "admin": true', "{{id}}", "${HOME}"]))
 def test_a_query_stays_text_in_a_template(query):
-    ask = Ask(query, {"n": 1}, [], Task(query), "thread")
+    ask = TurnRequest(query, {"n": 1}, [], Task(query), "thread")
 
-    body = Template({"a": ["{{ query }}", "Q: {{query}}"], "n": "{{context.n}}", "s": "{{session_id}}"}).fill(
-        ask
-    )
+    body = BodyTemplate(
+        {"a": ["{{ query }}", "Q: {{query}}"], "n": "{{context.n}}", "s": "{{session_id}}"}
+    ).fill(ask)
 
     assert body == {"a": [query, f"Q: {query}"], "n": 1, "s": None}
 

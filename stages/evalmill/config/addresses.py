@@ -60,7 +60,7 @@ def origin_of(url: str) -> str:
 
 
 def parse_headers(given: Any) -> dict[str, str]:
-    """From a mapping, or from texts as curl takes them. No message quotes a value."""
+    """Read headers from a mapping, or from texts as curl takes them. No message quotes a value."""
     if isinstance(given, Mapping):
         return {str(name): "" if value is None else str(value).strip() for name, value in given.items()}
     found = [_HEADER.fullmatch(str(text)) for text in (given if isinstance(given, list | tuple) else [given])]
@@ -69,8 +69,13 @@ def parse_headers(given: Any) -> dict[str, str]:
     return {header[1]: header[2].strip() for header in found if header}
 
 
+def merged_headers(lower: Mapping[str, str], upper: dict[str, str]) -> dict[str, str]:
+    replaced = {name.lower() for name in upper}
+    return {name: value for name, value in lower.items() if name.lower() not in replaced} | upper
+
+
 def sealed_headers(headers: Mapping[str, str]) -> dict[str, str]:
-    """Any header may be a key, whatever its name."""
+    """Mask the headers' values: any header may be a key, whatever its name."""
     return {
         name: value if name.lower() in _HARMLESS_HEADERS or _ONLY_REFERENCES.fullmatch(value) else MASK
         for name, value in headers.items()
@@ -78,7 +83,7 @@ def sealed_headers(headers: Mapping[str, str]) -> dict[str, str]:
 
 
 def sealed_url(url: str) -> str:
-    """Without its credentials, or anything else that looks like a key."""
+    """Mask a URL's credentials, and anything else that looks like a key."""
     parts = _parts(without_credentials(url))
     rest = _KEY_LIKE.sub(MASK, parts["path"]) + _PARAMETER.sub(
         lambda pair: f"{pair[1]}={_KEY_LIKE.sub(MASK, pair[2])}", parts["query"]
@@ -98,7 +103,7 @@ def is_sealed(value: Any) -> bool:
 
 
 def url_digest(url: str) -> int:
-    """Tells one agent from another, and stays the same when a key is replaced."""
+    """A fingerprint that tells one agent from another, and stays the same when a key is replaced."""
     parts = _parts(_with_plain_variables(url))
     query = [
         pair for pair in re.split("[?&]", parts["query"]) if pair and not _is_key(pair.partition("=")[0])
@@ -124,7 +129,7 @@ def secrets_in(url: str, headers: Mapping[str, str], options: Mapping[str, Any])
     if parts["user"]:
         keys.append(b64encode(unquote(f"{name}:{password}").encode()).decode())
     others = _KEY_LIKE.findall(parts["path"]) + _KEY_LIKE.findall(parts["query"].replace("=", " "))
-    others += [expand(found[0]) for found in REFERENCE.finditer(url) if is_secret_name(found[1])]
+    others += _secret_variables(url)
     for name, value in headers.items():
         if name.lower() not in _HARMLESS_HEADERS:
             sent = expand(value).rsplit(" ", 1)[-1]  # "Bearer x" is echoed as x
@@ -132,16 +137,16 @@ def secrets_in(url: str, headers: Mapping[str, str], options: Mapping[str, Any])
             (keys if is_key else others).append(sent)
     texts: list[tuple[str, str]] = []
     with_texts(dict(options), lambda name, text: texts.append((name, text)))
-    keys += [expand(text) for name, text in texts if _is_key_option(name) and not text.startswith("{{")]
-    keys += [
-        expand(found[0])
-        for _, text in texts
-        for found in REFERENCE.finditer(text)
-        if is_secret_name(found[1])
-    ]
+    for name, text in texts:
+        keys += [expand(text)] if _is_key_option(name) and not text.startswith("{{") else []
+        keys += _secret_variables(text)
     for key in keys:
         register(key)
     return sorted(filter(None, {*keys, *others}), key=len, reverse=True)
+
+
+def _secret_variables(text: str) -> list[str]:
+    return [expand(found[0]) for found in REFERENCE.finditer(text) if is_secret_name(found[1])]
 
 
 def without_credentials(url: str) -> str:
@@ -153,7 +158,7 @@ def without_credentials(url: str) -> str:
 
 
 def with_path(url: str, path: str) -> str:
-    """`path` is of the expanded URL, so a reference that made up its start is kept."""
+    """Give a URL another path, which is of the expanded URL: a reference that made up its start is kept."""
     parts = _parts(url)
     known = _parts(expand(url))["path"].rstrip("/")
     if REFERENCE.search(url) and path.startswith(known):
@@ -174,7 +179,7 @@ def _masked(text: str) -> str:
 
 
 def _parts(url: str) -> dict[str, str]:
-    """urlsplit refuses a URL that holds a reference or a mask."""
+    """Split a URL, also one with a reference or a mask, which urlsplit refuses."""
     found = _URL.fullmatch(url)
     assert found, "Every part of the pattern may be empty."
     return found.groupdict("")

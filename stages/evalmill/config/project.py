@@ -2,15 +2,14 @@
 
 import os
 from collections.abc import Mapping
-from difflib import get_close_matches
 from pathlib import Path
 from typing import Any
 
 from evalmill import registry
 from evalmill._util.terminal import say
 from evalmill.config import Settings
-from evalmill.config.adapters import AT_OPENAI, is_built_in, usual_name
-from evalmill.config.addresses import expand, is_url, origin_of, parse_headers
+from evalmill.config.adapters import AT_OPENAI, usual_name
+from evalmill.config.addresses import expand, is_url, merged_headers, origin_of, parse_headers
 from evalmill.config.build import fields_of, validated
 from evalmill.config.file import read_config
 from evalmill.config.secrets import sources_of
@@ -18,9 +17,6 @@ from evalmill.config.variants import variant_keys
 from evalmill.errors import UsageError
 
 OWN_CONFIGS = (Path("eval.yaml"), Path("eval.yml"))
-EVALVIEW_CONFIG = Path(".evalview", "config.yaml")
-
-_EVALVIEW_CASES = (Path("tests", "test-cases"), Path(".evalview", "test-cases"))
 THE_AGENTS = ("agent", "adapter", "headers", "adapter_options")
 _CHOOSING = {"agent", "adapter", "models", "variants"}
 
@@ -32,7 +28,7 @@ def is_path(source: Any) -> bool:
 
 
 def apply_project(sources: list[Any], given: Options) -> tuple[list[Any], Options]:
-    """The cases to read, and the options that apply to them."""
+    """Return the cases to read, and the options that apply to them."""
     layers: list[tuple[Path | None, Options]] = [(None, tidied(given))]
     if not (config := _named_config(sources)) and not _CHOOSING & layers[0][1].keys():
         config = _usual_config(sources)
@@ -46,7 +42,7 @@ def apply_project(sources: list[Any], given: Options) -> tuple[list[Any], Option
         None if is_chosen or not paths else _evalview().find_config([Path()])
     ):
         say(f"Using {os.path.relpath(evalview)}.")
-        layers.insert(0, (evalview, _evalview_options(evalview)))
+        layers.insert(0, (evalview, tidied(_evalview().checked_options(evalview))))
     merged: Options = {}
     for _, options in layers:
         merged = _laid_over(merged, options)
@@ -54,18 +50,18 @@ def apply_project(sources: list[Any], given: Options) -> tuple[list[Any], Option
 
 
 def _evalview() -> Any:
-    return registry.load("formats", "evalview")
+    return registry.load("formats", "evalview_config")
 
 
 def options_in(path: Path) -> Options:
-    """Of a config file of either kind."""
-    if path.parts[-2:] == EVALVIEW_CONFIG.parts:
+    """Read the options of a config file, evalmill's or EvalView's."""
+    if _evalview().is_config(path):
         return tidied(_evalview().config_options(path))
     return tidied(config[1]) if (config := read_config(path)) else {}
 
 
 def tidied(options: Mapping[str, Any]) -> Options:
-    """With the agent's settings each in one form, so that they can be compared and merged."""
+    """Put each of the agent's settings in one form, so that they can be compared and merged."""
     tidy = dict(options)
     if endpoint := tidy.pop("endpoint", None):
         if not is_url(endpoint):
@@ -86,21 +82,11 @@ def usual_sources() -> list[Any]:
         own = read_config(config)
         if not own or own[0]:
             return [config]
-    return [*filter(None, [config, next(filter(Path.is_dir, [*_stated_folders(), *_EVALVIEW_CASES]), None)])]
-
-
-def _stated_folders() -> list[Path]:
-    if not EVALVIEW_CONFIG.is_file():
-        return []
-    import yaml
-
-    _evalview().config_options(EVALVIEW_CONFIG)  # Says what is wrong with the file, if anything is.
-    stated = (yaml.safe_load(EVALVIEW_CONFIG.read_bytes()) or {}).get("test_dir")
-    return [Path(str(stated)), EVALVIEW_CONFIG.parent / str(stated)] if stated else []
+    return [*filter(None, [config]), *_evalview().working_cases()]
 
 
 def _named_config(sources: list[Any]) -> tuple[Path, list[Any], Options] | None:
-    """Case files named beside a config file replace its own."""
+    """Return the path, cases and options of the config file among the sources, if there is one."""
     # Few files, or else they are all cases: reading each of a thousand twice would be slow.
     paths = map(Path, filter(is_path, sources if len(sources) <= 8 else sources[:1]))
     configs = {path: config for path in paths if (config := _config_at(path))}
@@ -110,16 +96,13 @@ def _named_config(sources: list[Any]) -> tuple[Path, list[Any], Options] | None:
 
 
 def _config_at(path: Path) -> tuple[list[Any], Options] | None:
-    if path.parts[-2:] == EVALVIEW_CONFIG.parts and path.is_file():
-        root = path.parent.parent
-        return [folder for usual in _EVALVIEW_CASES if (folder := root / usual).is_dir()][
-            :1
-        ], _evalview_options(path)
+    if _evalview().is_config(path) and path.is_file():
+        return _evalview().usual_cases(path.parent.parent), _evalview().checked_options(path)
     return read_config(path)
 
 
 def _usual_config(sources: list[Any]) -> tuple[Path, list[Any], Options] | None:
-    """Where nothing says what to test, the working folder's config may, as it does after `connect`."""
+    """Return the working folder's config if it says what to test, as it does after `connect`."""
     if not (sources and all(map(is_path, sources))) or _evalview().find_config([*map(Path, sources)]):
         return None
     for path in OWN_CONFIGS:
@@ -128,28 +111,6 @@ def _usual_config(sources: list[Any]) -> tuple[Path, list[Any], Options] | None:
             own_rows = ("fields",) if config[0] == [path] else ()
             return path, [], {name: value for name, value in config[1].items() if name not in own_rows}
     return None
-
-
-def _evalview_options(path: Path) -> Options:
-    """EvalView ignores a key that it does not know. So do we, with a word, unless it looks like a slip."""
-    options = tidied(_evalview().config_options(path))
-    if isinstance(url := options.get("agent"), str) and not is_url(url):
-        raise UsageError(f"{path}: `endpoint` must be a URL, such as http://localhost:8000/agent.")
-    if "adapter_options" in options and is_built_in(options.get("adapter", "http")):
-        known = (
-            *registry.load("agents", "http_options").__struct_fields__,
-            "adapter",
-            "endpoint",
-            "headers",
-            "timeout",
-        )
-        for name in [*options["adapter_options"]]:
-            if not (nearest := get_close_matches(name, known, n=1, cutoff=0.75)):
-                say(f"{path}: `{name}` has no meaning here, and is ignored.")
-                del options["adapter_options"][name]
-            elif nearest != [name]:
-                raise UsageError(f"{path}: there is no `{name}`. Did you mean {nearest[0]!r}?")
-    return options
 
 
 def _laid_over(lower: Options, upper: Options) -> Options:
@@ -165,10 +126,7 @@ def _laid_over(lower: Options, upper: Options) -> Options:
     for name in lower.keys() & upper.keys():
         if isinstance(lower[name], dict):  # KEY=VALUE flags add to the file's.
             added = validated(fields_of(Settings)[name], upper[name])
-            replaced = {key.lower() for key in added} if name == "headers" else ()
-            merged[name] = {
-                key: value for key, value in lower[name].items() if key.lower() not in replaced
-            } | added
+            merged[name] = merged_headers(lower[name], added) if name == "headers" else lower[name] | added
     return merged
 
 
@@ -195,8 +153,5 @@ def _is_elsewhere(lower: Options, upper: Options) -> bool:
 def _urls(options: Options) -> list[str]:
     agents, variants = options.get("agent"), options.get("variants")
     own = [variant_keys(each).get("agent") for each in variants] if isinstance(variants, list | tuple) else []
-    return [
-        str(each)
-        for each in (*(agents if isinstance(agents, list | tuple) else [agents]), *own)
-        if is_url(each)
-    ]
+    named = agents if isinstance(agents, list | tuple) else [agents]
+    return [str(each) for each in (*named, *own) if is_url(each)]

@@ -28,6 +28,11 @@ Options = Mapping[str, Any]
 CASES = "cases"
 """In `secret_sources`, the folder that the case files were named from."""
 
+_ROUTE_TYPES: dict[str, Any] = {
+    **dict.fromkeys(("endpoint", "adapter"), str),
+    **dict.fromkeys(("headers", "adapter_options"), dict),
+    "timeout": int | float,
+}
 _SEALS: dict[str, Callable[[Any], Any]] = {
     "agent": lambda agent: sealed_url(agent) if is_url(agent) else agent,
     "endpoint": sealed_url,
@@ -75,17 +80,15 @@ def restored(stored: Options, given: Options, read: Callable[[Path], Options], r
         group, _, name = item.partition(".")
         name = spelt[name] if group == "headers" else name
         options[group] = options[group] | {name: value} if name else value
-    return options | {
-        "secret_sources": {item: path for item, path in sources.items() if item not in _items(given)}
-    }
+    kept = {item: path for item, path in sources.items() if item not in _items(given)}
+    return options | {"secret_sources": kept}
 
 
 def _items(options: Options) -> dict[str, Any]:
+    """Flatten the agent's settings to `agent`, `headers.NAME` and `adapter_options.NAME`."""
     items = {"agent": options["agent"]} if is_url(options.get("agent")) else {}
     items |= {f"headers.{name.lower()}": value for name, value in options.get("headers", {}).items()}
-    return items | {
-        f"adapter_options.{name}": value for name, value in options.get("adapter_options", {}).items()
-    }
+    return items | {f"adapter_options.{name}": it for name, it in options.get("adapter_options", {}).items()}
 
 
 def _is_same(item: str, value: Any, stored: Any) -> bool:
@@ -95,17 +98,14 @@ def _is_same(item: str, value: Any, stored: Any) -> bool:
 
 
 def _read_again(item: str, path: Path, stored: Options, read: Callable[[Path], Options]) -> dict[str, Any]:
-    """Nothing if the file is gone, or now describes another agent, whose keys are not this one's."""
+    """Read a secret from its file, unless that is gone or now describes another agent."""
     try:
         found = _items(read(path))
     except UsageError:
         return {}
     is_moved = "agent" in found and not _is_same("agent", found["agent"], stored.get("agent"))
-    return (
-        {}
-        if is_moved or item not in found or not _is_same(item, found[item], stored[item])
-        else {item: found[item]}
-    )
+    is_intact = item in found and _is_same(item, found[item], stored[item])
+    return {item: found[item]} if is_intact and not is_moved else {}
 
 
 def _flag(item: str) -> str:
@@ -115,9 +115,8 @@ def _flag(item: str) -> str:
 def _how_to_give(item: str, value: Any) -> str:
     group, _, name = item.partition(".")
     text = value if isinstance(value, str) else encode(value).decode()
-    return f"{_flag(item)} " + shlex.quote(
-        {"agent": text, "headers": f"{name}: {text}"}.get(group, f"{name}={text}")
-    )
+    written = {"agent": text, "headers": f"{name}: {text}"}.get(group, f"{name}={text}")
+    return f"{_flag(item)} {shlex.quote(written)}"
 
 
 def _cannot_change(flag: str, run: Path) -> UsageError:
@@ -162,21 +161,14 @@ def with_case_secrets(
 
 
 def _both_forms(task: Task) -> tuple[dict[str, Any], dict[str, Any]]:
-    kinds: dict[str, Any] = {
-        "endpoint": str,
-        "adapter": str,
-        "headers": dict,
-        "adapter_options": dict,
-        "timeout": int | float,
-    }
-    for name, value in task.route.items():
-        if not isinstance(value, kinds.get(name, ())):
-            raise UsageError(
-                f"Case {task.id!r}: its route cannot have this {name!r}. It takes {', '.join(kinds)}."
-            )
-    route = task.route | (
-        {"headers": parse_headers(task.route["headers"])} if "headers" in task.route else {}
-    )
+    """Return a case's route as it is used, and as it is stored."""
+    route = dict(task.route)
+    for name, value in route.items():
+        if not isinstance(value, _ROUTE_TYPES.get(name, ())):
+            takes = ", ".join(_ROUTE_TYPES)
+            raise UsageError(f"Case {task.id!r}: its route cannot have this {name!r}. It takes {takes}.")
+    if "headers" in route:
+        route["headers"] = parse_headers(route["headers"])
     stored = sealed(route)
     if "endpoint" in route:  # The sealed form may hide what tells two agents apart.
         stored["digest"] = url_digest(task.route["endpoint"])

@@ -18,18 +18,19 @@ from evalmill.errors import Fault, TaskError, UsageError
 from evalmill.execute.agent import Agent
 from evalmill.execute.agents import CaseSecrets, is_remote
 from evalmill.execute.model_agent import sampling_params
-from evalmill.http_agents.adapter import Adapter
+from evalmill.http_agents.adapter import HttpAdapter
 from evalmill.http_agents.data import first, objects
-from evalmill.http_agents.http_turn import Line
+from evalmill.http_agents.http_turn import TurnClient
 from evalmill.http_agents.options import NOT_SHAPING
 from evalmill.http_agents.routes import Routes, default_url
-from evalmill.http_agents.turn import Answer, Ask
+from evalmill.http_agents.turn import TurnReply, TurnRequest
+from evalmill.http_agents.turn_accounting import TurnMeter
 from evalmill.models import Model, Models
 from evalmill.models.faults import excerpt
 from evalmill.records import Call, Task, Trace, text_of
 
 _MAX_UNREAD = 20
-"""Each is paid for, so a run stops once this many have come before any answer."""
+"""Unreadable replies are paid for too, so a run stops once this many have come before any answer."""
 
 _CANNOT_BE_KEPT = (
     "--max-cost cannot be kept, since the agent's cost is unknown. Have it report `cost`, or its input and "
@@ -62,9 +63,8 @@ class RemoteAgent(Agent):
             from evalmill._util.code_fingerprint import source_fingerprint
 
             code = find_adapter(adapter)
-            self.name = (
-                adapter if isinstance(adapter, str) and ":" not in adapter else definition_of(code).__name__
-            )
+            is_entry_point = isinstance(adapter, str) and ":" not in adapter
+            self.name = adapter if is_entry_point else definition_of(code).__name__
             shaping |= {"adapter": self.name, "source": source_fingerprint(code)}
         self.name += f"@{model}" if model else ""
         shaping["adapter_options"] = options_digest(_shaping(options, adapter))
@@ -76,11 +76,10 @@ class RemoteAgent(Agent):
             self._provider_models.add(route.provider_model)
         if not isinstance(task.input, str):
             _require_text(task)
-        route.adapter.admit(_ask(task, ""))
-        for turn in task.turns[1:]:
-            route.adapter.admit(
-                _ask(replace(task, input=turn.input, context=task.context | turn.context), "")
-            )
+        route.adapter.admit(_request(task, ""))
+        for each in task.turns[1:]:
+            later = replace(task, input=each.input, context=task.context | each.context)
+            route.adapter.admit(_request(later, ""))
 
     def verify(self, models: Models) -> None:
         for name in self._provider_models:
@@ -88,36 +87,36 @@ class RemoteAgent(Agent):
 
     async def answer(self, task: Task, ctx: Context) -> Trace:
         route, scratch = self._routes.of(task), ctx.scratch
-        line = Line(route.server, ctx, route.adapter.options.named_model)
-        ask = _ask(task, scratch.get("thread_id") or f"{self._threads}{next(self._numbers):08x}")
-        ask.session = scratch.get("session")
-        ask.is_last = ctx.turn + 1 >= len(task.turns) and not self._has_user
+        meter = TurnMeter(route.server, ctx, route.adapter.options.named_model)
+        turn = _request(task, scratch.get("thread_id") or f"{self._threads}{next(self._numbers):08x}")
+        turn.session = scratch.get("session")
+        turn.is_last = ctx.turn + 1 >= len(task.turns) and not self._has_user
         ctx.record(*task.messages[len(task.history) :])
-        answer = await self._within_budget(route.adapter, ask, line)
+        answer = await self._within_budget(route.adapter, turn, meter)
         if not self._has_explained and ctx.events.calls()[-1].usage.cost_usd is None:
             self._explain_unknown_cost(ctx)
         ctx.record({"role": "assistant", "content": answer.output})
-        scratch["thread_id"], scratch["session"] = ask.thread_id, answer.session or ask.session
+        scratch["thread_id"], scratch["session"] = turn.thread_id, answer.session or turn.session
         first_token_s = scratch.setdefault("first_token_s", answer.first_token_s)
         return Trace(answer.output, finish_reason=answer.finish_reason, first_token_s=first_token_s)
 
-    async def _within_budget(self, adapter: Adapter, ask: Ask, line: Line) -> Answer:
-        models = line.ctx.models
+    async def _within_budget(self, adapter: HttpAdapter, turn: TurnRequest, meter: TurnMeter) -> TurnReply:
+        models = meter.ctx.models
         if not models.budget:
-            return await _noted(adapter, ask, line)
+            return await _take_turn(adapter, turn, meter)
         if not self._costs:
             earlier = models.earlier_turns() if models.budget.spent else ()
-            stated, has_tools = adapter.options.max_turn_cost, bool(line.ctx.tools)
+            stated, has_tools = adapter.options.max_turn_cost, bool(meter.ctx.tools)
             self._costs = ReportedCosts(models.budget, earlier, stated, calls_models=has_tools)
-        with line.ctx.clock_paused():
+        with meter.ctx.clock_paused():
             charged = await self._costs.admit()
         try:
-            answer = await _noted(adapter, ask, line)
-            if line.unpriced and not self._costs.has_estimate:
+            answer = await _take_turn(adapter, turn, meter)
+            if meter.unpriced and not self._costs.has_estimate:
                 models.halt("unknown_cost", _CANNOT_BE_KEPT)
             return answer
         finally:
-            self._costs.settle(charged, line.paid, line.unpriced)
+            self._costs.settle(charged, meter.paid, meter.unpriced)
 
     def _explain_unknown_cost(self, ctx: Context) -> None:
         is_limited = any(stated.check == "max_cost" for stated in ctx.task.expectations) or any(
@@ -146,48 +145,43 @@ class NamedAdapter(RemoteAgent):
         return await super().answer(with_context(replace(task, route={})), ctx)
 
 
-async def _noted(adapter: Adapter, ask: Ask, line: Line) -> Answer:
-    """What the turn used is traced and counted, whether or not it gives an answer."""
-    ctx, server = line.ctx, line.server
+async def _take_turn(adapter: HttpAdapter, turn: TurnRequest, meter: TurnMeter) -> TurnReply:
+    """Take a turn, and trace and count what it used, whether or not it gives an answer."""
+    ctx, server = meter.ctx, meter.server
     try:
-        if not (ask.is_last or ctx.turn):  # A resume must carry on under the same id.
-            ask.thread_id, _ = await line.once("thread", ask.own_thread_id)
-        answer = await _taken(adapter, ask, line)
-    except TaskError as trouble:
-        trouble.message = excerpt(trouble.message, server.secrets)
-        server.unread += trouble.kind == "bad_reply"
+        if not (turn.is_last or ctx.turn):  # A resume must carry on under the same id.
+            turn.thread_id, _ = await meter.once("thread", turn.own_thread_id)
+        try:
+            answer = await adapter.take(turn, TurnClient(meter))
+        except (TypeError, ValueError, LookupError, AttributeError, RecursionError) as unread:
+            # Left alone, our own failure to read a reply would count as the agent's crash.
+            problem = f"The agent's reply could not be read: {describe(unread)}. See it with --verbose."
+            raise Fault("bad_reply", problem) from None
+    except TaskError as error:
+        error.message = excerpt(error.message, server.secrets)
+        server.unread += error.kind == "bad_reply"
         if server.unread >= _MAX_UNREAD and server.is_main and not server.has_answered:
-            ctx.models.halt("bad_reply", f"No reply so far could be read. {trouble.message}")
-        trouble.attempts = line.retries + 1
-        if calls := adapter.usage_in(await line.last_told()):
-            line.note(Answer(calls=calls))
+            ctx.models.halt("bad_reply", f"No reply so far could be read. {error.message}")
+        error.attempts = meter.retries + 1
+        if calls := adapter.usage_in(await meter.last_objects()):
+            meter.note(TurnReply(calls=calls))
         elif any(call.role == "agent" for call in ctx.events.calls()) and not server.is_provider:
             ctx.record(Call())  # The earlier turns' cost is not the whole.
         raise
-    line.note(answer)
+    meter.note(answer)
     server.has_answered = True
     return answer
 
 
-async def _taken(adapter: Adapter, ask: Ask, line: Line) -> Answer:
-    try:
-        return await adapter.take(ask, line)
-    except (TypeError, ValueError, LookupError, AttributeError, RecursionError) as error:
-        # Left alone, our own failure to read a reply would count as the agent's crash.
-        raise Fault(
-            "bad_reply", f"The agent's reply could not be read: {describe(error)}. See it with --verbose."
-        ) from None
-
-
-def _ask(task: Task, thread_id: str) -> Ask:
+def _request(task: Task, thread_id: str) -> TurnRequest:
     context = task.context
     if isinstance(task.input, str) and not task.history and "conversation_history" not in context:
-        return Ask(task.input, context, [], task, thread_id)
+        return TurnRequest(task.input, context, [], task, thread_id)
     said = [*objects(context.get("conversation_history")), *task.messages]
     *history, asked = [
         {"role": first(message, "role") or "user", "content": text_of(message)} for message in said
     ]
-    return Ask(asked["content"], context, history, task, thread_id)
+    return TurnRequest(asked["content"], context, history, task, thread_id)
 
 
 def _require_text(task: Task) -> None:
@@ -201,7 +195,7 @@ def _require_text(task: Task) -> None:
 
 
 def _as_options(settings: Settings, model: str | None) -> dict[str, Any]:
-    """The options for a model apply to one that is called through Responses too."""
+    """Return a model's settings as the options of the Responses adapter."""
     params = sampling_params(settings)
     stated = {"model": model, "instructions": settings.system, "max_tokens": params.pop("max_tokens", None)}
     stated["params"] = settings.adapter_options.get("params", {}) | params or None
@@ -209,7 +203,7 @@ def _as_options(settings: Settings, model: str | None) -> dict[str, Any]:
 
 
 def _shaping(options: dict[str, Any], adapter: Any) -> dict[str, Any]:
-    """To the other built-in adapters, `model` only says how to price tokens."""
+    """Return the options that shape answers. To most built-in adapters, `model` only says how to price tokens."""
     shaping = {name: value for name, value in options.items() if name not in (*NOT_SHAPING, "model")}
     if (model := options.get("model")) and (adapter in AT_OPENAI or not is_built_in(adapter or "http")):
         shaping["model"] = first(model, "name") or model
@@ -217,7 +211,7 @@ def _shaping(options: dict[str, Any], adapter: Any) -> dict[str, Any]:
 
 
 def remote_agent(settings: Settings, adapter: Any, model: Model | None, case_secrets: CaseSecrets) -> Agent:
-    """The agent of one variant."""
+    """Build the agent of one variant."""
     if settings.adapter and settings.agent is not None and not is_url(settings.agent):
         raise UsageError(
             "--adapter says how to talk to an agent's URL. Give --agent URL, or remove --adapter."

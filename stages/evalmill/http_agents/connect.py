@@ -9,6 +9,7 @@ from typing import Any
 
 import yaml
 
+from evalmill import registry
 from evalmill._util.redaction import MASK
 from evalmill._util.terminal import say
 from evalmill.config.addresses import (
@@ -22,10 +23,10 @@ from evalmill.config.addresses import (
     with_path,
     without_credentials,
 )
-from evalmill.config.project import EVALVIEW_CONFIG, OWN_CONFIGS, options_in
+from evalmill.config.project import OWN_CONFIGS, options_in
 from evalmill.config.yaml_edit import edited
 from evalmill.errors import UsageError
-from evalmill.http_agents.detect import USUAL_PORTS, Detector, Found
+from evalmill.http_agents.detect import USUAL_PORTS, Detection, Detector
 from evalmill.models.faults import Unreachable
 from evalmill.models.http import Http
 from evalmill_pipeline.checkpoint.files import replace_file
@@ -35,10 +36,6 @@ _KEY_HEADER = "Authorization: Bearer ${AGENT_TOKEN}"
 _SCHEME = re.compile(r"(bearer|basic|token|key) ", re.I)
 
 
-class _Refused(Exception):
-    """The server that the user named is there, and wants a key."""
-
-
 async def connect(
     url: str | None,
     ports: Sequence[int],
@@ -46,31 +43,27 @@ async def connect(
     config: str | None,
     confirm: Callable[[str], bool],
 ) -> bool:
-    """Whether an agent was found. `confirm` is asked before a POST to a server that the user did not name."""
-    path = (
-        Path(config)
-        if config
-        else next(filter(Path.is_file, [*OWN_CONFIGS, EVALVIEW_CONFIG]), OWN_CONFIGS[0])
-    )
+    """Find an agent and write its config, or return False. `confirm` is asked before a POST to a local port."""
+    evalview = registry.load("formats", "evalview_config")
+    path = Path(config or next(filter(Path.is_file, [*OWN_CONFIGS, evalview.CONFIG]), OWN_CONFIGS[0]))
     known, given = options_in(path) if path.is_file() else {}, parse_headers(headers)
     if not url and given:
         raise UsageError("Headers go only to a server that you name. Give its URL.")
-    addresses = (
-        [url if is_url(url) else f"http://{url}"]
-        if url
-        else [f"http://127.0.0.1:{port}" for port in ports or USUAL_PORTS]
-    )
+    local = [f"http://127.0.0.1:{port}" for port in ports or USUAL_PORTS]
+    addresses = [url if is_url(url) else f"http://{url}"] if url else local
     pool = Http(_ANSWER_S)
     try:
         for address in addresses:
             is_same = _is_same_server(known.get("agent"), address)
             sent = (known.get("headers", {}) if is_same else {}) | given
             may_post = cache(partial(confirm, address)) if not url else lambda: True
-            if found := await _detect(address, sent, pool, may_post, is_named=bool(url)):
+            expanded = {name.lower(): expand(value) for name, value in sent.items()}
+            detector = Detector(expand(address), expanded, secrets_in(address, sent, {}), pool, may_post)
+            if found := await _detect(detector, address, is_named=bool(url)):
                 _write(path, with_path(address, found.path), found, given, keeps_headers=is_same)
                 return True
-    except _Refused:
-        return False
+            if url and detector.refusal:  # The agent is there, and wants a key.
+                return False
     finally:
         await pool.close()
     say(
@@ -81,13 +74,9 @@ async def connect(
     return False
 
 
-async def _detect(
-    url: str, headers: dict[str, str], pool: Http, may_post: Callable[[], bool], is_named: bool
-) -> Found | None:
-    origin, secrets = origin_of(expand(url)), secrets_in(url, headers, {})
-    detector = Detector(
-        expand(url), {name.lower(): expand(value) for name, value in headers.items()}, secrets, pool, may_post
-    )
+async def _detect(detector: Detector, url: str, is_named: bool) -> Detection | None:
+    """Run the detector, and say why if it finds nothing."""
+    origin = origin_of(detector.url)
     try:
         found = await detector.detect()
     except Unreachable as unreachable:
@@ -95,11 +84,9 @@ async def _detect(
             say(f"{origin}: {unreachable}")
         return None
     if not found and detector.refusal:
-        problem = "refused the headers that it was sent" if headers else "asks for a key"
+        problem = "refused the headers that it was sent" if detector.headers else "asks for a key"
         say("\n  ".join([f"{origin} {problem} (HTTP {detector.refusal}).", *detector.seen[:3]]))
         say(f"Give its key: evalmill connect {shlex.quote(sealed_url(url))} --header {_KEY_HEADER!r}")
-        if is_named:
-            raise _Refused
     elif not found:
         say("\n  ".join([f"{origin} listens, but gave no answer that evalmill knows.", *detector.seen]))
     return found
@@ -113,19 +100,17 @@ def _is_same_server(configured: Any, url: str) -> bool:
     return len({origin.replace("://localhost:", "://127.0.0.1:") for origin in origins}) == 1
 
 
-def _write(path: Path, url: str, found: Found, headers: dict[str, str], keeps_headers: bool) -> None:
+def _write(path: Path, url: str, found: Detection, headers: dict[str, str], keeps_headers: bool) -> None:
     try:
         text = path.read_bytes().decode("utf-8-sig") if path.is_file() else ""
         stated = yaml.safe_load(text) or {}
     except (UnicodeDecodeError, yaml.YAMLError) as error:
         raise UsageError(f"{path} is not a YAML file in UTF-8: {error}") from None
     keys = {*stated} if isinstance(stated, dict) else set()
-    is_evalviews, variables = path.parts[-2:] == EVALVIEW_CONFIG.parts, list[str]()
+    is_evalviews, variables = registry.load("formats", "evalview_config").is_config(path), list[str]()
     url_key = "endpoint" if is_evalviews or "endpoint" in keys else "agent"
-    changes: dict[str, Any] = {
-        "adapter": found.adapter,
-        url_key: _referring(without_credentials(url), variables),
-    }
+    referring = _referring(without_credentials(url), variables)
+    changes: dict[str, Any] = {"adapter": found.adapter, url_key: referring}
     changes |= found.options if is_evalviews or not found.options else {"adapter_options": found.options}
     if headers:
         changes["headers"] = {
@@ -154,13 +139,13 @@ def _write(path: Path, url: str, found: Found, headers: dict[str, str], keeps_he
 
 
 def _with_scheme(sealed: str, given: str) -> str:
-    """People keep the bare token in a variable, without the `Bearer` before it."""
+    """Keep a `Bearer` outside the mask, since people hold the bare token in a variable."""
     scheme = _SCHEME.match(given)
     return scheme[0] + sealed if scheme and sealed == MASK else sealed
 
 
 def _referring(sealed: str, variables: list[str]) -> str:
-    """With a reference in the place of each secret."""
+    """Put a reference in the place of each secret, and add its name to `variables`."""
 
     def reference(_: re.Match[str]) -> str:
         variables.append(f"AGENT_{len(variables) + 1}_SECRET" if variables else "AGENT_SECRET")

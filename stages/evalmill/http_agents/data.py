@@ -28,8 +28,5 @@ def objects(value: Any) -> list[Data]:
 
 
 def first_object(value: Any) -> Data:
-    """Of what should be a list of them; empty if there is none."""
-    for item in value if isinstance(value, list) else ():
-        if isinstance(item, dict):
-            return item
-    return {}
+    """The first JSON object in what should be a list of them, or else an empty one."""
+    return next(iter(objects(value)), {})

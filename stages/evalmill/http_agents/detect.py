@@ -24,14 +24,8 @@ USUAL_PORTS = (8000, 2024, 3000, 8080, 5000, 8888, 7860)
 TEST_MESSAGE = "This is a connection test. Reply with one word."
 
 _USUAL_PATHS = (
-    "/api/chat",
-    "/invoke",
-    "/agent",
-    "/agent/stream",
-    "/api/unifiedchat",
-    "/crew",
-    "/api/agent",
-    "/chat",
+    *("/api/chat", "/invoke", "/agent", "/agent/stream"),
+    *("/api/unifiedchat", "/crew", "/api/agent", "/chat"),
 )
 _GRAPH_EVENT = re.compile(
     rb'^event: ?(values|updates)|^data: ?.{0,99}"(type": ?"(step|message|metadata)"|messages")', re.M
@@ -46,7 +40,9 @@ _PROBE = {
 }
 
 
-class Found(NamedTuple):
+class Detection(NamedTuple):
+    """The settings that reach an agent, and a note for the user."""
+
     adapter: str
     path: str
     options: dict[str, Any]
@@ -55,6 +51,8 @@ class Found(NamedTuple):
 
 @dataclass
 class Detector:
+    """Probes one address."""
+
     url: str
     headers: dict[str, str]
     secrets: list[str]
@@ -65,20 +63,15 @@ class Detector:
     refusal: int | None = None
     """The status with which the server asked for a key."""
 
-    async def detect(self) -> Found | None:
-        """Raises Unreachable if nothing listens."""
+    async def detect(self) -> Detection | None:
+        """Return what serves there, if it is recognised. Raises Unreachable if nothing listens."""
         path = urlsplit(self.url).path.rstrip("/")
-        if (
-            found := await self._langgraph(path)
-            or await self._langserve(path)
-            or await self._hosted_crew(path)
-        ):
-            return found
+        for recognise in (self._langgraph, self._langserve, self._hosted_crew):
+            if found := await recognise(path):
+                return found
         listed = first(await self._get(f"{path}/openapi.json"), "paths")
         routes = (
-            [str(route) for route, methods in listed.items() if first(methods, "post")]
-            if isinstance(listed, dict)
-            else []
+            [route for route in listed if first(listed[route], "post")] if isinstance(listed, dict) else []
         )
         chains = [route for route in routes if route.endswith("/invoke") and "{" not in route]
         for route in chains or ([] if path else ["/agent/invoke"]):
@@ -93,45 +86,40 @@ class Detector:
                 return found
         return None
 
-    async def _langgraph(self, path: str) -> Found | None:
+    async def _langgraph(self, path: str) -> Detection | None:
         base = path.removesuffix("/threads").removesuffix("/ok").removesuffix("/info")
-        if first(await self._get(f"{base}/ok"), "ok") is not True or not isinstance(
-            await self._get(f"{base}/info"), dict
-        ):
+        is_up = first(await self._get(f"{base}/ok"), "ok") is True
+        if not (is_up and isinstance(await self._get(f"{base}/info"), dict)):
             return None
-        listed = decoded((await self._post(f"{base}/assistants/search", {}))[1]) if self.may_post() else []
+        listed = decoded((await self._send(f"{base}/assistants/search", {}))[1]) if self.may_post() else []
         graphs = sorted({str(assistant.get("graph_id")) for assistant in objects(listed)})
         chosen = "agent" if "agent" in graphs or not graphs else graphs[0]
         note = f"Its graphs: {', '.join(graphs)}. `assistant_id` chooses one." if len(graphs) > 1 else ""
-        return Found("langgraph", base, {"assistant_id": chosen} if graphs or base else {}, note)
+        return Detection("langgraph", base, {"assistant_id": chosen} if graphs or base else {}, note)
 
-    async def _langserve(self, path: str) -> Found | None:
+    async def _langserve(self, path: str) -> Detection | None:
         base = path.removesuffix("/invoke").removesuffix("/stream")
         if not is_schema(await self._get(f"{base}/input_schema")):
             return None
-        return Found("langserve", path if path != base else f"{base}/invoke", {})
+        return Detection("langserve", path if path != base else f"{base}/invoke", {})
 
-    async def _hosted_crew(self, path: str) -> Found | None:
+    async def _hosted_crew(self, path: str) -> Detection | None:
         base = path.removesuffix("/kickoff")
         names = first(await self._get(f"{base}/inputs"), "inputs")
         if not isinstance(names, list):
             return None
         note = f"The crew takes {', '.join(map(str, names))}: set `input_key`; a case's `context` fills the rest."
-        return Found(
-            "crewai",
-            f"{base}/kickoff",
-            {"input_key": str(names[0])} if len(names) == 1 else {},
-            note * (len(names) > 1),
-        )
+        options = {"input_key": str(names[0])} if len(names) == 1 else {}
+        return Detection("crewai", f"{base}/kickoff", options, note if len(names) > 1 else "")
 
-    async def _try(self, path: str) -> Found | None:
-        status, content = await self._post(path, _PROBE)
+    async def _try(self, path: str) -> Detection | None:
+        status, content = await self._send(path, _PROBE)
         options: dict[str, Any] = {}
         if status == 422 and wants_input(content):
-            return Found("langserve", path, {})
+            return Detection("langserve", path, {})
         if status == 422 and (name := _missing_field(content)):
             options["request"] = {name: "{{query}}"}
-            status, content = await self._post(path, {name: TEST_MESSAGE})
+            status, content = await self._send(path, {name: TEST_MESSAGE})
         shown = excerpt(content.decode(errors="replace"), self.secrets)
         if not 200 <= status < 300:
             self.refusal = status if status in (401, 403) else self.refusal
@@ -142,50 +130,50 @@ class Detector:
         try:
             if found := await _recognised(path, content):
                 return found._replace(options=found.options | options)
-        except TaskError as trouble:
-            shown = excerpt(trouble.message, self.secrets)
+        except TaskError as error:
+            shown = excerpt(error.message, self.secrets)
         self.seen.append(f"POST {path}: {shown}")
         return None
 
     async def _get(self, path: str) -> Any:
         with anyio.move_on_after(_LOOK_S):
-            status, content = await self._send("GET", path, None)
+            status, content = await self._send(path)
             if status in (401, 403) and not self.seen:
                 self.seen.append(f"GET {path}: HTTP {status}")
             return decoded(content) if status == 200 else None
         return None
 
-    async def _post(self, path: str, body: Any) -> tuple[int, bytes]:
-        return await self._send("POST", path, encode(body))
-
-    async def _send(self, method: str, path: str, body: bytes | None) -> tuple[int, bytes]:
+    async def _send(self, path: str, body: Any = None) -> tuple[int, bytes]:
+        """POST the body, or else GET. The status is 0 if no reply came."""
+        method, data = ("GET", None) if body is None else ("POST", encode(body))
         url = urlsplit(self.url)._replace(path=path).geturl()
+        headers = {"content-type": "application/json"} | self.headers
         try:
-            response, content = await self.pool.send(
-                method, url, {"content-type": "application/json"} | self.headers, body
-            )
+            response, content = await self.pool.send(method, url, headers, data)
         except Unreachable:
             raise
-        except TaskError as trouble:
-            return 0, trouble.message.encode()
+        except TaskError as error:
+            return 0, error.message.encode()
         return response.status, content
 
 
-async def _recognised(path: str, content: bytes) -> Found | None:
-    """By a reply to the test message. Raises the trouble that the likeliest adapter would have with it."""
+async def _recognised(path: str, content: bytes) -> Detection | None:
+    """Recognise an agent by its reply to the test message. Raises what the likeliest adapter would."""
     reply = decoded(content)
     if isinstance(reply, dict) and not reply.keys().isdisjoint(_CREWS_KEYS):
-        return Found("crewai", path, {})
+        return Detection("crewai", path, {})
     if isinstance(reply, dict) and "type" not in reply:
         read_reply(reply, TEST_MESSAGE)
         is_graph = reply.keys() & {"messages", "thread_id", "intermediate_steps"}
-        return Found("crewai" if path.endswith("/crew") else "langgraph" if is_graph else "http", path, {})
+        return Detection(
+            "crewai" if path.endswith("/crew") else "langgraph" if is_graph else "http", path, {}
+        )
     if reply is not NOT_JSON and not isinstance(reply, dict):
         return None
     await read_stream(events_in(content), TEST_MESSAGE, None)
     if _GRAPH_EVENT.search(content):
-        return Found("langgraph", path, {"streaming": True})
-    return Found("streaming", path, {})
+        return Detection("langgraph", path, {"streaming": True})
+    return Detection("streaming", path, {})
 
 
 def _missing_field(refusal: bytes) -> str | None:

@@ -1,20 +1,16 @@
 """A streamed body as events, whether it is framed as server-sent events or as JSON Lines."""
 
 import re
-from collections.abc import AsyncGenerator, AsyncIterator
+from collections.abc import AsyncGenerator, AsyncIterator, Iterable
 from contextlib import aclosing
-from functools import cache
 from time import monotonic
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from msgspec import Struct
 
 from evalmill.http_agents.failures import broken_stream
 from evalmill.models.decoding import NOT_JSON, OR_TOO_DEEP, decoded
 from evalmill.models.lines import Lines
-
-if TYPE_CHECKING:
-    from httpx2 import EventSource, Request
 
 _PADDING = re.compile(rb"(?:\s+|\xef\xbb\xbf)*+")
 _SSE_START = re.compile(rb"(data|event|id|retry)?:")
@@ -23,7 +19,9 @@ _JSON_START = re.compile(r'\s*\{\s*"')
 _SNIFFED = len("retry:")
 
 
-class Event(Struct, gc=False):
+class StreamEvent(Struct, gc=False):
+    """One server-sent event, or one line of a stream."""
+
     name: str | None
     """None in JSON Lines."""
     text: str
@@ -33,18 +31,18 @@ class Event(Struct, gc=False):
     """Since the request was sent."""
 
 
-async def events(chunks: AsyncIterator[bytes], sent_at: float) -> AsyncGenerator[Event]:
-    """The first bytes tell the framing, since servers often give the wrong content type."""
+async def events(chunks: AsyncIterator[bytes], sent_at: float) -> AsyncGenerator[StreamEvent]:
+    """Yield a body's events. Its first bytes tell the framing, since servers often give the wrong content type."""
     head = b""
     async for chunk in chunks:
         head = _PADDING.split(head + chunk, 1)[1]
         if len(head) >= _SNIFFED:
             break
-    async with aclosing(_whole_body(head, chunks)) as body:
+    async with aclosing(_chained([head], chunks)) as body:
         if _SSE_START.match(head):
-            async for sent in _server_sent(body):
-                if sent.data or sent.event != "message":
-                    yield _event(sent.event, sent.data, sent_at)
+            async for name, text in _server_sent(body):
+                if text or name != "message":
+                    yield _event(name, text, sent_at)
         elif _INDENTED_JSON.match(head):
             yield _event(None, b"".join([chunk async for chunk in body]).decode(errors="replace"), sent_at)
         else:
@@ -54,40 +52,41 @@ async def events(chunks: AsyncIterator[bytes], sent_at: float) -> AsyncGenerator
                     yield _event(None, line.rstrip(b"\r").decode(errors="replace"), sent_at)
 
 
-def events_in(*chunks: bytes) -> AsyncGenerator[Event]:
-    """Of a body that has come already."""
-
-    async def given() -> AsyncIterator[bytes]:
-        for chunk in chunks:
-            yield chunk
-
-    return events(given(), monotonic())
+def events_in(*chunks: bytes) -> AsyncGenerator[StreamEvent]:
+    """Yield the events of a body that has come already."""
+    return events(_chained(chunks), monotonic())
 
 
-async def _whole_body(head: bytes, rest: AsyncIterator[bytes]) -> AsyncGenerator[bytes]:
-    yield head
-    async for chunk in rest:
+async def _chained(
+    chunks: Iterable[bytes], rest: AsyncIterator[bytes] | None = None
+) -> AsyncGenerator[bytes]:
+    for chunk in chunks:
         yield chunk
-    yield b"\n\n\n"  # The last event is often left unterminated, perhaps between CR and LF.
+    if rest:
+        async for chunk in rest:
+            yield chunk
+        yield b"\n\n\n"  # The last event is often left unterminated, perhaps between CR and LF.
 
 
-def _server_sent(body: AsyncIterator[bytes]) -> "EventSource":
-    import httpx2
+async def _server_sent(body: AsyncIterator[bytes]) -> AsyncIterator[tuple[str, str]]:
+    """Yield each server-sent event's name and text."""
+    lines, after_cr, name, data = Lines(), False, "", list[str]()
+    async for chunk in body:
+        fresh = chunk.removeprefix(b"\n") if after_cr else chunk  # A CRLF may be cut in two.
+        after_cr = chunk.endswith(b"\r") if chunk else after_cr
+        for line in lines.feed(fresh.replace(b"\r\n", b"\n").replace(b"\r", b"\n")):
+            field, _, value = line.decode(errors="replace").partition(":")
+            if field == "data":
+                data.append(value.removeprefix(" "))
+            elif field == "event":
+                name = value.removeprefix(" ")
+            elif not line:
+                yield name or "message", "\n".join(data)
+                name, data = "", []
 
-    response = httpx2.Response(200, headers={"content-type": "text/event-stream"}, content=body)
-    response.request, response.encoding = _any_request(), "utf-8"
-    return httpx2.EventSource(response, max_event_size=None)  # The whole body has a limit.
 
-
-@cache
-def _any_request() -> "Request":
-    import httpx2
-
-    return httpx2.Request("GET", "/")
-
-
-def _event(name: str | None, text: str, sent_at: float) -> Event:
+def _event(name: str | None, text: str, sent_at: float) -> StreamEvent:
     data = decoded(text)
     if data is NOT_JSON and _JSON_START.match(text):
         raise broken_stream(f"An event of the agent's stream is cut off or malformed, {OR_TOO_DEEP}.", text)
-    return Event(name, text, data, monotonic() - sent_at)
+    return StreamEvent(name, text, data, monotonic() - sent_at)

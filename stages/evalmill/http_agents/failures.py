@@ -10,7 +10,7 @@ from evalmill.http_agents.data import Data, as_text, first, first_object
 
 
 class BadReply(Fault):
-    """What came back cannot be read. It may be our settings' fault, so it is no verdict."""
+    """A reply that cannot be read. The run's settings may be to blame, so it is no verdict on the agent."""
 
     def __init__(self, problem: str, reply: Any, kind: str = "bad_reply") -> None:
         super().__init__(kind, f"{problem} It sent: {as_text(reply)[:20_000] or '(nothing)'}")
@@ -34,12 +34,11 @@ CANCELLED = ("cancelled", "canceled")
 _STOPPED = (*_FAILED, *CANCELLED, "timeout", "timed_out", "timedout", "aborted", "interrupted")
 _ERROR_KIND = re.compile(rf"error([._].*)?|(?!(.*_)?(no|without|with)_?error).*({'|'.join(_STOPPED)})")
 _ERROR_KEYS = ("error", "errors", "__error__", "error_message", "errorMessage", "error_msg", "exception")
-_ANY_ERROR_KEY = frozenset(_ERROR_KEYS)
 _HTTP_FAILURE = re.compile(r"[45]\d\d\b")
 
 
 def crash(error: Any, what: str = "The agent reported an error") -> TaskError:
-    """An error that the agent itself reports is a verdict, unless it tells of an outage."""
+    """Classify an error that the agent itself reports: a crash, unless it tells of an outage."""
     text = as_text(error)[:20_000]
     if _OUTAGE.search(text):
         return Fault("agent_outage", f"{what}: {text}")
@@ -47,7 +46,7 @@ def crash(error: Any, what: str = "The agent reported an error") -> TaskError:
 
 
 def raise_if_error(reply: Data) -> None:
-    """Only what the reply says of itself counts: its steps may fail, and the agent recover."""
+    """Raise the error that a reply states of itself. Its steps do not count, since the agent may recover."""
     for key, value in reply.items():
         if key in _SIGNS and _SIGNS[key](value):
             raise _failure_in(reply)
@@ -63,7 +62,7 @@ def _failure_in(reply: Data) -> TaskError:
 
 
 def stated_error(reply: Any) -> Any:
-    if not isinstance(reply, dict) or _ANY_ERROR_KEY.isdisjoint(reply):
+    if not isinstance(reply, dict):
         return None
     return next(filter(_says_something, map(reply.get, _ERROR_KEYS)), None)
 
@@ -77,7 +76,7 @@ def is_failed(status: Any) -> bool:
 
 
 def is_error_kind(kind: Any) -> bool:
-    """Such as `error`, `RUN_ERROR` or `response.failed`."""
+    """Whether a name tells of a failure, such as `error`, `RUN_ERROR` or `response.failed`."""
     return isinstance(kind, str) and _is_error_name(kind[:64])
 
 

@@ -4,10 +4,12 @@ from typing import Any
 
 from evalmill.http_agents.data import Data, first_object, objects
 from evalmill.http_agents.failures import CANCELLED, raise_if_error
-from evalmill.http_agents.messages import is_message
+from evalmill.http_agents.replies import is_message
 
 
 class GraphState:
+    """A graph's state: the last whole one that was sent, or else the sum of its updates."""
+
     def __init__(self) -> None:
         self._whole: dict[str, Any] | None = None
         self._updated: dict[str, Any] = {}
@@ -15,7 +17,7 @@ class GraphState:
 
     @property
     def state(self) -> dict[str, Any]:
-        """Empty until an event has told of it."""
+        """The state so far, which is empty until an event has told of it."""
         if self._whole is not None:
             return self._whole
         return self._updated | ({"messages": [*self._messages.values()]} if self._messages else {})
@@ -34,19 +36,18 @@ class GraphState:
 
 
 def _raise_if_stopped(data: Data) -> None:
-    """An `error` in the graph's own state counts only at the end, since a later node may deal with it."""
+    """Raise if the run has stopped. An `error` in the state counts only at the end: a node may deal with it."""
     raise_if_error({name: value for name, value in data.items() if name.startswith("__")})
 
 
 def _without_own_status(state: dict[str, Any]) -> dict[str, Any]:
-    """In a graph's own state, what is cancelled is an order or the like, and not the run."""
+    """Clear a cancelled `status`, which in a graph's own state is that of an order or the like, not the run's."""
     is_own = "messages" in state and state.get("status") in CANCELLED
     return state | {"status": None} if is_own else state
 
 
 def is_update(data: dict[str, Any]) -> bool:
     """Whether it maps a node's name to the messages that the node added."""
-    for change in data.values():
-        if isinstance(change, dict) and "messages" in change and is_message(first_object(change["messages"])):
-            return True
-    return False
+    return any(
+        is_message(first_object(it["messages"])) for it in objects([*data.values()]) if "messages" in it
+    )

@@ -1,8 +1,10 @@
 """One turn's HTTP requests to one server."""
 
 import asyncio
-from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Container
-from contextlib import aclosing, asynccontextmanager
+from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable
+from contextlib import aclosing, suppress
+from copy import copy
+from functools import partial
 from time import monotonic
 from typing import Any, TypeVar
 
@@ -11,11 +13,11 @@ from pyreqwest.response import Response
 
 from evalmill._util.jsonio import encode
 from evalmill.errors import Fault
-from evalmill.http_agents.events import Event, events
+from evalmill.http_agents.events import StreamEvent, events
 from evalmill.http_agents.failures import BadReply
-from evalmill.http_agents.server import Declined, Moved
-from evalmill.http_agents.turn import Answer
-from evalmill.http_agents.turn_accounting import Meter
+from evalmill.http_agents.server import Declined, Moved, Statuses
+from evalmill.http_agents.turn import TurnReply
+from evalmill.http_agents.turn_accounting import TurnMeter
 from evalmill.models import http
 from evalmill.models.decoding import NOT_JSON, OR_TOO_DEEP, decoded
 from evalmill.models.faults import excerpt
@@ -23,131 +25,111 @@ from evalmill.models.rate_limited import ChannelCall
 from evalmill.run.verbose import show_reply, show_request
 
 T = TypeVar("T")
-Reader = Callable[[AsyncIterator[Event]], Awaitable[Answer]]
+Reader = Callable[[AsyncIterator[StreamEvent]], Awaitable[TurnReply]]
+Send = Callable[[str, ChannelCall], Awaitable[T]]
 
 _ANY_REFUSAL = frozenset(range(300, 600)) - {429, 503}
 _LOOK_S = 10.0
 _MAX_REDIRECTS = 3
 
 
-class Line(Meter):
+class TurnClient:
+    """Makes one turn's requests, each through the turn's meter."""
+
+    def __init__(self, meter: TurnMeter) -> None:
+        self.meter, self._server, self._ctx = meter, meter.server, meter.ctx
+
     async def post(
         self,
         url: str,
         body: Any,
+        expected: Statuses = (),
         *,
-        expected: Container[int] = (),
         harmless: bool = False,
         later: bool = False,
         or_text: bool = False,
     ) -> Any:
-        """The reply as JSON. `later` allows 202 Accepted, and `or_text` a reply that is not JSON."""
-        status, content = await self._fetch("POST", url, body, expected, harmless)
+        """Return the reply as JSON. `later` allows 202 Accepted, and `or_text` a reply that is not JSON."""
+        status, content = await self._fetch(url, encode(body), expected, harmless)
         if status == 202 and not later:
             raise _only_accepted(content)
         return _json(content, or_text)
 
-    async def get(self, url: str, *, expected: Container[int] = ()) -> Any:
-        return _json((await self._fetch("GET", url, None, expected, True))[1])
+    async def get(self, url: str, expected: Statuses = ()) -> Any:
+        return _json((await self._fetch(url, None, expected, True))[1])
 
     async def look(self, url: str) -> Any:
-        """What a GET tells of the server, if anything. It is no part of the agent's work."""
-        work_s, retries, heard = self._work_s, self.retries, self.heard
-        try:
-            return _json((await self._fetch("GET", url, None, _ANY_REFUSAL, False, _LOOK_S))[1])
-        except (Declined, Fault):
-            return None
-        finally:
-            self._work_s, self.retries, self.heard = work_s, retries, heard
+        """Return what a GET tells of the server, or None. It does not count as the agent's work."""
+        with suppress(Declined, Fault):
+            return _json(
+                (await TurnClient(copy(self.meter))._fetch(url, None, _ANY_REFUSAL, False, _LOOK_S))[1]
+            )
 
     async def _fetch(
-        self,
-        method: str,
-        url: str,
-        body: Any,
-        expected: Container[int] = (),
-        harmless: bool = False,
-        limit_s: float | None = None,
+        self, url: str, data: bytes | None, expected: Statuses, harmless: bool, limit_s: float | None = None
     ) -> tuple[int, bytes]:
-        data = None if body is None else encode(body)
-
         async def send(url: str, request: ChannelCall) -> tuple[int, bytes]:
-            response, content = await self.ctx.models.http.send(method, url, self.server.headers, data)
-            if self.ctx.settings.verbose:
-                show_reply(self.ctx, response.status, content, self.server.secrets)
-            request.headers, self.heard = response.headers, content
+            method, headers = "GET" if data is None else "POST", self._server.headers
+            show_request(self._ctx, f"{method} {url}", headers, data, self._server.secrets)
+            response, content = await self._ctx.models.http.send(method, url, headers, data)
+            show_reply(self._ctx, response.status, content, self._server.secrets)
+            request.headers, self.meter.last_body = response.headers, content
             if not 200 <= response.status < 300:
-                raise self.server.refusal(url, response, content, expected)
+                raise self._server.refusal(url, response, content, expected)
             return response.status, content
 
-        return await self._follow(method, url, data, send, harmless, limit_s)
+        return await self._follow(url, send, harmless, limit_s)
 
-    async def stream(self, url: str, body: Any, read: Reader, *, expected: Container[int] = ()) -> Answer:
-        data, pool = encode(body), self.ctx.models.http
+    async def stream(self, url: str, body: Any, read: Reader, expected: Statuses = ()) -> TurnReply:
+        """POST the body, and have `read` make an answer of the reply's events as they arrive."""
+        data, pool, server = encode(body), self._ctx.models.http, self._server
 
-        async def send(url: str, request: ChannelCall) -> Answer:
-            self.heard = received = bytearray()
+        async def send(url: str, request: ChannelCall) -> TurnReply:
+            self.meter.last_body = received = bytearray()
+            show_request(self._ctx, f"POST {url}", server.headers, data, server.secrets)
             await asyncio.sleep(0)  # As in `Http.send`, calls into the client then come in bursts.
             sent_at = monotonic()
             try:
-                post = pool.client.post(url).headers(self.server.headers).body_bytes(data)
+                post = pool.client.post(url).headers(server.headers).body_bytes(data)
                 async with post.streamed_read_buffer_limit(0).build_streamed() as response:
-                    request.headers = response.headers
-                    async with (
-                        self._body(url, response, received, expected) as chunks,
-                        aclosing(events(chunks, sent_at)) as framed,
-                    ):
-                        answer = await read(framed)
-                        await asyncio.sleep(0)
+                    request.headers, status = response.headers, response.status
+                    try:
+                        async with aclosing(_chunks(response, received)) as chunks:
+                            await self._require_stream(url, response, chunks, expected)
+                            async with aclosing(events(chunks, sent_at)) as framed:
+                                answer = await read(framed)
+                                await asyncio.sleep(0)
+                    finally:
+                        show_reply(self._ctx, status, received, server.secrets)
                 await asyncio.sleep(0)
                 return answer
             except PyreqwestError as error:
-                trouble, last = pool.classify(error), _text(received[-300:])
-                trouble.message += f". It had sent: ...{excerpt(last, self.server.secrets)}" if last else ""
-                raise trouble from None
+                failure, last = pool.classify(error), _text(received[-300:])
+                failure.message += f". It had sent: ...{excerpt(last, server.secrets)}" if last else ""
+                raise failure from None
 
-        return await self._follow("POST", url, data, send, False, None)
+        return await self._follow(url, send)
 
-    @asynccontextmanager
-    async def _body(
-        self, url: str, response: Response, received: bytearray, expected: Container[int]
-    ) -> AsyncIterator[AsyncIterator[bytes]]:
-        """Raises unless it may hold an answer."""
-        status = response.status
-        try:
-            async with aclosing(_chunks(response, received)) as chunks:
-                if not 200 <= status < 300:
-                    raise self.server.refusal(url, response, b"".join([it async for it in chunks]), expected)
-                if status == 202 and "stream" not in (response.get_header("content-type") or ""):
-                    raise _only_accepted(b"".join([it async for it in chunks]))
-                yield chunks
-        finally:
-            if self.ctx.settings.verbose:
-                show_reply(self.ctx, status, bytes(received), self.server.secrets)
+    async def _require_stream(
+        self, url: str, response: Response, chunks: AsyncIterator[bytes], expected: Statuses
+    ) -> None:
+        if not 200 <= response.status < 300:
+            raise self._server.refusal(url, response, b"".join([it async for it in chunks]), expected)
+        if response.status == 202 and "stream" not in (response.get_header("content-type") or ""):
+            raise _only_accepted(b"".join([it async for it in chunks]))
 
     async def _follow(
-        self,
-        method: str,
-        url: str,
-        data: bytes | None,
-        send: Callable[[str, ChannelCall], Awaitable[T]],
-        harmless: bool,
-        limit_s: float | None,
+        self, url: str, send: Send[T], harmless: bool = False, limit_s: float | None = None
     ) -> T:
-        async def work(request: ChannelCall) -> T:
-            if self.ctx.settings.verbose:
-                show_request(self.ctx, f"{method} {url}", self.server.headers, data, self.server.secrets)
-            return await send(url, request)
-
         for _ in range(1 + _MAX_REDIRECTS):
             try:
-                return await self.paced(work, harmless, limit_s)
+                return await self.meter.paced(partial(send, url), harmless, limit_s)
             except Moved as moved:
                 url = moved.args[0]
         raise Fault("bad_endpoint", "The agent's server redirects in a circle.")
 
 
-class Lookup:
+class SharedGet:
     """A GET that is made once for all tasks."""
 
     def __init__(self, url: str) -> None:
@@ -155,15 +137,15 @@ class Lookup:
         self._found: list[Any] = []
         self._lock = asyncio.Lock()
 
-    async def get(self, line: Line) -> Any:
+    async def get(self, client: TurnClient) -> Any:
         if not self._found:
             async with self._lock:
-                self._found = self._found or [await line.look(self._url)]
+                self._found = self._found or [await client.look(self._url)]
         return self._found[0]
 
 
 async def _chunks(response: Response, received: bytearray) -> AsyncGenerator[bytes]:
-    """All that has come since the last. Parsing between reads would wake the client's thread for each token."""
+    """Yield all that came since the last yield. Parsing between reads would wake the client for each token."""
     has_more, given = asyncio.Event(), 0
 
     async def receive() -> None:
@@ -199,11 +181,8 @@ def _json(content: bytes, or_text: bool = False) -> Any:
         return _text(content)
     if data is NOT_JSON:
         is_stream = content.lstrip().startswith((b"data:", b"event:")) or b"}\n{" in content
-        raise BadReply(
-            f"The agent's reply is not JSON, {OR_TOO_DEEP}."
-            + (" For a stream, use --adapter streaming." if is_stream else ""),
-            _text(content),
-        )
+        hint = " For a stream, use --adapter streaming." if is_stream else ""
+        raise BadReply(f"The agent's reply is not JSON, {OR_TOO_DEEP}.{hint}", _text(content))
     return data
 
 

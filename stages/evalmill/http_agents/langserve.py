@@ -1,58 +1,60 @@
 """The `langserve` adapter: /invoke and /stream, with the input in the shape that the chain asks for."""
 
 from collections.abc import AsyncIterator
+from itertools import pairwise
 from typing import Any
 
+from msgspec.structs import replace
+
 from evalmill.errors import Fault
-from evalmill.http_agents.adapter import Adapter
-from evalmill.http_agents.chunks import joined
-from evalmill.http_agents.data import first, objects
-from evalmill.http_agents.events import Event
+from evalmill.http_agents.adapter import HttpAdapter
+from evalmill.http_agents.data import Data, first, objects
+from evalmill.http_agents.events import StreamEvent
 from evalmill.http_agents.failures import BadReply, broken_stream, crash, is_error_kind, raise_if_error
-from evalmill.http_agents.http_turn import Line, Lookup
-from evalmill.http_agents.options import Options
-from evalmill.http_agents.replies import STATE_KEYS, read_value
-from evalmill.http_agents.turn import Answer, Ask
+from evalmill.http_agents.graphs import GraphState, is_update
+from evalmill.http_agents.http_turn import SharedGet, TurnClient
+from evalmill.http_agents.options import AdapterOptions
+from evalmill.http_agents.replies import STATE_KEYS, content_of, is_message, read_value
+from evalmill.http_agents.toolcalls import ToolCallJoiner
+from evalmill.http_agents.turn import TurnReply, TurnRequest
+from evalmill.http_agents.usage import amount
 from evalmill.models.decoding import NOT_JSON, decoded
 
 _QUERY_KEYS = ("input", "question", "query", "prompt", "text", "message")
 _HISTORY_KEYS = ("chat_history", "history", "conversation_history")
 
 
-class LangServe(Adapter):
-    def __init__(self, url: str, options: Options) -> None:
-        super().__init__(url, options)
-        self._streams = self.path.endswith("/stream") or (
-            options.streaming and not self.path.endswith("/invoke")
-        )
-        base = self.path.removesuffix("/stream" if self._streams else "/invoke")
-        self._target = self.at(f"{base}/{'stream' if self._streams else 'invoke'}")
-        self._schema = Lookup(self.at(f"{base}/input_schema"))
+class LangServe(HttpAdapter):
+    """Invokes or streams a LangServe chain."""
 
-    async def input_schema(self, line: Line) -> dict[str, Any] | None:
-        schema = await self._schema.get(line)
+    def __init__(self, url: str, options: AdapterOptions) -> None:
+        super().__init__(url, options)
+        route = self.path.rpartition("/")[2]
+        self.streams = route == "stream" or (options.streaming and route != "invoke")
+        base = self.path.removesuffix(route := "/stream" if self.streams else "/invoke")
+        self.url = self.at(base + route)
+        self._schema = SharedGet(self.at(f"{base}/input_schema"))
+
+    async def input_schema(self, client: TurnClient) -> dict[str, Any] | None:
+        schema = await self._schema.get(client)
         return schema if is_schema(schema) else None
 
-    async def ask(self, ask: Ask, line: Line) -> Answer:
+    async def ask(self, turn: TurnRequest, client: TurnClient) -> TurnReply:
         if self.template:
-            body = self.template.fill(ask)
-        else:
-            body = {"input": _input(ask, await self.input_schema(line) or {}, self.options.input_key)}
-            configurable = {"session_id": ask.thread_id, "thread_id": ask.thread_id}
-            body["config"] = {"configurable": configurable} | self.options.graph_config
-        if self._streams:
-            return await line.stream(self._target, body, lambda events: self._read_stream(events, ask))
-        return self._read(await line.post(self._target, body), ask)
+            return await super().ask(turn, client)
+        given = _input(turn, await self.input_schema(client) or {}, self.options.input_key)
+        config = {"configurable": {"session_id": turn.thread_id, "thread_id": turn.thread_id}}
+        return await self.send({"input": given, "config": config | self.options.graph_config}, turn, client)
 
-    def _read(self, reply: Any, ask: Ask) -> Answer:
+    def read(self, reply: Any, turn: TurnRequest) -> TurnReply:
         if self.paths:
-            return self.paths.read(reply, ask.query)
+            return self.paths.read(reply, turn.query)
         raise_if_error(reply if isinstance(reply, dict) else {})
         if first(reply, "output") is None:
             raise BadReply("The reply has no `output`, as LangServe's do.", reply)
-        return read_value(reply["output"], ask.query)
+        return read_value(reply["output"], turn.query)
 
-    async def _read_stream(self, events: AsyncIterator[Event], ask: Ask) -> Answer:
+    async def read_events(self, events: AsyncIterator[StreamEvent], turn: TurnRequest) -> TurnReply:
         chunks: list[Any] = []
         first_token_s, last = None, ""
         async for event in events:
@@ -60,9 +62,7 @@ class LangServe(Adapter):
             if is_error_kind(event.name):
                 raise crash(event.text)
             if event.name == "end":
-                answer = self._read({"output": joined(chunks)}, ask)
-                answer.first_token_s = first_token_s
-                return answer
+                return replace(self.read({"output": joined(chunks)}, turn), first_token_s=first_token_s)
             if event.name == "data":
                 chunks.append(event.text if event.data is NOT_JSON else event.data)
                 if first_token_s is None and _has_text(chunks[-1]):
@@ -81,26 +81,21 @@ def wants_input(refusal: str | bytes) -> bool:
     return any(place in (["input"], ["body", "input"]) for place in places) or "'input'" in str(detail)[:80]
 
 
-def _input(ask: Ask, schema: dict[str, Any], key: str | None) -> Any:
+def _input(turn: TurnRequest, schema: dict[str, Any], key: str | None) -> Any:
     if "$ref" in schema:
         schema = first(first(schema, "$defs", "definitions"), str(schema["$ref"]).rpartition("/")[2]) or {}
     properties = schema["properties"] if isinstance(schema.get("properties"), dict) else {}
-    messages = [
-        {
-            "type": {"user": "human", "assistant": "ai"}.get(said["role"], said["role"]),
-            "content": said["content"],
-        }
-        for said in ask.messages
-    ]
+    types = {"user": "human", "assistant": "ai"}
+    messages = [{"type": types.get(it["role"], it["role"]), "content": it["content"]} for it in turn.messages]
     if not (key or properties):
         kinds = [choice.get("type") for choice in objects(schema.get("anyOf")) or [schema]]
-        if "array" in kinds and (ask.history or "string" not in kinds):
+        if "array" in kinds and (turn.history or "string" not in kinds):
             return messages
-        return {**ask.full_context, "input": ask.query} if kinds == ["object"] else ask.query
+        return {**turn.full_context, "input": turn.query} if kinds == ["object"] else turn.query
     history = {name: messages[:-1] for name in _HISTORY_KEYS if name in properties}
-    key = key or _query_key(properties, schema.get("required") or [], {*ask.context, *history})
+    key = key or _query_key(properties, schema.get("required") or [], {*turn.context, *history})
     is_list = key == "messages" or first(properties.get(key), "type") == "array"
-    return ask.context | history | {key: messages if is_list else ask.query}
+    return turn.context | history | {key: messages if is_list else turn.query}
 
 
 def _query_key(properties: dict[str, Any], required: list[str], taken: set[str]) -> str:
@@ -119,3 +114,71 @@ def _query_key(properties: dict[str, Any], required: list[str], taken: set[str])
 
 def _has_text(chunk: Any) -> bool:
     return bool(chunk if isinstance(chunk, str) else first(chunk, *STATE_KEYS))
+
+
+def joined(chunks: list[Any]) -> Any:
+    """Join a stream's chunks into what /invoke would have returned."""
+    parts = objects(chunks)
+    if not chunks:
+        return None
+    if len(parts) < len(chunks):
+        return "".join(chunks) if all(isinstance(chunk, str) for chunk in chunks) else chunks[-1]
+    if all(map(is_message, parts)):
+        return _joined_message(parts)
+    if any(map(is_update, parts)):
+        graph = GraphState()
+        for part in parts:
+            graph.update(part)
+        return graph.state
+    if _grows(parts):
+        return parts[-1]  # A JSON parser, like a graph's `values`, sends the whole value so far each time.
+    return {key: _joined_field(values) for key, values in _by_key(parts).items()}
+
+
+def _by_key(parts: list[Data]) -> dict[str, list[Any]]:
+    values: dict[str, list[Any]] = {}
+    for key, value in (item for part in parts for item in part.items()):
+        values.setdefault(key, []).append(value)
+    return values
+
+
+def _grows(parts: list[dict[str, Any]]) -> bool:
+    """Whether each text goes on from the one before, rather than being the next piece of it."""
+    for earlier, part in pairwise(parts):
+        texts = {key: old for key, old in earlier.items() if old and isinstance(old, str)}
+        # A parser sends a value only when it has changed.
+        is_repeat = len(part) == 1 and part == texts
+        if is_repeat or earlier.keys() - part.keys():
+            return False
+        if not all(str(part[key]).startswith(old) for key, old in texts.items()):
+            return False
+    return True
+
+
+def _joined_field(values: list[Any]) -> Any:
+    if all(isinstance(value, list) for value in values):
+        return [item for value in values for item in value]
+    return joined(values)
+
+
+def _joined_message(parts: list[Data]) -> Data:
+    fields = _by_key([{key: value for key, value in part.items() if value} for part in parts])
+    about = {key: values[-1] for key, values in _by_key(objects(fields.get("response_metadata"))).items()}
+    whole = {key: values[-1] for key, values in fields.items()}
+    whole |= {"content": "".join(map(content_of, parts)), "response_metadata": about}
+    # Anthropic's models count the input in the first chunk, and the output in the last.
+    if len(counts := objects(fields.get("usage_metadata"))) > 1:
+        whole["usage_metadata"] = _added(counts)
+    fragments = ToolCallJoiner()
+    for chunks in fields.get("tool_call_chunks", ()):
+        fragments.add(chunks)
+    calls = [{"name": call.name, "args": call.arguments, "id": call.id} for call in fragments.take()]
+    return whole | ({"tool_calls": calls} if calls else {})
+
+
+def _added(counts: list[Data]) -> Data:
+    """Sum token counts, with their details, since cached tokens have a price of their own."""
+    return {
+        name: _added(objects(values)) if objects(values) else sum(amount(value) or 0 for value in values)
+        for name, values in _by_key(counts).items()
+    }

@@ -13,18 +13,24 @@ Usd = Annotated[float, Meta(ge=0)]
 
 
 class Pricing(Struct, forbid_unknown_fields=True):
+    """USD for a million tokens."""
+
     input_per_1m: Usd
     output_per_1m: Usd
     cached_per_1m: Usd | None = None
 
 
 class ModelOption(Struct):
+    """The `model` option in its long form."""
+
     name: str = ""
     provider: str | None = None
     pricing: Pricing | None = None
 
 
-class Options(Struct):
+class AdapterOptions(Struct):
+    """What --adapter-option can set."""
+
     model: str | ModelOption = ""
     allow_private_urls: bool = True
     max_turn_cost: Usd | None = None
@@ -55,20 +61,19 @@ NOT_SHAPING = ("allow_private_urls", "max_turn_cost", "poll_interval", "status_p
 USERS_OWN = ("allow_private_urls", "max_turn_cost")
 """Safeguards, which a case cannot change."""
 COMMON = ("model", *USERS_OWN)
-"""Those that evalmill reads itself, whatever the adapter."""
+"""The options that evalmill reads itself, whatever the adapter."""
 
 
 def expanded(options: Mapping[str, Any]) -> dict[str, Any]:
     return dict(with_texts(dict(options), lambda _, text: expand(text)))
 
 
-def read_options(given: Mapping[str, Any]) -> Options:
+def read_options(given: Mapping[str, Any]) -> AdapterOptions:
+    known = AdapterOptions.__struct_fields__
     for name in given:
-        if name not in Options.__struct_fields__:
-            raise UsageError(
-                f"There is no adapter option {name!r}. {did_you_mean(str(name), Options.__struct_fields__)}"
-            )
+        if name not in known:
+            raise UsageError(f"There is no adapter option {name!r}. {did_you_mean(str(name), known)}")
     try:
-        return msgspec.convert(dict(given), Options, strict=False)
+        return msgspec.convert(dict(given), AdapterOptions, strict=False)
     except msgspec.ValidationError as error:
         raise UsageError(f"An adapter option is not valid: {error}.") from None

@@ -1,23 +1,25 @@
 """The `openai-responses` adapter, which also runs configs written for the Assistants API."""
 
+from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
+from evalmill.cost import catalog
 from evalmill.errors import AgentFault, Fault, UsageError
-from evalmill.http_agents.adapter import Adapter
+from evalmill.http_agents.adapter import HttpAdapter
 from evalmill.http_agents.data import Data, as_text, first, objects
 from evalmill.http_agents.failures import BadReply, is_failed
-from evalmill.http_agents.http_turn import Line
-from evalmill.http_agents.messages import content_of, finish_reason_of
-from evalmill.http_agents.options import Options
-from evalmill.http_agents.pricing import hosted_fees
+from evalmill.http_agents.http_turn import TurnClient
+from evalmill.http_agents.options import AdapterOptions
+from evalmill.http_agents.replies import content_of, finish_reason_of
 from evalmill.http_agents.toolcalls import as_id, in_chat_form, parsed
-from evalmill.http_agents.turn import Answer, Ask
-from evalmill.http_agents.usage import reported
-from evalmill.records import ToolCall
+from evalmill.http_agents.turn import TurnReply, TurnRequest
+from evalmill.http_agents.usage import read_call
+from evalmill.records import Call, ToolCall, Usage
 
 _RESULTS = {"code_interpreter": "code_interpreter_call.outputs", "file_search": "file_search_call.results"}
 _OURS = ("model", "input", "stream", "background", "previous_response_id", "conversation")
+_FILE_SEARCH_USD = 0.0025  # For each search. litellm has it as a constant, and not in its table.
 
 ASSISTANTS_ARE_GONE = """OpenAI has shut the Assistants API down, and its assistants can no longer be read. \
 evalmill runs this config on the Responses API, once it says what the assistant was. Add {missing} to it \
@@ -28,16 +30,16 @@ instructions: The assistant's instructions
 tools: [code_interpreter]  # Or file_search, with vector_store_ids: [vs_...], or function definitions"""
 
 
-class Responses(Adapter):
-    def __init__(self, url: str, options: Options) -> None:
+class Responses(HttpAdapter):
+    """Talks to OpenAI's Responses API, and runs the functions that the model calls."""
+
+    def __init__(self, url: str, options: AdapterOptions) -> None:
         super().__init__(url, options)
         self.model = options.named_model.name.removeprefix("openai/")
         if not self.model:
             raise UsageError("The openai-responses adapter needs a model. Give --model openai/NAME.")
         for name in options.params.keys() & _OURS:
-            raise UsageError(
-                f"The parameter {name!r} cannot be set, since evalmill sets it itself. Remove it."
-            )
+            raise UsageError(f"The parameter {name!r} cannot be set, since evalmill sets it. Remove it.")
         self._target = self.at(f"{self.path.removesuffix('/responses')}/responses")
         self._tools = [_tool(given, options) for given in options.tools]
         stated = {
@@ -51,28 +53,28 @@ class Responses(Adapter):
         self._keeps_threads = options.params.get("store") is not False
         self.has_side_effects = any(tool["type"] == "mcp" for tool in self._tools)
 
-    def admit(self, ask: Ask) -> None:
-        self._tools_for(ask, [])
-        named, ours = ask.context.get("assistant_id"), self.options.assistant_id
+    def admit(self, turn: TurnRequest) -> None:
+        self._tools_for(turn, [])
+        named, ours = turn.context.get("assistant_id"), self.options.assistant_id
         if named and ours and named != ours:
             raise UsageError(
                 f"It names the assistant {named}, but the config describes {ours}. Give the case its own "
                 "`assistant_id`, `model`, `instructions` and `tools` under `adapter_config`."
             )
 
-    async def take(self, ask: Ask, line: Line) -> Answer:
-        """Each response is remembered, so that a resume goes on from the last."""
-        ctx, session = line.ctx, ask.session or {"input": ask.history}
+    async def take(self, turn: TurnRequest, client: TurnClient) -> TurnReply:
+        """Take one turn. Each response is remembered, so that a resume goes on from the last."""
+        ctx, session = client.meter.ctx, turn.session or {"input": turn.history}
         body = {"model": self.model, **self._common}
-        if tools := self._tools_for(ask, ctx.tools.schemas if ctx.tools else []):
+        if tools := self._tools_for(turn, ctx.tools.schemas if ctx.tools else []):
             body["tools"] = tools
-        news, limit = ask.messages[-1:], ctx.settings.max_turns
+        news, limit = turn.messages[-1:], ctx.settings.max_turns
         containers = ctx.scratch.setdefault("containers", set())
         for number in range(1, limit + 1):
             sent = body | session | {"input": [*session.get("input", ()), *news]}
-            reply, _ = await line.once(("response", number), partial(self._respond, sent, line))
+            reply, _ = await client.meter.once(("response", number), partial(self._respond, sent, client))
             answer, functions = _read(reply, self.model)
-            answer.calls[:0] = hosted_fees(objects(reply["output"]), self.model, containers)
+            answer.calls[:0] = _hosted_fees(objects(reply["output"]), self.model, containers)
             session = self._session_after(sent, reply)
             if not functions or answer.finish_reason:
                 answer.session = session
@@ -80,26 +82,22 @@ class Responses(Adapter):
             answer.steps.append(
                 {"role": "assistant", "content": answer.output, "tool_calls": [*map(in_chat_form, functions)]}
             )
-            line.note(answer)
+            client.meter.note(answer)
             if number < limit:
-                done = await ctx.tools.call_all(functions)
-                ctx.record(
-                    *({"role": "tool", "tool_call_id": call.id, "content": call.text} for call in done)
-                )
-                news = [
-                    {"type": "function_call_output", "call_id": call.id, "output": call.text} for call in done
-                ]
+                news = []
+                for call in await ctx.tools.call_all(functions):
+                    ctx.record({"role": "tool", "tool_call_id": call.id, "content": call.text})
+                    news.append({"type": "function_call_output", "call_id": call.id, "output": call.text})
                 body.pop("tool_choice", None)  # A forced call would be forced for ever.
         raise AgentFault(
             "turn_limit", f"The model was still calling tools after {limit} turns (--max-turns)."
         )
 
-    async def _respond(self, body: Data, line: Line) -> Any:
-        reply = await line.post(self._target, body)
-        if first(reply, "error") or first(reply, "status") not in (None, "completed", "incomplete"):
-            raise Fault(
-                "provider_error", f"The response did not complete: {as_text(first(reply, 'error') or reply)}"
-            )
+    async def _respond(self, body: Data, client: TurnClient) -> Any:
+        reply = await client.post(self._target, body)
+        error = first(reply, "error")
+        if error or first(reply, "status") not in (None, "completed", "incomplete"):
+            raise Fault("provider_error", f"The response did not complete: {as_text(error or reply)}")
         if not isinstance(first(reply, "output"), list):
             raise BadReply("The reply is not a response: it has no `output`.", reply)
         return reply
@@ -109,14 +107,14 @@ class Responses(Adapter):
             return {"previous_response_id": reply["id"]}
         return {"input": [*sent["input"], *reply["output"]]}
 
-    def _tools_for(self, ask: Ask, runnable: list[Data]) -> list[Data]:
-        """A case may declare functions, but no tool that OpenAI would run."""
-        declared = [given | {"type": "function"} for given in objects(ask.context.get("tools"))]
+    def _tools_for(self, turn: TurnRequest, runnable: list[Data]) -> list[Data]:
+        """Return the request's tools. A case may declare functions, but no tool that OpenAI would run."""
+        declared = [given | {"type": "function"} for given in objects(turn.context.get("tools"))]
         tools = [*self._tools, *(_tool(given, self.options) for given in [*declared, *runnable])]
         return [*{tool.get("name") or place: tool for place, tool in enumerate(tools)}.values()]
 
 
-def assistant(url: str, options: Options) -> Responses:
+def assistant(url: str, options: AdapterOptions) -> Responses:
     has = {
         "`model`": options.named_model.name,
         "`instructions`": (options.instructions, options.system_prompt) != (None, None),
@@ -126,8 +124,8 @@ def assistant(url: str, options: Options) -> Responses:
     return Responses(url, options)
 
 
-def _tool(given: str | Data, options: Options) -> Data:
-    """In the Responses API's form, from that of Assistants, of chat completions or of an EvalView case."""
+def _tool(given: str | Data, options: AdapterOptions) -> Data:
+    """Convert a tool of Assistants, of chat completions or of an EvalView case to the Responses API's form."""
     tool: Data = {"type": given} if isinstance(given, str) else {"type": "function"} | given
     resources = options.tool_resources
     if tool["type"] == "code_interpreter":
@@ -135,12 +133,8 @@ def _tool(given: str | Data, options: Options) -> Data:
         return {"container": {"type": "auto"} | ({"file_ids": files} if files else {})} | tool
     if tool["type"] in ("file_search", "retrieval"):
         stores = options.vector_store_ids or resources.get("file_search", {}).get("vector_store_ids")
-        tool = (
-            {"vector_store_ids": stores}
-            | (tool.pop("file_search", None) or {})
-            | tool
-            | {"type": "file_search"}
-        )
+        nested = tool.pop("file_search", None) or {}
+        tool = {"vector_store_ids": stores} | nested | tool | {"type": "file_search"}
         if not tool["vector_store_ids"]:
             raise UsageError("The file_search tool needs `vector_store_ids: [vs_...]` beside `tools`.")
     if tool["type"] != "function":
@@ -157,17 +151,16 @@ def _tool(given: str | Data, options: Options) -> Data:
     }
 
 
-def _read(reply: Data, model: str) -> tuple[Answer, list[ToolCall]]:
-    """What a response holds, and the functions that it asks us to call."""
-    answer = Answer(calls=[reported(reply.get("usage"), None, reply.get("model") or model)])
+def _read(reply: Data, model: str) -> tuple[TurnReply, list[ToolCall]]:
+    """Return what a response holds, and the functions that it asks us to call."""
+    answer = TurnReply(calls=[read_call(reply.get("usage"), None, reply.get("model") or model)])
     functions: list[ToolCall] = []
     texts: list[str] = []
     for item in objects(reply["output"]):
         kind = str(item.get("type"))
         if kind == "function_call":
-            functions.append(
-                ToolCall(str(item.get("name")), parsed(item.get("arguments")), id=as_id(item.get("call_id")))
-            )
+            arguments, call_id = parsed(item.get("arguments")), as_id(item.get("call_id"))
+            functions.append(ToolCall(str(item.get("name")), arguments, id=call_id))
         elif kind.endswith("_call"):
             answer.tool_calls.append(_hosted_call(kind, item))
             answer.steps += [{"role": "assistant", "content": text} for text in texts]
@@ -180,6 +173,25 @@ def _read(reply: Data, model: str) -> tuple[Answer, list[ToolCall]]:
     if reply.get("status") == "incomplete":
         answer.finish_reason = finish_reason_of(reply.get("incomplete_details")) or "length"
     return answer, functions
+
+
+def _hosted_fees(items: list[Data], model: str, containers: set[str]) -> Iterator[Call]:
+    """Yield OpenAI's fees for the tools in a response. `containers` are those paid for already."""
+    for item in items:
+        match item.get("type"):
+            case "code_interpreter_call" if (container := str(item.get("container_id"))) not in containers:
+                containers.add(container)
+                fee = catalog.lookup("openai/container").get("code_interpreter_cost_per_session")
+            case "web_search_call":
+                fees = catalog.describe("openai", model).get("search_context_cost_per_query") or {}
+                fee = fees.get("search_context_size_medium")
+            case "file_search_call":
+                fee = _FILE_SEARCH_USD
+            case "image_generation_call":
+                fee = None
+            case _:
+                continue
+        yield Call(model=item["type"].removesuffix("_call"), usage=Usage(0, 0, 0, 0, 0, fee))
 
 
 def _hosted_call(kind: str, item: Data) -> ToolCall:

@@ -7,8 +7,7 @@ import ipaddress
 import os
 import shlex
 import socket
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 from urllib.parse import urlsplit
 
 from pyreqwest.http import HeaderMap
@@ -18,12 +17,12 @@ from evalmill._util.jsonio import encode
 from evalmill._util.terminal import say
 from evalmill.config import Settings
 from evalmill.config.adapters import AT_OPENAI, NOTHING_TO_TEST, find_adapter, is_built_in, usual_name
-from evalmill.config.addresses import REFERENCE, expand, origin_of, sealed_url, secrets_in
+from evalmill.config.addresses import REFERENCE, expand, merged_headers, origin_of, sealed_url, secrets_in
 from evalmill.errors import UsageError
 from evalmill.execute.agents import CaseSecrets
-from evalmill.http_agents.adapter import Adapter
-from evalmill.http_agents.options import COMMON, USERS_OWN, Options, expanded, read_options
-from evalmill.http_agents.server import Server
+from evalmill.http_agents.adapter import HttpAdapter
+from evalmill.http_agents.options import COMMON, USERS_OWN, AdapterOptions, expanded, read_options
+from evalmill.http_agents.server import AgentServer
 from evalmill.models.direct import ACCOUNT_HEADERS
 from evalmill.models.providers import provider_named
 from evalmill.records import Task
@@ -31,19 +30,21 @@ from evalmill.records import Task
 _MAX_KEPT = 1024
 
 
-@dataclass(frozen=True)
-class Route:
-    adapter: Adapter
-    server: Server
+class Route(NamedTuple):
+    """The adapter and the server for a case."""
+
+    adapter: HttpAdapter
+    server: AgentServer
     provider_model: str | None
     """The model that it calls with the user's OpenAI key."""
 
 
 class Routes:
+    """Builds each case's route from the run's own adapter, URL and options, whose references are unexpanded."""
+
     def __init__(
         self, settings: Settings, adapter: Any, url: str, options: dict[str, Any], case_secrets: CaseSecrets
     ) -> None:
-        """The run's own adapter, URL and options, with their references unexpanded."""
         self._settings, self._case_secrets = settings, case_secrets
         self._adapter, self._url, self._options = adapter, url, options
         self._origin = origin_of(expand(url)) if url else None
@@ -72,15 +73,14 @@ class Routes:
         is_home, at_openai = origin == self._origin, adapter in AT_OPENAI
         inherited = self._options if is_home and (adapter == self._adapter or at_openai) else {}
         given = {name: self._options[name] for name in COMMON if name in self._options} | expanded(inherited)
-        given |= {
-            name: value for name, value in case.get("adapter_options", {}).items() if name not in USERS_OWN
-        }
+        own = case.get("adapter_options", {})
+        given |= {name: value for name, value in own.items() if name not in USERS_OWN}
         options = read_options(
-            {name: value for name, value in given.items() if is_built_in(adapter) or name in COMMON}
+            {name: given[name] for name in given if is_built_in(adapter) or name in COMMON}
         )
         if url and not options.allow_private_urls:
             _refuse_private(expand(url))
-        headers = _merged(settings.headers if is_home else {}, case.get("headers", {}))
+        headers = merged_headers(settings.headers if is_home else {}, case.get("headers", {}))
         secrets = secrets_in(url, headers, inherited)
         headers = {name: expand(value) for name, value in headers.items()}
         limit_s = min(settings.timeout, case.get("timeout") or settings.timeout)
@@ -88,10 +88,13 @@ class Routes:
         model = None
         if at_openai and origin == origin_of(default_url(adapter, "")):
             model = f"openai/{options.named_model.name.removeprefix('openai/')}"
-            headers, secrets = _merged(_openai_headers(), headers), [*secrets, provider_named("openai").key]
-        server = Server(
+            headers, secrets = (
+                merged_headers(_openai_headers(), headers),
+                [*secrets, provider_named("openai").key],
+            )
+        server = AgentServer(
             model or (f"The agent at {origin}" if origin else f"The adapter {_label(adapter)}"),
-            _header_map(_merged({"content-type": "application/json"}, headers)),
+            _header_map(merged_headers({"content-type": "application/json"}, headers)),
             secrets,
             limit_s,
             resend=settings.resend or not built.has_side_effects,
@@ -153,23 +156,16 @@ def _label(adapter: Any) -> str:
 
 
 def _adapter(
-    adapter: Any, url: str, options: Options, given: dict[str, Any], access: dict[str, Any]
-) -> Adapter:
+    adapter: Any, url: str, options: AdapterOptions, given: dict[str, Any], access: dict[str, Any]
+) -> HttpAdapter:
     code = find_adapter(adapter)
     if is_built_in(adapter):
-        built: Adapter = code(url, options)
+        built: HttpAdapter = code(url, options)
         return built
-    from evalmill.http_agents.custom import Custom
+    from evalmill.http_agents.custom import CustomAdapter
 
     ours = {"endpoint": url or None, **access, "options": given}
-    return Custom(
-        code, url, options, ours | {name: value for name, value in given.items() if name not in ours}
-    )
-
-
-def _merged(lower: dict[str, str], upper: dict[str, str]) -> dict[str, str]:
-    replaced = {name.lower() for name in upper}
-    return {name: value for name, value in lower.items() if name.lower() not in replaced} | upper
+    return CustomAdapter(code, url, options, ours | given | ours)  # `endpoint` stays first.
 
 
 def _openai_headers() -> dict[str, str]:

@@ -16,7 +16,8 @@ _WANTS_KEY = re.compile(
     r"|(invalid|missing|expired|bad|no) (\w+ )?token|token (\w+ )?(invalid|missing|expired|required)",
     re.I,
 )
-
+Statuses = Container[int]
+"""The statuses for which an adapter wants Declined raised, since it has another way to try."""
 
 OTHER_BODY = (
     """If it takes another body, describe that: --adapter-option 'request={"question": "{{query}}"}'"""
@@ -30,23 +31,25 @@ _CLOSING_S = 0.1
 
 
 @dataclass
-class Server:
+class AgentServer:
+    """How to reach an agent's server, and what it has answered so far."""
+
     name: str
-    """Of its quota, and in messages."""
+    """The name of its quota, which messages use too."""
     headers: HeaderMap
     secrets: list[str]
     limit_s: float
     resend: bool
     is_main: bool = True
-    """The run's own, rather than one that some cases name."""
+    """Whether it is the run's own, rather than one that some cases name."""
     is_provider: bool = False
-    """Its failures are a model provider's, never an agent's."""
+    """Whether its failures are a model provider's, and so never an agent's."""
     has_answered: bool = False
     unread: int = 0
-    """Replies in which no answer was found."""
+    """The number of replies in which no answer was found."""
 
-    def refusal(self, url: str, response: Response, content: bytes, expected: Container[int]) -> Exception:
-        """What a reply that is no success stands for."""
+    def refusal(self, url: str, response: Response, content: bytes, expected: Statuses) -> Exception:
+        """Return the exception that an unsuccessful reply stands for."""
         status, text = response.status, content.decode(errors="replace")
         if status < 400:
             location = response.get_header("location") or ""
@@ -54,36 +57,36 @@ class Server:
             if status in (307, 308) and _but_for_slash(urljoin(url, location)) == _but_for_slash(url):
                 return Moved(urljoin(url, location))
             text = f"Redirected to {location}, which is not followed. If that is the agent, name it instead."
-        trouble = sort_status(status, text, response.headers, self.secrets)
+        error = sort_status(status, text, response.headers, self.secrets)
         if self.is_provider:
-            return trouble
-        trouble = self._of_an_agent(trouble, status, text)
-        is_expected = status in expected and not isinstance(trouble, Throttled)
-        return Declined(text, trouble) if is_expected else trouble
+            return error
+        error = self._of_an_agent(error, status, text)
+        is_expected = status in expected and not isinstance(error, Throttled)
+        return Declined(text, error) if is_expected else error
 
-    def _of_an_agent(self, trouble: TaskError, status: int, text: str) -> TaskError:
-        """One case may well get a 403 or a 404 of its own, so only a refused key stops the run."""
+    def _of_an_agent(self, error: TaskError, status: int, text: str) -> TaskError:
+        """Adapt a provider's error to an agent, where only a refused key stops the run: one case may get a 403."""
         wants_key = status == 403 and not self.has_answered and _WANTS_KEY.search(text[:2000])
-        if wants_key and trouble.kind != "no_credit":
-            trouble = Halted("bad_key", trouble.message)
+        if wants_key and error.kind != "no_credit":
+            error = Halted("bad_key", error.message)
         stops_run = self.is_main and (
-            wants_key or status in (401, 407) or (status in (402, 429) and trouble.kind == "no_credit")
+            wants_key or status in (401, 407) or (status in (402, 429) and error.kind == "no_credit")
         )
-        if isinstance(trouble, Halted) and not stops_run:
-            trouble = Rejected("bad_request", trouble.message)
+        if isinstance(error, Halted) and not stops_run:
+            error = Rejected("bad_request", error.message)
         if status in _HINTS and not self.has_answered:
-            trouble.message = f"{trouble.message.removesuffix('.')}. {_HINTS[status]}"
-        if status == 500 and isinstance(trouble, TransientError) and not self.resend:
-            trouble.wait = trouble.wait or _CLOSING_S
-        return trouble
+            error.message = f"{error.message.removesuffix('.')}. {_HINTS[status]}"
+        if status == 500 and isinstance(error, TransientError) and not self.resend:
+            error.wait = error.wait or _CLOSING_S
+        return error
 
 
 class Declined(Exception):
     """A status that the adapter expected it might get."""
 
-    def __init__(self, body: str, trouble: TaskError) -> None:
+    def __init__(self, body: str, error: TaskError) -> None:
         self.body = body
-        self.trouble = trouble
+        self.error = error
 
 
 class Moved(Exception):

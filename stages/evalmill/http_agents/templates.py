@@ -8,29 +8,29 @@ from evalmill.config.addresses import with_texts
 from evalmill.errors import UsageError, did_you_mean
 from evalmill.http_agents.data import as_text
 from evalmill.http_agents.failures import BadReply, crash, raise_if_error
-from evalmill.http_agents.replies import OUTPUT_KEYS, read_reply, read_value, with_details
+from evalmill.http_agents.replies import read_reply, read_value, with_details
 from evalmill.http_agents.toolcalls import read_steps
-from evalmill.http_agents.turn import Answer, Ask
-from evalmill.http_agents.usage import reported
+from evalmill.http_agents.turn import TurnReply, TurnRequest
+from evalmill.http_agents.usage import read_call
 
 _PLACEHOLDER = re.compile(r"\{\{\s*(\w+)((?:\.[^.{}\s]+)*)\s*\}\}")
-_VALUES: dict[str, Callable[[Ask], Any]] = {
-    "query": lambda ask: ask.query,
-    "input": lambda ask: ask.query,
-    "context": lambda ask: ask.context,
-    "history": lambda ask: ask.history,
-    "messages": lambda ask: ask.messages,
-    "metadata": lambda ask: ask.task.metadata,
-    "id": lambda ask: ask.task.id,
-    "thread_id": lambda ask: ask.thread_id,
-    "session_id": lambda ask: next(iter(ask.session.values())) if ask.session else None,
+_VALUES: dict[str, Callable[[TurnRequest], Any]] = {
+    "query": lambda turn: turn.query,
+    "input": lambda turn: turn.query,
+    "context": lambda turn: turn.context,
+    "history": lambda turn: turn.history,
+    "messages": lambda turn: turn.messages,
+    "metadata": lambda turn: turn.task.metadata,
+    "id": lambda turn: turn.task.id,
+    "thread_id": lambda turn: turn.thread_id,
+    "session_id": lambda turn: next(iter(turn.session.values())) if turn.session else None,
 }
 _PARTS = ("output", "error", "tool_calls", "session_id", "model", "cost", "input_tokens", "output_tokens")
 _POSITION = re.compile(r"(?:^|\.)(-?\d+)(?=[.\[]|$)")
 
 
-class Template:
-    """Values go into the JSON's texts, never into its syntax, and are not searched for placeholders in turn."""
+class BodyTemplate:
+    """A request body with placeholders. Values go into its texts, never its syntax, and are not searched in turn."""
 
     def __init__(self, shape: Any) -> None:
         self._shape = shape
@@ -43,19 +43,17 @@ class Template:
                 'The request template leaves the case out. Put "{{query}}" where the input goes.'
             )
 
-    def fill(self, ask: Ask) -> Any:
+    def fill(self, turn: TurnRequest) -> Any:
         def filled(_: str, text: str) -> Any:
             if whole := _PLACEHOLDER.fullmatch(text):
-                return _value(whole, ask)
-            return _PLACEHOLDER.sub(
-                lambda found: "" if (it := _value(found, ask)) is None else as_text(it), text
-            )
+                return _value(whole, turn)
+            return _PLACEHOLDER.sub(lambda at: "" if (it := _value(at, turn)) is None else as_text(it), text)
 
         return with_texts(self._shape, filled)
 
 
-def _value(placeholder: re.Match[str], ask: Ask) -> Any:
-    value = _VALUES[placeholder[1]](ask)
+def _value(placeholder: re.Match[str], turn: TurnRequest) -> Any:
+    value = _VALUES[placeholder[1]](turn)
     for key in placeholder[2].split(".")[1:]:
         if not isinstance(value, dict) or key not in value:
             raise UsageError(
@@ -65,8 +63,8 @@ def _value(placeholder: re.Match[str], ask: Ask) -> Any:
     return value
 
 
-class Paths:
-    """Where the parts of a reply are. Those not given are looked for under their usual names."""
+class ReplyPaths:
+    """The paths to the parts of a reply. Those not given are looked for under their usual names."""
 
     def __init__(self, given: str | dict[str, str]) -> None:
         given = {"output": given} if isinstance(given, str) else given
@@ -89,40 +87,37 @@ class Paths:
         if "error" not in self._paths and isinstance(reply, dict):
             raise_if_error(reply)
 
-    def read(self, reply: Any, query: str) -> Answer:
+    def read(self, reply: Any, query: str) -> TurnReply:
         self.check(reply)
         if not self.has_output:
-            return self.with_parts(read_reply(reply, query, OUTPUT_KEYS), reply)
+            return self.with_parts(read_reply(reply, query), reply)
         if (output := self.find("output", reply)) is None:
             raise BadReply(f"The agent's reply has nothing at {self._paths['output'].expression}.", reply)
-        answer = Answer(as_text(output)) if isinstance(output, dict) else read_value(output, query)
+        answer = TurnReply(as_text(output)) if isinstance(output, dict) else read_value(output, query)
         return self.with_parts(with_details(answer, reply) if isinstance(reply, dict) else answer, reply)
 
-    def with_parts(self, answer: Answer, reply: Any) -> Answer:
+    def with_parts(self, answer: TurnReply, reply: Any) -> TurnReply:
         found = {part: value for part in self._beside if (value := self.find(part, reply)) is not None}
         if "tool_calls" in found:
             answer.tool_calls = read_steps(found["tool_calls"])
         if found.get("session_id"):
             answer.session = {"session_id": found["session_id"]}
         if found.keys() & {"model", "cost", "input_tokens", "output_tokens"}:
-            usual = answer.calls[0] if len(answer.calls) == 1 else reported(None)
-            tokens = {
-                name: getattr(usual.usage, name)
-                for name in ("input_tokens", "output_tokens", "cached_tokens")
-            }
+            usual = answer.calls[0] if len(answer.calls) == 1 else read_call(None)
+            names = ("input_tokens", "output_tokens", "cached_tokens")
+            tokens = {name: getattr(usual.usage, name) for name in names}
             cost, model = found.get("cost", usual.usage.cost_usd), found.get("model", usual.model)
-            answer.calls = [reported(tokens | found, cost, model)]
+            answer.calls = [read_call(tokens | found, cost, model)]
         return answer
 
 
 def _compiled(part: str, path: str) -> Any:
-    """JMESPath, which here also takes `choices.0.text` and a leading `$`."""
+    """Compile JMESPath, which here also takes `choices.0.text` and a leading `$`."""
     import jmespath
 
+    bare = path.strip().removeprefix("$").removeprefix(".")
     try:
-        return jmespath.compile(
-            _POSITION.sub(r"[\1]", path.strip().removeprefix("$").removeprefix(".")) or "@"
-        )
+        return jmespath.compile(_POSITION.sub(r"[\1]", bare) or "@")
     except ValueError:
         raise UsageError(
             f"response.{part} cannot be {path!r}. Write a path such as data.choices[0].text, "

@@ -4,7 +4,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from evalmill.http_agents.data import Data, as_text, first
+from evalmill.http_agents.data import Data, as_text, first, objects
 from evalmill.http_agents.usage import amount
 from evalmill.models.decoding import NOT_JSON, decoded
 from evalmill.records import ToolCall
@@ -34,14 +34,14 @@ def _read_step(step: Any) -> ToolCall | None:
 
 
 def parsed(arguments: Any) -> Any:
-    """Arguments often come as JSON text."""
+    """Parse arguments that came as JSON text."""
     if isinstance(arguments, str) and arguments.lstrip().startswith("{"):
         return arguments if (data := decoded(arguments)) is NOT_JSON else data
     return arguments
 
 
 def tool_call_of(step: dict[str, Any]) -> ToolCall | None:
-    """None for a step that names no tool."""
+    """Read a step as a tool call, or return None if it names no tool."""
     call = step["function"] if isinstance(step.get("function"), dict) else step
     name = first(call, "tool", "tool_name", "toolName", "name")
     if not name or not isinstance(name, str):
@@ -85,14 +85,18 @@ def in_chat_form(call: ToolCall) -> dict[str, Any]:
     return {"id": call.id, "type": "function", "function": function}
 
 
-class Fragments:
-    """Calls that are streamed in pieces, in OpenAI's form or LangChain's. Several may be under way at once."""
+class ToolCallJoiner:
+    """Joins tool calls that are streamed in pieces, in OpenAI's form or LangChain's, perhaps several at once."""
 
     def __init__(self) -> None:
         self._calls: list[tuple[ToolCall, list[str]]] = []
         self._open: dict[str, tuple[ToolCall, list[str]]] = {}
 
-    def add(self, fragment: Data) -> None:
+    def add(self, fragments: Any) -> None:
+        for fragment in objects(fragments):
+            self._add(fragment)
+
+    def _add(self, fragment: Data) -> None:
         function = fragment["function"] if isinstance(fragment.get("function"), dict) else fragment
         index, name = str(fragment.get("index")), function.get("name")
         call_id, begun = as_id(fragment.get("id") or None), self._open.get(index)
@@ -105,6 +109,6 @@ class Fragments:
             begun[1].append(as_text(first(function, "arguments", "args") or ""))
 
     def take(self) -> list[ToolCall]:
-        """Those so far, which are taken to be whole."""
+        """Remove and return the calls so far, which are taken to be whole."""
         calls, self._calls, self._open = self._calls, [], {}
         return [replace(call, arguments=parsed("".join(pieces) or "{}")) for call, pieces in calls]

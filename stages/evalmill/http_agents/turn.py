@@ -7,14 +7,16 @@ from msgspec import Struct
 from evalmill.records import Call, Message, Task, ToolCall
 
 
-class Ask(Struct):
+class TurnRequest(Struct):
+    """What the agent is asked in one turn."""
+
     query: str
     context: dict[str, Any]
     history: list[Message]
     """What was said before, each with a `role` and text as its `content`."""
     task: Task
     thread_id: str
-    """Ours, and new for each try of a task."""
+    """evalmill's id for the conversation, new for each try of a task."""
     session: Any = None
     """What the last answer left for carrying on, such as the server's id for the conversation."""
     is_last: bool = True
@@ -28,12 +30,12 @@ class Ask(Struct):
 
     @property
     def full_context(self) -> dict[str, Any]:
-        """With the history where EvalView puts it."""
+        """The context, with the history where EvalView puts it."""
         return self.context | {"conversation_history": self.history} if self.history else self.context
 
 
-class Answer(Struct, omit_defaults=True):
-    """Stored in the checkpoint: add fields with defaults, and never rename one."""
+class TurnReply(Struct, omit_defaults=True):
+    """What the agent answered in one turn. It is checkpointed: add fields with defaults, and rename none."""
 
     output: str = ""
     steps: list[Message] = []

@@ -8,18 +8,18 @@ from typing import Any, TypeVar
 
 import anyio
 import msgspec
-from msgspec.structs import replace
+from msgspec.structs import astuple, replace
 
 from evalmill.context import Context, timed_out
+from evalmill.cost.prices import Price
 from evalmill.cost.reported import known_cost
 from evalmill.errors import AgentFault, Halted, Rejected, TaskError
 from evalmill.execute.agent import DEFAULT_CONCURRENCY
 from evalmill.http_agents.data import objects
 from evalmill.http_agents.events import events_in
 from evalmill.http_agents.options import ModelOption
-from evalmill.http_agents.pricing import priced
-from evalmill.http_agents.server import Declined, Moved, Server
-from evalmill.http_agents.turn import Answer
+from evalmill.http_agents.server import AgentServer, Declined, Moved
+from evalmill.http_agents.turn import TurnReply
 from evalmill.models import http
 from evalmill.models.decoding import NOT_JSON, decoded
 from evalmill.models.faults import TransientError
@@ -28,18 +28,21 @@ from evalmill.records import Call
 from evalmill.store.entries import RECEIPT_KEY, Receipt
 
 T = TypeVar("T")
+Sender = Callable[[ChannelCall], Awaitable[T]]
 
 _NOT_RESENT = "The agent may have acted on the request, so it was not sent again (see --resend)."
 
 
-class Meter:
-    def __init__(self, server: Server, ctx: Context, model: ModelOption) -> None:
+class TurnMeter:
+    """Paces a turn's requests, checkpoints its steps, and keeps count of its time, retries and cost."""
+
+    def __init__(self, server: AgentServer, ctx: Context, model: ModelOption) -> None:
         self._model = model
         self._noted_s = ctx.clock.elapsed_s
         self.server = server
         self.ctx = ctx
         self.retries = 0
-        self.heard: bytes | bytearray = b""
+        self.last_body: bytes | bytearray = b""
         """The last reply, until its usage has been noted."""
         self.paid: list[Call] = []
         """The turn's calls, but for those that an earlier invocation made."""
@@ -47,10 +50,10 @@ class Meter:
         """Requests that the agent may have worked on, and whose whole cost is not known."""
         self._is_new = True
         self._work_s = 0.0
-        """Of the step under way, during which the task's clock stands still."""
+        """The seconds of the step under way, during which the task's clock stands still."""
 
     async def once(self, what: Any, produce: Callable[[], Awaitable[T]], kind: Any = Any) -> tuple[T, bool]:
-        """A step's outcome, and whether it was taken now rather than by an earlier invocation."""
+        """Take a step unless an earlier invocation has. Return its outcome, and whether it was taken now."""
         ctx, is_new = self.ctx, False
 
         async def take() -> tuple[Any, float]:
@@ -70,12 +73,11 @@ class Meter:
         self.retries += retries
         return msgspec.convert(value, kind), False
 
-    def note(self, answer: Answer) -> None:
-        """Trace its steps, its tool calls and its usage, which is unknown unless it says."""
+    def note(self, answer: TurnReply) -> None:
+        """Trace an answer's steps, its tool calls and its usage, which is unknown unless it says."""
         ctx = self.ctx
-        if answer.steps or answer.tool_calls:
-            ctx.record(*answer.steps, *answer.tool_calls)
-        *calls, last = [priced(call, ctx.models, self._model) for call in answer.calls] or [Call()]
+        ctx.record(*answer.steps, *answer.tool_calls)
+        *calls, last = [self._priced(call) for call in answer.calls] or [Call()]
         elapsed_s = ctx.clock.elapsed_s
         is_only = all(call.usage.input_tokens == 0 for call in calls)  # Any others are fees.
         latency_s = elapsed_s - self._noted_s if is_only else last.latency_s
@@ -87,33 +89,47 @@ class Meter:
             self.unpriced = max(0, self.unpriced - (len(known) == len(calls)))
         # What a receipt holds must not be counted again when the answer is stored.
         ctx.record(*(replace(call, reported=call.usage.cost_usd is None) for call in calls))
-        self.retries, self._noted_s, self.heard = 0, elapsed_s, b""
+        self.retries, self._noted_s, self.last_body = 0, elapsed_s, b""
 
-    async def last_told(self) -> list[dict[str, Any]]:
-        """The last reply, or its events, as far as they are JSON objects."""
-        told = [decoded(content := bytes(self.heard))]
-        if content and told[0] is NOT_JSON:
+    def _priced(self, call: Call) -> Call:
+        """Give a call its cost, going by the adapter's `model` option where the agent does not say enough."""
+        usage, model, models = call.usage, self._model, self.ctx.models
+        tokens = (usage.input_tokens, usage.output_tokens)
+        if usage.cost_usd is not None or None in tokens or not any(tokens):
+            return call
+        name = call.model or model.name
+        if model.pricing:
+            price: Price | None = Price.parse(
+                name, [usd for usd in astuple(model.pricing) if usd is not None]
+            )
+        else:
+            # A provider answers a request for a model with that model's name and a date.
+            bare = model.name.rpartition("/")[2]
+            names = [*filter(None, [name, model.name] if bare and name.startswith(f"{bare}-20") else [name])]
+            listed = [models.price_of(each, model.provider) for each in names]
+            price = next(filter(None, [*map(models.given_price, names), *listed]), None)
+        return replace(call, model=name or None, usage=price.applied(usage) if price else usage)
+
+    async def last_objects(self) -> list[dict[str, Any]]:
+        """Return the last reply, or its events, as far as they are JSON objects."""
+        received = [decoded(content := bytes(self.last_body))]
+        if content and received[0] is NOT_JSON:
             with suppress(TaskError):
                 async with aclosing(events_in(content)) as framed:
                     async for event in framed:
-                        told += [{"event": event.name} | data for data in objects([event.data])]
-        return objects(told)
+                        received += [{"event": event.name} | data for data in objects([event.data])]
+        return objects(received)
 
     async def wait(self, seconds: float) -> None:
-        """Between polls, while the agent works."""
+        """Sleep between polls, which counts as the agent's working time."""
         left_s = self._left_s()
         await anyio.sleep(min(seconds, left_s))
         self._work_s += seconds
         if seconds >= left_s:
             raise self._timed_out()
 
-    async def paced(
-        self,
-        work: Callable[[ChannelCall], Awaitable[T]],
-        harmless: bool = False,
-        limit_s: float | None = None,
-    ) -> T:
-        """Do what sends one request, under the server's quota."""
+    async def paced(self, work: Sender[T], harmless: bool = False, limit_s: float | None = None) -> T:
+        """Run `work`, which sends one request, under the server's quota."""
         ctx, server = self.ctx, self.server
         request = ChannelCall(continues=bool(ctx.turn or self._work_s))
         request.resend = harmless or server.resend
@@ -130,9 +146,9 @@ class Meter:
                     return await work(request)
             except TimeoutError:
                 failure: TransientError = http.timed_out(limit_s)
-            except TransientError as passing:
-                failure = passing
-                may_cost &= passing.maybe_billed if server.is_provider else passing.maybe_done
+            except TransientError as error:
+                failure = error
+                may_cost &= error.maybe_billed if server.is_provider else error.maybe_done
             except (Halted, Rejected):
                 may_cost = False
                 raise

@@ -15,12 +15,14 @@ _SHORTEST_SECRET = 4
 def show_request(
     ctx: Context, what: str, headers: Mapping[str, str], body: bytes | None, secrets: Iterable[str]
 ) -> None:
-    named = [f"{name}: {value}" for name, value in sealed_headers(dict(headers.items())).items()]
-    _show(f"{ctx.task.id} >", "\n".join([what, *named, (body or b"").decode(errors="replace")]), secrets)
+    if ctx.settings.verbose:
+        named = [f"{name}: {value}" for name, value in sealed_headers(dict(headers.items())).items()]
+        _show(f"{ctx.task.id} >", "\n".join([what, *named, (body or b"").decode(errors="replace")]), secrets)
 
 
-def show_reply(ctx: Context, status: int | str, body: bytes, secrets: Iterable[str]) -> None:
-    _show(f"{ctx.task.id} <", f"{status}\n{body.decode(errors='replace')}", secrets)
+def show_reply(ctx: Context, status: int | str, body: bytes | bytearray, secrets: Iterable[str]) -> None:
+    if ctx.settings.verbose:
+        _show(f"{ctx.task.id} <", f"{status}\n{body.decode(errors='replace')}", secrets)
 
 
 class ShowTurns:

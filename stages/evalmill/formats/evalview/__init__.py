@@ -1,14 +1,6 @@
 """EvalView's case files and its .evalview/config.yaml."""
 
 from evalmill.formats.evalview.case import CASE_KEYS, is_case, is_skill_test, to_task
-from evalmill.formats.evalview.config import config_options, find_config, hidden_cases
+from evalmill.formats.evalview.config import hidden_cases
 
-__all__ = [
-    "CASE_KEYS",
-    "config_options",
-    "find_config",
-    "hidden_cases",
-    "is_case",
-    "is_skill_test",
-    "to_task",
-]
+__all__ = ["CASE_KEYS", "hidden_cases", "is_case", "is_skill_test", "to_task"]

@@ -1,16 +1,23 @@
 """An EvalView project's .evalview/config.yaml, as evalmill options."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from evalmill._util.redaction import is_secret_name, register
 from evalmill._util.spelt import unspelt
+from evalmill._util.terminal import say
+from evalmill.config.adapters import is_built_in, usual_name
+from evalmill.config.addresses import is_url
 from evalmill.errors import UsageError
 from evalmill.formats.evalview.block import Block
 
-_CONFIG = Path(".evalview", "config.yaml")
+T = TypeVar("T")
+
+CONFIG = Path(".evalview", "config.yaml")
+_CASE_FOLDERS = (Path("tests", "test-cases"), Path(".evalview", "test-cases"))
+_AGENT_KEYS = ("adapter", "endpoint", "headers", "timeout")
 _CASE_SUFFIXES = (".yaml", ".yml", ".toml")
 _LEVELS_UP = 2  # Cases are usually in the project's tests/test-cases.
 _NON_AGENT_KEYS = {
@@ -30,6 +37,10 @@ _JUDGES = {
 }
 
 
+def is_config(path: Path) -> bool:
+    return path.parts[-2:] == CONFIG.parts
+
+
 def find_config(sources: Sequence[Path]) -> Path | None:
     """The config nearest to the cases, or else the working folder's."""
     found = {
@@ -47,7 +58,18 @@ def _nearest(source: Path) -> Path | None:
     here, folder = Path.cwd(), source if source.is_dir() else source.parent
     folders = [folder, *folder.parents[:_LEVELS_UP]]
     folders = folders[: folders.index(here) + 1] if here in folders else [*folders, here]
-    return next((folder / _CONFIG for folder in folders if (folder / _CONFIG).is_file()), None)
+    return next((folder / CONFIG for folder in folders if (folder / CONFIG).is_file()), None)
+
+
+def usual_cases(root: Path, *preferred: Path) -> list[Path]:
+    """A project's folder of cases, as a list of one or none."""
+    return [*filter(Path.is_dir, [*preferred, *(root / usual for usual in _CASE_FOLDERS)])][:1]
+
+
+def working_cases() -> list[Path]:
+    """The working folder's `usual_cases`, unless its config's `test_dir` names others."""
+    stated = _read(CONFIG, lambda config: config.text("test_dir")) if CONFIG.is_file() else None
+    return usual_cases(Path(), *([Path(stated), CONFIG.parent / stated] if stated else []))
 
 
 def hidden_cases(path: Path) -> Path | None:
@@ -57,11 +79,35 @@ def hidden_cases(path: Path) -> Path | None:
 
 def config_options(path: Path) -> dict[str, Any]:
     """Read an EvalView config as evalmill options."""
+    return _read(path, _options)
+
+
+def checked_options(path: Path) -> dict[str, Any]:
+    """`config_options`, less unknown keys, which EvalView ignores too. One that looks like a typo is refused."""
+    from difflib import get_close_matches
+
+    from evalmill.http_agents.options import AdapterOptions
+
+    options = config_options(path)
+    if "agent" in options and not is_url(options["agent"]):
+        raise UsageError(f"{path}: `endpoint` must be a URL, such as http://localhost:8000/agent.")
+    if is_built_in(usual_name(options.get("adapter", "http"))):
+        known = (*AdapterOptions.__struct_fields__, *_AGENT_KEYS)
+        for name in [*options.get("adapter_options", ())]:
+            if not (nearest := get_close_matches(name, known, n=1, cutoff=0.75)):
+                say(f"{path}: `{name}` has no meaning here, and is ignored.")
+                del options["adapter_options"][name]
+            elif nearest != [name]:
+                raise UsageError(f"{path}: there is no `{name}`. Did you mean {nearest[0]!r}?")
+    return options
+
+
+def _read(path: Path, read: Callable[[Block], T]) -> T:
     from evalmill._util.yamlio import load_yaml
 
     document = load_yaml(path)
     try:
-        return _options(Block(document, "", None))
+        return read(Block(document, "", None))
     except UsageError as error:
         raise UsageError(f"{path}: {error}") from error
 
@@ -105,7 +151,7 @@ def agent_options(keys: Block, endpoint_key: str) -> dict[str, Any]:
         "adapter_options": {
             key: keys.flag(key) if key in _SWITCHES else unspelt(value)
             for key, value in keys.values.items()
-            if key not in ("endpoint", "adapter", "headers", "timeout")
+            if key not in _AGENT_KEYS
         },
     }
     return {name: value for name, value in options.items() if value}
