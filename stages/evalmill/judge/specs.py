@@ -67,10 +67,12 @@ def build(name: str, arguments: Mapping[str, Any]) -> Check:
     try:
         return msgspec.convert(arguments, kind, strict=False)
     except msgspec.ValidationError as error:
-        raise UsageError(
-            f"The check {name!r} has a bad argument: {str(error).replace('$.', '')}. "
-            f"Write it as {name}:KEY=VALUE, with keys from: {', '.join(kind.__struct_fields__)}."
-        ) from error
+        raise _misused(kind, f"has a bad argument: {str(error).replace('$.', '')}") from error
+
+
+def _misused(kind: type[Check], problem: str) -> UsageError:
+    usage = f"Write it as {kind.kind}:KEY=VALUE, with keys from: {', '.join(kind.__struct_fields__)}."
+    return UsageError(f"The check {kind.kind!r} {problem}. {usage}")
 
 
 def _as_text(value: Any) -> Any:
@@ -94,10 +96,7 @@ def _as_arguments(kind: type[Check], given: Any) -> Mapping[str, Any]:
     if given is None or isinstance(given, Mapping):
         return given or {}
     if not kind.__match_args__:
-        raise UsageError(
-            f"The check {kind.kind!r} takes its arguments by name. "
-            f"Write it as {kind.kind}:KEY=VALUE, with keys from: {', '.join(kind.__struct_fields__)}."
-        )
+        raise _misused(kind, "takes its arguments by name")
     return {kind.__match_args__[0]: given}
 
 

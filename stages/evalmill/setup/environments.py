@@ -61,8 +61,7 @@ class Factory:
 
         def make_and_enter() -> tuple[Any, bool]:
             made = make()
-            is_entered = _closes_sync(made)
-            return (_enter(made, entered) if is_entered else made), is_entered
+            return (_enter(made, entered), True) if _closes_sync(made) else (made, False)
 
         made, is_entered = await thread.run(make_and_enter, if_abandoned=entered.close)
         if not is_entered:

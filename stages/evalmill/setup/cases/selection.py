@@ -3,7 +3,7 @@
 import heapq
 import re
 from collections.abc import Callable, Iterable, Iterator
-from fnmatch import translate
+from fnmatch import fnmatchcase
 from itertools import islice
 from tempfile import TemporaryFile
 
@@ -36,7 +36,10 @@ class TaskFilter:
         self._fold: Callable[[str], str] = str if flag == "--id" else str.casefold
         self.unmatched = {self._fold(value): value for value in wanted}
         self._exact = {value for value in self.unmatched if "*" not in value}
-        self._patterns = {value: _wildcard(value) for value in self.unmatched if "*" in value}
+        # Only * is a wildcard, so fnmatch's others are escaped.
+        self._patterns = {
+            value: re.sub(r"[?\[]", r"[\g<0>]", value) for value in self.unmatched if "*" in value
+        }
         self._seen: set[str] = set()
 
     def matches(self, task: Task) -> bool:
@@ -46,7 +49,7 @@ class TaskFilter:
                 self._seen.add(value)
             value = self._fold(value)
             matched += [value] if value in self._exact else []
-            matched += [wanted for wanted, pattern in self._patterns.items() if pattern.match(value)]
+            matched += [wanted for wanted, pattern in self._patterns.items() if fnmatchcase(value, pattern)]
         for wanted in matched:
             self.unmatched.pop(wanted, None)
         return bool(matched)
@@ -55,10 +58,6 @@ class TaskFilter:
         for value in self.unmatched.values():
             hint = did_you_mean(value, self._seen) if self._seen else "No case has one."
             raise UsageError(f"{self._flag} {value} matches no case. {hint.replace('Known', 'Among them')}")
-
-
-def _wildcard(value: str) -> re.Pattern[str]:
-    return re.compile(translate(re.sub(r"[?\[]", r"[\g<0>]", value)))
 
 
 def _filtered(tasks: Iterator[Task], filters: list[TaskFilter]) -> Iterator[Task]:

@@ -120,9 +120,8 @@ def _format(path: Path) -> str:
 
 def _read(path: Path, roles: Roles) -> Iterator[Rows]:
     suffix = _format(path)
-    if suffix not in _READERS and suffix != ".txt":
+    if not (name := _READERS.get(".tsv" if suffix == ".txt" else suffix)):
         raise UsageError(f"{path}: cannot tell how to read it from its name. Save the cases as {_FORMATS}.")
-    name = _READERS.get(suffix, _READERS[".tsv"])
     reader: Callable[[Path, Roles], Iterator[Rows]] = resolve_name(f"{__package__}.{name}")
     return reader(path, roles)
 

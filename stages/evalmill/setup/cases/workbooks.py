@@ -73,9 +73,8 @@ class _FormulaError(str):
 def _without_errors(rows: Iterator[Numbered], roles: Roles, place: str) -> Iterator[Numbered]:
     for number, row in rows:
         for key in [key for key, cell in row.items() if type(cell) is _FormulaError]:
-            if roles.has_input([key]) or key in (
-                roles.locate(role, row)[0] for role in ("expected", "output")
-            ):
+            answers = (roles.locate(role, row)[0] for role in ("expected", "output"))
+            if roles.has_input([key]) or key in answers:
                 raise UsageError(
                     f"{place}, row {number}: {key!r} holds the error {row[key]}. Correct that cell."
                 )

@@ -30,10 +30,8 @@ def read_toml(path: Path, roles: Roles) -> Iterator[Rows]:
         raise UsageError(f"{path}: {TOO_DEEP}")
     try:
         document = json_data(plain(tomllib.loads(text, parse_float=read_float)))  # times in TOML's own form
-    except RecursionError:
-        raise UsageError(f"{path}: {TOO_DEEP}") from None
-    except UsageError as error:
-        raise UsageError(f"{path}: {error}") from None
+    except (RecursionError, UsageError) as error:
+        raise UsageError(f"{path}: {error if isinstance(error, UsageError) else TOO_DEEP}") from None
     except ValueError as error:
         line = re.search(r"at line (\d+)", str(error))
         near = f" in {quote_line(path, roles.settings.encoding, int(line[1]))}" if line else ""
