@@ -1,5 +1,6 @@
 """The tools that race, and a run of one on their common work: sums, each an agent call and a judge call."""
 
+import os
 import sys
 import tempfile
 from collections.abc import Iterable
@@ -17,6 +18,8 @@ class Entrant:
     label: str
     pins: tuple[str, ...] = ()
     npm: bool = False
+    checkout: Path | None = None
+    """Where evalmill's source is taken from, if not from the installed one."""
 
     @property
     def is_peer(self) -> bool:
@@ -24,6 +27,9 @@ class Entrant:
 
     def install(self) -> tuple[Path, dict[str, str]]:
         """Its interpreter and the variables that it needs."""
+        if self.checkout:
+            paths = [str(self.checkout / name) for name in ("stages", "pipeline")]
+            return Path(sys.executable), {"PYTHONPATH": os.pathsep.join(paths)}
         if self.npm:
             return Path(sys.executable), {"PATH": harness.node_env(self.name, *self.pins)}
         return harness.python_env(self.name, *self.pins) if self.pins else Path(sys.executable), {}

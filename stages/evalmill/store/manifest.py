@@ -91,6 +91,8 @@ class Manifest(msgspec.Struct):
     """Those that differ from their defaults."""
     cases: list[str]
     variants: list[VariantRecord]
+    retired_variants: list[VariantRecord] = []
+    """Those that the run no longer has, whose work is found again if they come back."""
     tasks_digest: str = ""
     """Names the copy of the tasks in checkpoint/."""
     judge: dict[str, Any] = {}
