@@ -34,13 +34,18 @@ def main() -> int:
         ours = dataclasses.replace(ENTRANTS["evalmill"], label="This checkout", checkout=ROOT)
         entrants = [checked_out(options.commit, Path(folder)), ours]
         for entrant in entrants:
-            subprocess.run([sys.executable, "-m", "compileall", "-q", "stages", "pipeline"], cwd=entrant.checkout)
+            subprocess.run(
+                [sys.executable, "-m", "compileall", "-q", "stages", "pipeline"], cwd=entrant.checkout
+            )
         laps = [[run(entrant, options.tasks, 64) for entrant in entrants] for _ in range(options.runs)]
     for lap in (lap for pair in laps for lap in pair if not lap.finished):
         sys.exit(f"{lap.entrant.label} did not finish:\n{lap.last_words}")
     figures = {"Seconds": "wall_s", "CPU seconds": "cpu_s", "Peak MB": "peak_mb"}
     before, now = (
-        {title: statistics.median(getattr(lap.process, name) for lap in own) for title, name in figures.items()}
+        {
+            title: statistics.median(getattr(lap.process, name) for lap in own)
+            for title, name in figures.items()
+        }
         for own in zip(*laps, strict=True)
     )
     ratio = {title: f"{now[title] / before[title]:.3f}" for title in figures}

@@ -1,42 +1,22 @@
 """Runs the manual's examples: each page's blocks in order, in one empty folder, against the stand-in."""
 
 import re
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
 
+from support.manual import BLOCK, has_examples, run_examples
+
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-BLOCK = re.compile(r"^```(\w*)([^\n]*)\n(.*?)^```$", re.M | re.S)
 LINK = re.compile(r"\]\((?!https?://)([^)#]*)#?([^)]*)\)")
 HEADING = re.compile(r"^#+ (.+)$", re.M)
 
 
-def is_example(language, notes):
-    return language in ("python", "sh") and "no-run" not in notes and "title=" not in notes
-
-
-def has_examples(page):
-    return any(is_example(language, notes) for language, notes, _ in BLOCK.findall(page.read_text()))
-
-
 @pytest.mark.parametrize("page", list(filter(has_examples, PAGES)), ids=lambda page: page.name)
-def test_examples_run(page, provider, tmp_path):
+def test_examples_run(page, provider):
     provider()
-    for language, notes, code in BLOCK.findall(page.read_text()):
-        if title := re.search(r'title="([^"]+)"', notes):
-            (tmp_path / title[1]).parent.mkdir(parents=True, exist_ok=True)
-            (tmp_path / title[1]).write_text(code)
-        elif is_example(language, notes):
-            (tmp_path / "example.py").write_text(code)
-            # Exit code 1 is a missed gate. Any line that ends with a higher one ends the block.
-            shell = ["bash", "-c", f"trap 'code=$?; [ $code -le 1 ] || exit $code' ERR\n{code}"]
-            command = [sys.executable, "example.py"] if language == "python" else shell
-            done = subprocess.run(command, capture_output=True, text=True, check=False)
-            assert done.returncode in ((0,) if language == "python" else (0, 1)), f"{code}\n{done.stderr}"
-            assert "Traceback" not in done.stderr, f"{code}\n{done.stderr}"
+    run_examples(page)
 
 
 def prose(page):

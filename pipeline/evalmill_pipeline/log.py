@@ -1,4 +1,4 @@
-"""The log of unusual events. It leaves the host program's structlog configuration alone."""
+"""The run's log. It leaves the host program's structlog configuration alone."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -26,7 +26,7 @@ def logging_to(write: Callable[[bytes], None]) -> Iterator[None]:
 
 
 def logger() -> Any:
-    """A structlog logger. structlog takes 45 ms to import, which an uneventful run never pays."""
+    """A structlog logger. structlog is imported here, since commands that only read never log."""
     import structlog
 
     processors = structlog.processors

@@ -9,13 +9,14 @@ from typing import Any
 import click
 
 from evalmill.cli.options import SectionedCommand, json_option, settings_options
-from evalmill.cli.tuning import lasting_objects
+from evalmill.cli.tuning import import_structlog, lasting_objects
 from evalmill.config import CHANGEABLE
 
 
 def launch(command: str, target: Any, options: dict[str, Any], as_json: bool) -> int:
     """`target` is the cases for `run`, and otherwise the run's folder."""
     with lasting_objects():
+        import_structlog()
         from evalmill.cli.show import show_summary
         from evalmill.eval import carry_out
         from evalmill.run.advice import say_how_to_finish

@@ -6,7 +6,7 @@ from msgspec import Meta
 from evalmill.config.option import Count, Share, option
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True, kw_only=True, eq=False, repr=False)
 class AgentSettings:
     """What is tested (repeat --model, --agent, --system, --template or --temperature for variants)"""
 

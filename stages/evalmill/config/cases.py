@@ -3,7 +3,7 @@ from dataclasses import dataclass
 from evalmill.config.option import Count, option
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True, kw_only=True, eq=False, repr=False)
 class CaseSettings:
     """Cases"""
 

@@ -3,7 +3,7 @@ from dataclasses import dataclass
 from evalmill.config.option import option
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True, kw_only=True, eq=False, repr=False)
 class FolderSettings:
     """The run folder"""
 
@@ -18,7 +18,7 @@ class FolderSettings:
     reuse: bool = option(False, "Reuse a finished run's answers from an agent with no version.", once=True)
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True, kw_only=True, eq=False, repr=False)
 class DisplaySettings:
     """Options"""
 

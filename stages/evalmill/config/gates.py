@@ -3,7 +3,7 @@ from dataclasses import dataclass
 from evalmill.config.option import Share, option
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True, kw_only=True, eq=False, repr=False)
 class GateSettings:
     """Gates and reports"""
 

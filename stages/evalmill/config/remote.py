@@ -4,7 +4,7 @@ from typing import Any
 from evalmill.config.option import option
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True, kw_only=True, eq=False, repr=False)
 class RemoteSettings:
     """Agents behind HTTP"""
 

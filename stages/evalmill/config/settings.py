@@ -13,7 +13,7 @@ from evalmill.config.scale import ScaleSettings
 from evalmill.config.tools import ToolSettings
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True, kw_only=True, eq=False, repr=False)
 class Settings(
     CaseSettings,
     AgentSettings,

@@ -135,7 +135,7 @@ def _labels(option: str, values: Sequence[Any]) -> list[str]:
         return [""] * len(values)
     if len({fingerprint(value) for value in values}) < len(values):
         raise UsageError(f"The same --{option} is given twice. For more tries of one variant, use --repeats.")
-    words = [re.findall(r"[\w.]*\w", str(value).lower()) for value in values]
+    words = [re.findall(r"\w+(?:\.\d+)?", str(value).lower()) for value in values]
     shared = (
         len([*takewhile(lambda same: len(set(same)) == 1, zip(*words, strict=False))]) if values[1:] else 0
     )

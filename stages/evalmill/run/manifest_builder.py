@@ -63,7 +63,9 @@ def next_manifest(run: PreparedRun, folder: Path, reuse: Reuse, previous: Manife
         manifest.set_aside_usd = previous.set_aside_usd + sum(s.priced_usd for s in previous.spend.values())
     elif previous:
         current = {variant.key for variant in manifest.variants}
-        manifest.retired_variants = [old for old in previous.retired_variants + previous.variants if old.key not in current]
+        manifest.retired_variants = [
+            old for old in previous.retired_variants + previous.variants if old.key not in current
+        ]
         under_way = {fingerprint(variant.identity) for variant in manifest.variants}
         manifest.finished_opaque = [known for known in previous.finished_opaque if known not in under_way]
         manifest.spend, manifest.set_aside_usd = previous.spend, previous.set_aside_usd

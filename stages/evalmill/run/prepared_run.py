@@ -85,7 +85,9 @@ class PreparedRun:
     def match_variants(self, previous: Manifest | None) -> None:
         """Settle the keys that the variants' work is stored under."""
         records = self.evaluation.records(self.spool.count * self.settings.repeats)
-        earlier = previous.retired_variants + previous.variants if previous and not self.settings.fresh else ()
+        earlier = (
+            previous.retired_variants + previous.variants if previous and not self.settings.fresh else ()
+        )
         self.variants = with_stored_keys(records, earlier)
 
     def jobs(self, is_kept: bytes = b"") -> Iterator[Job]:
