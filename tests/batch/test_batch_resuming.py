@@ -7,7 +7,6 @@ from pathlib import Path
 import pytest
 
 from evalmill import Eval
-from evalmill.batch import recovery
 from evalmill.standin import Response
 from evalmill.standin.server import KEY
 from support.batching import (
@@ -83,7 +82,7 @@ def test_a_kill_before_the_id_is_known_finds_the_batch_among_look_alikes(provide
 
 
 def test_a_kill_before_the_provider_has_it_submits_it_once(provider, monkeypatch):
-    monkeypatch.setattr(recovery, "SHOWS_WITHIN_S", 0.3)
+    monkeypatch.setattr("evalmill.batch.batch.SHOWS_WITHIN_S", 0.3)
     server, lost = provider(), first(1, is_creation, Response(hang=True))
     intercept(server, lost)
     kill_when(lambda: lost.seen, command(GPT))

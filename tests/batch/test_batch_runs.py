@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from evalmill import Eval, SimulatedTool, SimulatedUser, UsageError
-from evalmill.batch import admission, pending_queue, recovery, state
+from evalmill.batch import admission, dispatch, state
 from evalmill.batch.anthropic import Anthropic
 from evalmill.batch.openai import OpenAI
 from evalmill.models.http import MAX_REPLY_BYTES
@@ -34,7 +34,7 @@ from support.driving import rows, stable_rows, sum_cases, wait_until
 @pytest.fixture(autouse=True)
 def quick(monkeypatch):
     monkeypatch.setattr(state, "_FIRST_POLL_S", 0.02)
-    monkeypatch.setattr(recovery, "SHOWS_WITHIN_S", 0.3)
+    monkeypatch.setattr("evalmill.batch.batch.SHOWS_WITHIN_S", 0.3)
 
 
 def run(count=20, out="run", **options):
@@ -285,7 +285,7 @@ def test_sync_agents_wait_in_a_bounded_number_of_threads(provider, monkeypatch):
 
 
 def test_tasks_that_hold_each_other_up_do_not_hang(provider, monkeypatch):
-    monkeypatch.setattr(pending_queue, "MAX_IDLE_S", 0.1)
+    monkeypatch.setattr(dispatch, "MAX_IDLE_S", 0.1)
     server, lock = provider(), asyncio.Lock()
 
     async def agent(task, ctx):

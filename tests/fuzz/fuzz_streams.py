@@ -14,9 +14,8 @@ from msgspec.structs import replace
 
 from evalmill import Task
 from evalmill._util.jsonio import encode, plain
-from evalmill.batch.api import UNREADABLE
+from evalmill.batch.api import UNREADABLE, read_results
 from evalmill.batch.openai import OpenAI
-from evalmill.batch.results import read_results
 from evalmill.cost.prices import Price
 from evalmill.errors import TaskError
 from evalmill.http_agents import responses
@@ -34,7 +33,7 @@ from evalmill.http_agents.usage import usage_in
 from evalmill.models.decoding import NOT_JSON, decoded
 from evalmill.models.faults import sort_status
 from evalmill.models.headers import read_quotas, retry_after
-from evalmill.models.replies import decode, read_choice, read_usage, true_finish
+from evalmill.models.replies import decode, read_completion, read_usage
 from evalmill.records import Reply
 from fuzz.targets import target
 
@@ -290,11 +289,10 @@ def provider_replies(data):
         try:
             parsed = decode(body, [KEY])
             usage = read_usage(parsed, PRICE)
-            message, reason = read_choice(parsed, [KEY])
+            reply = read_completion(parsed, usage, 5, [KEY])
         except TaskError as trouble:
             assert KEY not in trouble.message
             continue
-        reply = Reply(message, true_finish(message, reason, usage, 5), usage)
         assert msgspec.json.decode(encode(reply), type=Reply).text == reply.text
         assert all(figure is None or 0 <= figure < 1 << 62 for figure in msgspec.structs.astuple(usage))
 

@@ -118,9 +118,6 @@ class Anthropic(BatchApi):
             (f"{self.path}/{data['id']}/results",),
         )
 
-    def recognize(self, submission: Submission, status: BatchStatus) -> bool | None:
-        return None if status.total == len(submission.records) else False
-
     def read_result(self, result: Any, hints: str) -> Any:
         outcome = result["result"]
         if outcome["type"] in ("expired", "canceled"):

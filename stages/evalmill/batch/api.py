@@ -1,9 +1,10 @@
-"""What the two batch APIs have in common."""
+"""What the two batch APIs have in common: requests, retries, statuses and files of results."""
 
 import math
+import re
 from abc import ABC, abstractmethod
-from collections.abc import AsyncIterator, Awaitable, Callable
-from contextlib import aclosing, asynccontextmanager
+from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Sequence
+from contextlib import aclosing, asynccontextmanager, suppress
 from datetime import timedelta
 from time import monotonic
 from typing import Any, NamedTuple, TypeVar
@@ -14,11 +15,11 @@ from pyreqwest.request import RequestBuilder
 from pyreqwest.response import Response
 
 from evalmill._util.jsonio import encode
-from evalmill.batch.results import ResultLine, read_results
 from evalmill.batch.submissions import Submission
 from evalmill.errors import TaskError
 from evalmill.models.faults import TransientError, excerpt, sort_status
-from evalmill.models.http import MAX_REPLY_BYTES, Http, check_status
+from evalmill.models.http import MAX_REPLY_BYTES, Http, check_status, oversized
+from evalmill.models.lines import Lines
 from evalmill.models.rate_limited import FIRST_CONTACT_SECONDS
 from evalmill.models.replies import decode
 from evalmill.models.transport import Transport
@@ -31,6 +32,10 @@ TRANSFER_SECONDS = 3600
 UNREADABLE = (LookupError, TypeError, ValueError, AttributeError, ArithmeticError)
 """The errors raised by reading data of another shape."""
 _CLOCKS_DIFFER_BY = 86400
+_CUSTOM_ID = re.compile(rb'"custom_id"\s*:\s*"([\w-]{1,64})"')
+
+ResultLine = tuple[str, dict[str, Any] | TaskError]
+"""A request's id, and its line's data or why that cannot be read."""
 
 
 class BatchLine(NamedTuple):
@@ -109,9 +114,9 @@ class BatchApi(ABC):
     @abstractmethod
     def headers(self) -> dict[str, str]: ...
 
-    @abstractmethod
     async def line(self, body: bytes) -> BatchLine:
         """The request that the transport packed, as a line of a batch."""
+        return BatchLine(body)
 
     @abstractmethod
     async def stage(self, lines: dict[str, BatchLine]) -> str | None:
@@ -125,17 +130,11 @@ class BatchApi(ABC):
     def read_status(self, data: Any) -> BatchStatus: ...
 
     @abstractmethod
-    def recognize(self, submission: Submission, status: BatchStatus) -> bool | None:
-        """Whether the batch is this submission; None if only its results can tell."""
-
-    @abstractmethod
     def read_result(self, result: Any, hints: str) -> Any:
         """The chat completion in a line of results. Raises the fault that stands in its place."""
 
     async def status(self, batch_id: str) -> BatchStatus:
-        return await self.with_retries(
-            lambda: self.ask(self.request("GET", f"{self.path}/{quote(batch_id, safe='')}"), self.read_status)
-        )
+        return await self._get(f"{self.path}/{quote(batch_id, safe='')}", self.read_status)
 
     async def page(self, **query: object) -> tuple[list[BatchStatus], bool]:
         """Batches, newest first, and whether there are more."""
@@ -143,9 +142,10 @@ class BatchApi(ABC):
         def read(data: Any) -> tuple[list[BatchStatus], bool]:
             return [*map(self.read_status, data["data"])], bool(data.get("has_more"))
 
-        return await self.with_retries(
-            lambda: self.ask(self.request("GET", self.path, query=urlencode(query)), read)
-        )
+        return await self._get(self.path, read, urlencode(query))
+
+    async def _get(self, path: str, read: Callable[[Any], T], query: str = "") -> T:
+        return await self.with_retries(lambda: self.ask(self.request("GET", path, query=query), read))
 
     async def since(self, submission: Submission) -> list[BatchStatus]:
         """The account's batches that are new enough to be this submission."""
@@ -159,6 +159,22 @@ class BatchApi(ABC):
                 found.append(status)
             if not (page and has_more):
                 return found
+
+    async def recognize(self, submission: Submission, status: BatchStatus) -> bool | None:
+        """Whether the batch is this submission; None if only its results can tell, and it has none yet."""
+        if status.labels:
+            return submission.token in status.labels or submission.anchor in status.labels
+        if status.total != len(submission.records):
+            return False
+
+        async def by_first_result() -> bool:
+            with suppress(BatchNotFound):
+                async with self.results(status.results[0]) as results:
+                    async for custom_id, _ in results:
+                        return custom_id.startswith(submission.token)
+            return False
+
+        return await self.with_retries(by_first_result) if status.has_ended else None
 
     @asynccontextmanager
     async def results(self, path: str) -> AsyncIterator[AsyncIterator[ResultLine]]:
@@ -186,12 +202,14 @@ class BatchApi(ABC):
     async def ask(self, request: RequestBuilder, read: Callable[[Any], T]) -> T:
         async with self._reply_to(request) as response:
             data = decode(await _content(response), self.transport.secrets)
+        return self.parse(data, read, "This is not a batch API's reply")
+
+    def parse(self, data: Any, read: Callable[[Any], T], complaint: str) -> T:
+        """What `read` makes of the data. Data of another shape is a bad reply."""
         try:
             return read(data)
         except UNREADABLE:
-            raise TransientError(
-                "bad_reply", f"This is not a batch API's reply: {self.shown(data)}"
-            ) from None
+            raise TransientError("bad_reply", f"{complaint}: {self.shown(data)}") from None
 
     async def with_retries(
         self,
@@ -246,3 +264,30 @@ class BatchApi(ABC):
 async def _content(response: Response) -> bytes:
     content = await response.body_reader.read(MAX_REPLY_BYTES)
     return content.to_bytes() if content else b""
+
+
+async def read_results(chunks: AsyncIterator[bytes], secrets: Sequence[str]) -> AsyncGenerator[ResultLine]:
+    """Each line's result. An unreadable line fails only its own request, and one that names none is left out."""
+    lines = Lines()
+    async for chunk in chunks:
+        for line in lines.feed(chunk):
+            if result := _read_line(line, secrets):
+                yield result
+    if last := bytes(lines.begun).strip():
+        result = _read_line(last, secrets)
+        # Taken for the end, it would have all later requests paid for again.
+        if len(last) <= MAX_REPLY_BYTES and not (result and isinstance(result[1], dict)):
+            raise TransientError("connection", "The file of results ends in the middle of a line.")
+        if result:
+            yield result
+
+
+def _read_line(line: bytes, secrets: Sequence[str]) -> ResultLine | None:
+    try:
+        if len(line) > MAX_REPLY_BYTES:
+            raise oversized()
+        data = decode(line, secrets) if line.lstrip().startswith(b"{") else None
+    except TaskError as fault:
+        named = _CUSTOM_ID.search(line)
+        return named and (named[1].decode(), fault)
+    return None if data is None else (str(data.get("custom_id")), data)

@@ -6,20 +6,30 @@ from contextlib import suppress
 from functools import partial
 from typing import Any
 
-from evalmill.batch.api import UNREADABLE, BadLines, BatchNotFound, BatchStatus, BatchTooLarge, Unfinished
-from evalmill.batch.recovery import find
-from evalmill.batch.state import BatchCall, BatchState, Requeued, discard_key
+from evalmill.batch.api import (
+    TRANSFER_SECONDS,
+    BadLines,
+    BatchNotFound,
+    BatchStatus,
+    BatchTooLarge,
+    Unfinished,
+)
+from evalmill.batch.state import BatchCall, BatchState, Requeued
 from evalmill.batch.submissions import Submission
 from evalmill.batch.support import BatchModel, no_batch_api
 from evalmill.errors import Halted, TaskError
 from evalmill.models.faults import Throttled, TransientError, Unreachable
-from evalmill.models.replies import read_choice, read_usage, served_model, true_finish
-from evalmill.models.reservation import is_cut_by
+from evalmill.models.replies import read_completion, read_usage
 from evalmill.records import Reply
 from evalmill_pipeline.log import logger
 
 _KEPT_FOR_S = 28 * 86400
 """Seconds for which providers are sure to keep results."""
+SHOWS_WITHIN_S = 10.0
+"""How long a batch that the provider has received may take to appear in its list."""
+_TAKEN_IN_PER_S = 2_000_000
+_MAY_HAVE_WORKED = ("provider_error", "connection", "timeout", "bad_reply")
+"""Faults despite which a batch may exist, as a gateway can fail after the provider has accepted it."""
 
 
 class Batch:
@@ -50,8 +60,8 @@ class Batch:
                 await self._submit()
             if self.is_on_record and not self.submission.id:
                 await self._locate()
-            if self.submission.id and (status := await self._await_end(self.submission.id)):
-                await self._collect(status)
+            if self.submission.id:
+                await self._follow(self.submission.id)
         except TaskError as fault:
             self.give_up(fault)
         except OSError as error:
@@ -67,7 +77,7 @@ class Batch:
         if isinstance(fault, BatchNotFound) and self.is_on_record:
             message += (
                 " Use a key of the project that submitted it. To give it up and pay for its calls again, "
-                f"delete {self._state.submissions.path(self.submission)}."
+                f"delete {self._state.store.path(self.submission)}."
             )
         elif isinstance(fault, BatchNotFound):
             message = no_batch_api(self._api.transport, fault)
@@ -84,11 +94,11 @@ class Batch:
         async def create() -> BatchStatus:
             submission.sent_at = time.time()
             self.is_on_record = True
-            await asyncio.to_thread(state.submissions.save, submission)
+            await asyncio.to_thread(state.store.save, submission)
             try:
                 return await api.create(submission, lines)
             except TaskError as fault:
-                if not _may_have_worked(fault):
+                if fault.kind not in _MAY_HAVE_WORKED:
                     self._remove_record()
                 raise
 
@@ -112,25 +122,40 @@ class Batch:
         self.submission.id = batch_id
         self._state.ids.add(batch_id)
         with suppress(OSError):  # The earlier record is enough to find it again.
-            await asyncio.to_thread(self._state.submissions.save, self.submission)
+            await asyncio.to_thread(self._state.store.save, self.submission)
 
     async def _locate(self) -> None:
-        found = await find(self._state, self._api, self.submission)
-        if found:
-            await self._note_id(found)
-        elif found is False:
-            self._remove_record()
-            self._fail_rest(
-                TransientError("provider_error", "The provider did not take its batch.", done=False)
-            )
+        """Find the batch whose creation was never confirmed, or make sure that there is none."""
+        submission = self.submission
+        cut_off_by = min(time.time(), submission.sent_at + TRANSFER_SECONDS)
+        sure_at = cut_off_by + SHOWS_WITHIN_S + submission.size / _TAKEN_IN_PER_S
+        others: set[str] = set()
+        async for _ in self._state.polls():
+            is_sure = time.time() > sure_at
+            for status in await self._api.since(submission):
+                if status.id in others or status.id in self._state.ids:
+                    continue
+                is_ours = await self._api.recognize(submission, status)
+                if is_ours:
+                    await self._note_id(status.id)
+                    return
+                if is_ours is None:
+                    is_sure = False
+                else:
+                    others.add(status.id)
+            if is_sure:
+                self._remove_record()
+                fault = TransientError("provider_error", "The provider did not take its batch.", done=False)
+                self._fail_rest(fault)
+                return
 
-    async def _await_end(self, batch_id: str) -> BatchStatus | None:
+    async def _follow(self, batch_id: str) -> None:
         async for _ in self._state.polls():
             status = await self._api.status(batch_id)
             self.done = status.done
             if status.has_ended:
-                return status
-        return None
+                await self._collect(status)
+                return
 
     async def _collect(self, status: BatchStatus) -> None:
         self.is_collecting = True
@@ -160,32 +185,22 @@ class Batch:
                         await asyncio.sleep(0)
 
     def _take_result(self, call: BatchCall, result: Any) -> None:
-        record, submission, keep = call.record, self.submission, self._state.store.keep
+        api, record = self._api, call.record
+        keep = partial(self._state.store.keep, self.submission, record)
         try:
             if isinstance(result, TaskError):
                 raise result
-            data = self._api.read_result(result, record.hints)
+            data = api.parse(
+                result, partial(api.read_result, hints=record.hints), "The result holds no answer"
+            )
+            call.usage = read_usage(data, self._price)
+            reply = read_completion(data, call.usage, record.cap, api.transport.secrets)
         except TaskError as fault:
+            if call.usage and call.usage.input_tokens is not None:
+                keep(Reply({}, None, call.usage), is_answer=False)
             self._failures.append((call, fault))
             return
-        except UNREADABLE:
-            unread = TransientError("bad_reply", f"The result holds no answer: {self._api.shown(result)}")
-            self._failures.append((call, unread))
-            return
-        usage, discarded = read_usage(data, self._price), discard_key(submission, record)
-        call.usage = usage
-        try:
-            message, reason = read_choice(data, self._api.transport.secrets)
-        except TaskError as fault:
-            if usage.input_tokens is not None:
-                keep(record.owner, discarded, record.role, submission.model, Reply({}, None, usage))
-            self._failures.append((call, fault))
-            return
-        reply = Reply(
-            message, true_finish(message, reason, usage, record.cap), usage, served_model=served_model(data)
-        )
-        is_answer = not (record.is_our_cap and is_cut_by(record.cap, reply))
-        keep(record.owner, record.key if is_answer else discarded, record.role, submission.model, reply)
+        keep(reply, is_answer=record.is_answer(reply))
         self._deliver(call, reply, record.most_usd)
 
     def _refused(self, refusal: TaskError) -> None:
@@ -220,10 +235,5 @@ class Batch:
         return f"{self.submission.token}-{place}"
 
     def _remove_record(self) -> None:
-        self._state.submissions.remove(self.submission)
+        self._state.store.remove(self.submission)
         self.is_on_record = False
-
-
-def _may_have_worked(fault: TaskError) -> bool:
-    """Whether the batch may exist despite this fault, as a gateway can fail after the provider has accepted."""
-    return fault.kind in ("provider_error", "connection", "timeout", "bad_reply")

@@ -1,29 +1,41 @@
-"""Joins batches to a run. Only a run with --batch, or with batches left from before, loads this."""
+"""Takes a run's model calls, and sees each through as many batches as it needs.
 
+Only a run with --batch, or with batches left from before, loads this.
+"""
+
+import asyncio
 import dataclasses
-from collections.abc import Callable, Iterable
-from contextlib import AbstractAsyncContextManager
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
+from contextlib import asynccontextmanager
 from typing import Any
 
-import pyarrow.compute as pc
+import anyio
 from msgspec.structs import replace
 
 from evalmill._util.terminal import say
-from evalmill.batch.admission import Gate
-from evalmill.batch.client import Batches
-from evalmill.batch.support import check_offered, probe
+from evalmill.batch.admission import MAX_TASKS, Gate
+from evalmill.batch.api import Unfinished
+from evalmill.batch.dispatch import ENVELOPE_BYTES, Dispatcher
+from evalmill.batch.state import BatchCall, BatchState, Requeued
+from evalmill.batch.submissions import BatchStore, RequestRecord, paid_reply
+from evalmill.batch.support import BatchModel, probe
 from evalmill.context.attempt import Attempt
 from evalmill.context.callers import Caller, LiveCaller, ModelRequest
-from evalmill.errors import UsageError
-from evalmill.records import Reply, Role
+from evalmill.errors import Halted, Rejected, TaskError, UsageError
+from evalmill.models.faults import TransientError
+from evalmill.models.reservation import Reservation
+from evalmill.models.tokens import Chat, TokenEstimator
+from evalmill.records import Reply
 from evalmill.run.evaluation import Evaluation
 from evalmill.run.interrupts import run_blocking
 from evalmill.store.checkpoint import Checkpoint
-from evalmill.store.entries import Entry, PaidReply
+from evalmill.store.entries import PaidReply
 from evalmill.store.folder import RunFolder
 from evalmill.store.writer import Writer
-from evalmill_pipeline.checkpoint.columns import integers
 from evalmill_pipeline.stages import Stage, StageStats
+
+MAX_UNFINISHED = 4
+"""Batches that may end without running a request. Each can take a day, so this is fewer than --retries."""
 
 
 def verify(evaluation: Evaluation, names: Iterable[str]) -> None:
@@ -40,8 +52,6 @@ def verify(evaluation: Evaluation, names: Iterable[str]) -> None:
     ):
         raise UsageError("A batch's replies have no latency for max_latency to check. Keep one of them.")
     transports = [evaluation.models.get(name).transport for name in names]
-    for transport in transports:
-        check_offered(transport)
     run_blocking(lambda: probe(transports))
 
 
@@ -64,23 +74,38 @@ class BatchCaller(Caller):
                 "can wait for a batch at once. Raise --max-environments for fewer, larger batches."
             )
         self._live = LiveCaller(checkpoint)
-        self._batches = Batches(
-            evaluation.models, settings, folder.batches, _Replies(checkpoint, writer), tasks, notify
-        )
+        self._settings = settings
+        store = BatchStore(folder.batches, checkpoint, writer)
+        self._state = BatchState(evaluation.models, store, notify, settings.max_outage, min(tasks, MAX_TASKS))
         self._last_with_environment = "judge" if evaluation.grader.needs_environment else "execute"
         self._gates: dict[str, Gate] = {}
-        self.waiting_for = self._batches.waiting_for
+        self._dispatcher = Dispatcher(self._state, self._gates)
+        self.waiting_for = self._dispatcher.waiting_for
+        self._estimator = TokenEstimator()
+        self._awaited: set[BatchCall] = set()
+        self._state.halt.subscribe(self._close)
 
     async def call(self, request: ModelRequest) -> PaidReply:
-        model, body, role, row_key, key, _ = request
-        if reply := await self._batches.call(model, body, role, row_key, key):
-            return _paid(role, model.name, reply)
-        return await self._live.call(request)
+        model, payload, role, owner, key, _ = request
+        earlier = self._dispatcher.earlier.pop(key, None)
+        if not (earlier or self._settings.batch):
+            return await self._live.call(request)
+        body = bytes(memoryview(model.transport.pack(payload)))  # A copy, without orjson's spare 4 kB.
+        target = await self._state.model_for(model) if self._settings.batch else None
+        gate = next((gate for gate in self._gates.values() if owner in gate.tasks), None)
+        paused = gate and gate.pause(owner, len(body))
+        try:
+            reply = await self._earlier_reply(earlier) if earlier else None
+            if target and not reply:
+                reply = await self._request(target, Chat(payload, body, role, self._estimator), owner, key)
+        finally:
+            if gate and paused:
+                await gate.resume(paused, len(body))
+        return paid_reply(role, model.name, reply) if reply else await self._live.call(request)
 
     def widened(self, stage: Stage) -> Stage:
         limit = stage.concurrency
         gate = self._gates[stage.name] = Gate(limit if callable(limit) else lambda: limit)
-        self._batches.gates.append(gate)
 
         async def gated(attempt: Attempt) -> Any:
             try:
@@ -91,12 +116,23 @@ class BatchCaller(Caller):
 
         return dataclasses.replace(stage, work=gated, concurrency=gate.width)
 
-    def opened(self, stats: Callable[[], list[StageStats]]) -> AbstractAsyncContextManager[None]:
-        def is_busy() -> bool:
+    @asynccontextmanager
+    async def opened(self, stats: Callable[[], list[StageStats]]) -> AsyncIterator[None]:
+        """Send and follow batches for the block's length."""
+
+        def is_busy() -> bool:  # whether work outside the gates may yet call
             active = {stage.name: stage.active for stage in stats()}
             return bool(active["aggregate"] or (active["setup"] and not self._are_environments_taken()))
 
-        return self._batches.opened(is_busy)
+        try:
+            async with anyio.create_task_group() as group:
+                group.start_soon(self._dispatcher.run, is_busy)
+                yield
+                self._state.ending.ring()
+        finally:
+            self._dispatcher.report_open_batches()
+            with anyio.CancelScope(shield=True):
+                await self._state.http.close()
 
     def _are_environments_taken(self) -> bool:
         holders = [*self._gates.values()][: [*self._gates].index(self._last_with_environment) + 1]
@@ -104,27 +140,83 @@ class BatchCaller(Caller):
             self._environments and sum(len(gate.tasks) for gate in holders) >= self._environments.most
         )
 
+    async def _earlier_reply(self, call: BatchCall) -> Reply | None:
+        try:
+            reply = await self._outcome(call)
+        except TransientError:
+            return None
+        return reply if call.record.is_answer(reply) else None
 
-@dataclasses.dataclass
-class _Replies:
-    """Where batches put their replies."""
+    async def _request(self, target: BatchModel, chat: Chat, owner: int, key: int) -> Reply:
+        asked = chat.cap
+        reservation = target.spending and Reservation(target.spending, chat, target.api.transport.pack)
 
-    checkpoint: Checkpoint
-    writer: Writer
+        async def attempt(chat: Chat) -> Reply:
+            line = await target.api.line(chat.body)
+            if len(line.body) + ENVELOPE_BYTES > target.api.max_bytes:
+                raise Rejected("too_long", "The request is larger than a whole batch may be.")
+            most_usd = (reservation and reservation.held) or target.most_usd(chat)
+            record = RequestRecord(owner, key, chat.role, most_usd, chat.cap, chat.cap != asked, line.hints)
+            call = BatchCall(record, line)
+            self._dispatcher.queue_for(target, line.features).add(call, len(line.body))
+            del line
+            try:
+                return await self._outcome(call)
+            finally:
+                chat.usage = call.usage
 
-    def keep(self, owner: int, key: int, role: Role, model: str, reply: Reply) -> None:
-        self.checkpoint.put(owner, key, Entry(reply=_paid(role, model, reply)))
+        reply = await (reservation.make(self._run, attempt) if reservation else self._run(attempt, chat))
+        return replace(reply, attempts=chat.attempts)
 
-    def holds(self, keys: Iterable[int]) -> set[int]:
-        wanted, parts = integers(keys), self.checkpoint.cache.scan(["key"])
-        return {
-            key for part in parts for key in part["key"].filter(pc.is_in(part["key"], wanted)).to_pylist()
-        }
+    async def _run(self, attempt: Callable[[Chat], Awaitable[Reply]], chat: Chat) -> Reply:
+        """Make attempts until one succeeds. A failed call joins the next batch, which is backoff enough."""
+        while True:
+            if chat.prepare:
+                await chat.prepare()
+            chat.attempts += 1
+            try:
+                return await attempt(chat)
+            except Requeued:
+                chat.attempts -= 1
+            except TaskError as fault:
+                chat.failures += 1
+                chat.timeouts += isinstance(fault, Unfinished)
+                is_spent = chat.failures > self._settings.retries or chat.timeouts >= MAX_UNFINISHED
+                if is_spent or not isinstance(fault, TransientError):
+                    fault.attempts = chat.attempts
+                    raise
 
-    async def sync(self) -> bool:
-        await self.writer.flush()
-        return not self.writer.disk_error
+    async def _outcome(self, call: BatchCall) -> Reply:
+        state = self._state
+        if state.halt.cause and not call.outcome.done():
+            raise state.halt.error()
+        self._awaited.add(call)
+        try:
+            outcome = await call.outcome
+        except asyncio.CancelledError:
+            if state.budget and call.outcome.cancelled() and not (call.line or call.holds_budget):
+                call.holds_budget = True  # It will be billed, though its task has moved on.
+                state.budget.hold(call.record.most_usd)
+            raise
+        finally:
+            self._awaited.remove(call)
+        if isinstance(outcome, Halted):
+            raise state.halt(outcome.kind, outcome.message)
+        if isinstance(outcome, TaskError):
+            raise _copy(outcome)
+        return outcome
+
+    def _close(self, error: Callable[[], Exception]) -> None:
+        self._state.ending.ring()
+        halted = error()
+        assert isinstance(halted, Halted)
+        for call in self._awaited:
+            if not call.outcome.done():
+                call.outcome.set_result(halted)
 
 
-def _paid(role: Role, model: str, reply: Reply) -> PaidReply:
-    return PaidReply(role, model, replace(reply, is_batched=True), 0.0)
+def _copy(fault: TaskError) -> TaskError:
+    """A copy for one caller, since a shared exception would gather every caller's traceback."""
+    copy = type(fault).__new__(type(fault), *fault.args)
+    vars(copy).update(vars(fault))
+    return copy

@@ -37,9 +37,6 @@ class OpenAI(BatchApi):
     def headers(self) -> dict[str, str]:
         return self.transport.credentials()
 
-    async def line(self, body: bytes) -> BatchLine:
-        return BatchLine(body)
-
     async def stage(self, lines: dict[str, BatchLine]) -> str:
         async def upload() -> str:
             content = b"".join(_LINE % (name.encode(), line.body) for name, line in lines.items())
@@ -82,9 +79,6 @@ class OpenAI(BatchApi):
         if not faults:
             return Halted("batch_refused", "The provider gave no reason.")
         return BadLines({line - 1: fault for line, fault in faults})
-
-    def recognize(self, submission: Submission, status: BatchStatus) -> bool:
-        return submission.token in status.labels or submission.anchor in status.labels
 
     def read_result(self, result: Any, hints: str) -> Any:
         if response := result.get("response"):

@@ -5,31 +5,71 @@ import time
 from collections.abc import AsyncIterator, Callable
 from dataclasses import dataclass, field
 
-from evalmill._util.halt import Halt
-from evalmill._util.jsonio import fingerprint
-from evalmill.batch.api import BatchLine
-from evalmill.batch.submissions import ReplyStore, RequestRecord, Submission, SubmissionFiles
-from evalmill.cost.budget import Budget
-from evalmill.errors import TaskError
+from evalmill.batch.api import REQUEST_SECONDS, BatchLine
+from evalmill.batch.submissions import BatchStore, RequestRecord, Submission
+from evalmill.batch.support import BatchModel, batch_price, check_offered
+from evalmill.errors import TaskError, UsageError
 from evalmill.models.faults import TransientError
+from evalmill.models.http import Http
+from evalmill.models.model import Model
+from evalmill.models.registry import Models
+from evalmill.models.reservation import Spending
 from evalmill.records import Reply, Usage
 from evalmill_pipeline.ratelimit.retry import Alarm
 
 _FIRST_POLL_S, _MAX_POLL_S = 0.2, 60.0
 
 
-@dataclass
 class BatchState:
-    """What all the batches of a run share."""
+    """What all the batches of a run share. Each model is opened for them when it is first needed."""
 
-    submissions: SubmissionFiles
-    store: ReplyStore
-    budget: Budget | None
-    halt: Halt
-    notify: Callable[[str], None]
-    ending: Alarm = field(default_factory=Alarm)
-    ids: set[str] = field(default_factory=set)
-    """The provider's ids of this run's batches."""
+    def __init__(
+        self,
+        models: Models,
+        store: BatchStore,
+        notify: Callable[[str], None],
+        max_outage_s: float,
+        tasks: int,
+    ) -> None:
+        self.store, self.notify = store, notify
+        self.budget, self.halt = models.budget, models.halt_switch
+        self.http = Http(REQUEST_SECONDS)
+        self.ending = Alarm()
+        self.ids: set[str] = set()
+        """The provider's ids of this run's batches."""
+        self._models = models
+        self._max_outage_s = max_outage_s
+        self._share = 2 * max(8, tasks)
+        """How many calls the budget should stretch to at once: an answer and a verdict for each task."""
+        self._known: dict[str, BatchModel] = {}
+
+    async def model_for(self, model: Model) -> BatchModel:
+        if model.name not in self._known:
+            await model.transport.load()
+            try:
+                target = self._open(model)
+                model.verify({})
+            except UsageError as error:
+                raise self.halt("usage", str(error)) from None
+            self._known.setdefault(model.name, target)
+        return self._known[model.name]
+
+    async def model_of(self, submission: Submission) -> BatchModel:
+        """The model of an earlier batch. Raises UsageError if this invocation cannot reach it."""
+        model = self._models.get(submission.model)
+        if model.endpoint != submission.endpoint:
+            raise UsageError(f"It is at {submission.endpoint}, and the base URL now points elsewhere.")
+        await model.transport.load()
+        model.transport.check_access()
+        return self._open(model)
+
+    def _open(self, model: Model) -> BatchModel:
+        transport, price = model.transport, batch_price(model.price_at)
+        api = check_offered(transport)(transport, self.http, self._max_outage_s, self.ending)
+        if not (self.budget and price and any(price.dearest(1 << 31))):
+            return BatchModel(api, price, None)
+        longest = transport.row.get("max_output_tokens")
+        return BatchModel(api, price, Spending(self.budget, price, longest, share=self._share))
 
     async def polls(self) -> AsyncIterator[None]:
         """Yield when it is time to poll, ever less often. A run that finishes gets a last poll; a halted one none."""
@@ -61,11 +101,6 @@ class Requeued(TransientError):
 
     def __init__(self) -> None:
         super().__init__("batch_refused", "Its batch was refused.", done=False)
-
-
-def discard_key(submission: Submission, record: RequestRecord) -> int:
-    """The key under which a reply that is paid for but is no answer is stored, so that its cost is counted."""
-    return fingerprint("spare", submission.token, record.key)
 
 
 def poll_wait(waited_s: float) -> float:

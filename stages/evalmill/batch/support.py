@@ -5,14 +5,10 @@ from dataclasses import dataclass
 
 from evalmill.batch.api import REQUEST_SECONDS, BatchApi, BatchNotFound
 from evalmill.batch.openai import OpenAI
-from evalmill.batch.state import BatchState
-from evalmill.batch.submissions import Submission
 from evalmill.cost.prices import BATCH_SHARE, Price
 from evalmill.errors import TaskError, UsageError
 from evalmill.models.direct import DirectTransport
 from evalmill.models.http import Http
-from evalmill.models.model import Model
-from evalmill.models.registry import Models
 from evalmill.models.reservation import Spending, most_input
 from evalmill.models.tokens import Chat
 from evalmill.models.transport import Transport
@@ -39,47 +35,6 @@ class BatchModel:
         return tokens_in * per_input + longest * per_output
 
 
-class BatchModels:
-    """The run's models as batches use them, each opened when it is first needed."""
-
-    def __init__(self, models: Models, state: BatchState, max_outage_s: float, tasks: int) -> None:
-        self.http = Http(REQUEST_SECONDS)
-        self._models = models
-        self._state = state
-        self._max_outage_s = max_outage_s
-        self._share = 2 * max(8, tasks)
-        """How many calls the budget should stretch to at once: an answer and a verdict for each task."""
-        self._known: dict[str, BatchModel] = {}
-
-    async def of(self, model: Model) -> BatchModel:
-        if model.name not in self._known:
-            await model.transport.load()
-            try:
-                target = self._open(model)
-                model.verify({})
-            except UsageError as error:
-                raise self._state.halt("usage", str(error)) from None
-            self._known.setdefault(model.name, target)
-        return self._known[model.name]
-
-    async def of_submitted(self, submission: Submission) -> BatchModel:
-        """The model of an earlier batch. Raises UsageError if this invocation cannot reach it."""
-        model = self._models.get(submission.model)
-        if model.endpoint != submission.endpoint:
-            raise UsageError(f"It is at {submission.endpoint}, and the base URL now points elsewhere.")
-        await model.transport.load()
-        model.transport.check_access()
-        return self._open(model)
-
-    def _open(self, model: Model) -> BatchModel:
-        state, transport, price = self._state, model.transport, batch_price(model.price_at)
-        api = check_offered(transport)(transport, self.http, self._max_outage_s, state.ending)
-        if not (state.budget and price and any(price.dearest(1 << 31))):
-            return BatchModel(api, price, None)
-        longest = transport.row.get("max_output_tokens")
-        return BatchModel(api, price, Spending(state.budget, price, longest, share=self._share))
-
-
 def check_offered(transport: Transport) -> type[BatchApi]:
     """The model's kind of batch API. Raises UsageError if it has none."""
     if transport.prefix == "anthropic":
@@ -95,15 +50,16 @@ def check_offered(transport: Transport) -> type[BatchApi]:
 
 
 async def probe(transports: Iterable[Transport]) -> None:
-    """Raise UsageError for an address with no batch API. Other faults are met, and waited out, by the run."""
+    """Raise UsageError for a model or address with no batch API. Other faults are met, and waited out, by the run."""
     http = Http(REQUEST_SECONDS)
+    apis = {(one.prefix, one.url): check_offered(one)(one, http, 0, Alarm()) for one in transports}
     try:
-        for transport in {(one.prefix, one.url): one for one in transports}.values():
+        for api in apis.values():
             try:
-                await check_offered(transport)(transport, http, 0, Alarm()).page(limit=1)
+                await api.page(limit=1)
             except TaskError as fault:
                 if isinstance(fault, BatchNotFound) or fault.kind == "bad_reply":
-                    raise UsageError(no_batch_api(transport, fault)) from None
+                    raise UsageError(no_batch_api(api.transport, fault)) from None
     finally:
         await http.close()
 

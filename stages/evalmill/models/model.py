@@ -16,7 +16,7 @@ from evalmill.cost.prices import FREE, Price
 from evalmill.errors import Rejected, TaskError, UsageError
 from evalmill.models.faults import TransientError
 from evalmill.models.rate_limited import Channel
-from evalmill.models.replies import read_choice, read_usage, served_model, true_finish
+from evalmill.models.replies import read_completion, read_usage
 from evalmill.models.reservation import Reservation, Spending
 from evalmill.models.tokens import Chat, TokenEstimator
 from evalmill.models.transport import Transport
@@ -107,7 +107,6 @@ class Model:
         )
 
     async def _attempt(self, chat: Chat) -> Reply:
-        transport = self.transport
         usage = None
         try:
             data, chat.headers = await self.send(chat.body)
@@ -115,15 +114,13 @@ class Model:
             if "service_tier" in chat.payload and isinstance(data, dict):
                 price = self.price_at(data.get("service_tier") or chat.payload["service_tier"])
             usage = chat.usage = read_usage(data, price)
-            message, reason = read_choice(data, transport.secrets)
+            reply = read_completion(data, usage, chat.cap, self.transport.secrets)
         except (TaskError, asyncio.CancelledError) as error:
             self._note_failure(chat.role, usage, error)
             raise
         if chat.marks or chat.estimator.replies < 16:  # else no quota has been seen that needs it
             chat.estimator.learn(chat.guess, usage)
-        return Reply(
-            message, true_finish(message, reason, usage, chat.cap), usage, served_model=served_model(data)
-        )
+        return reply
 
     def _note_failure(self, role: Role, usage: Usage | None, error: BaseException) -> None:
         is_lost = (

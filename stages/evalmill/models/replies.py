@@ -8,7 +8,7 @@ from evalmill.cost.prices import Price
 from evalmill.errors import TaskError
 from evalmill.models.decoding import NOT_JSON, OR_TOO_DEEP, decoded
 from evalmill.models.faults import TransientError, excerpt, sort_status
-from evalmill.records import Message, Usage, text_of
+from evalmill.records import Message, Reply, Usage, text_of
 
 FINISH = {
     **dict.fromkeys(("stop", "end_turn", "stop_sequence", "eos", "eos_token"), "stop"),
@@ -56,11 +56,13 @@ def read_choice(data: Any, secrets: Iterable[str]) -> tuple[Message, str | None]
     return message, "tool_calls" if "tool_calls" in message and reason in ("stop", None) else reason
 
 
-def true_finish(message: Message, reason: str | None, usage: Usage, cap: int | None) -> str | None:
-    """The finish reason, made `length` where reasoning used up the cap and the server called that a stop."""
+def read_completion(data: Any, usage: Usage, cap: int | None, secrets: Iterable[str]) -> Reply:
+    """The reply in a chat completion, whose request allowed `cap` output tokens."""
+    message, reason = read_choice(data, secrets)
     if not message["content"] and reason in ("stop", None) and cap and (usage.output_tokens or 0) >= cap:
-        return "length"
-    return reason
+        reason = "length"  # Reasoning used up the cap, and the server called that a stop.
+    name = data.get("model")
+    return Reply(message, reason, usage, served_model=name if name and isinstance(name, str) else None)
 
 
 def _no_answer(data: Any, secrets: Iterable[str]) -> TaskError:
@@ -94,9 +96,3 @@ def read_usage(data: Any, price: Price | None) -> Usage:
         return _UNKNOWN
     cost = price.cost(*counts) if price else None
     return Usage(tokens_in, tokens_out, cached, reasoning, written, cost)
-
-
-def served_model(completion: dict[str, Any]) -> str | None:
-    """The model that a chat completion says it is from."""
-    name = completion.get("model")
-    return name if name and isinstance(name, str) else None
