@@ -401,7 +401,7 @@ def stop_reasons(data):
     load_litellm()  # Imported any other way, litellm fetches its price file.
     from evalmill.models.litellm_http import Exchange
 
-    exchange = Exchange(())
+    exchange = Exchange()
     exchange.content = data
     found, message = exchange.stop_reason(), decoded(data)
     if isinstance(message, dict) and found is not None:

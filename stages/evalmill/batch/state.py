@@ -32,7 +32,7 @@ class BatchState:
         tasks: int,
     ) -> None:
         self.store, self.notify = store, notify
-        self.budget, self.halt = models.budget, models.halt_switch
+        self.budget, self.halt = models.budget, models.halt
         self.http = Http(REQUEST_SECONDS)
         self.ending = Alarm()
         self.ids: set[str] = set()
@@ -66,7 +66,7 @@ class BatchState:
     def _open(self, model: Model) -> BatchModel:
         transport, price = model.transport, batch_price(model.price_at)
         api = check_offered(transport)(transport, self.http, self._max_outage_s, self.ending)
-        if not (self.budget and price and any(price.dearest(1 << 31))):
+        if not (self.budget and price) or price.is_free:
             return BatchModel(api, price, None)
         longest = transport.row.get("max_output_tokens")
         return BatchModel(api, price, Spending(self.budget, price, longest, share=self._share))

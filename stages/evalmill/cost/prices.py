@@ -28,8 +28,11 @@ class Rates(NamedTuple):
 
 
 class Price:
+    """A model's rates, which may rise with the length of the prompt."""
+
     def __init__(self, *steps: Rates) -> None:
         self._steps = sorted(steps, key=lambda rates: -rates.above)
+        self.is_free = not any(any(step[:-1]) for step in steps)
 
     def rates(self, input_tokens: int) -> Rates:
         for rates in self._steps:

@@ -19,7 +19,8 @@ from evalmill.models.replies import decode
 from evalmill.models.transport import Transport
 
 ACCOUNT_HEADERS = {"OPENAI_ORG_ID": "openai-organization", "OPENAI_PROJECT_ID": "openai-project"}
-_NOT_AT_OPENAI = ("top_k", "min_p", "repetition_penalty")
+_NOT_AT_OPENAI = dict.fromkeys(("top_k", "min_p", "repetition_penalty"))
+_WHEN_REASONING = {"temperature": 1, "top_p": 1}
 
 
 class DirectTransport(Transport):
@@ -38,20 +39,14 @@ class DirectTransport(Transport):
             self._chat_url(self.url or "")
 
     def check_params(self, params: dict[str, Any]) -> None:
-        refused = list(_NOT_AT_OPENAI) if self._at_openai else []
-        if self._at_openai and self._must_reason(params):
-            refused += ["temperature", "top_p"]
-        for name in refused:
-            if params.get(name) not in (None, 1 if name in ("temperature", "top_p") else None):
+        if not self._at_openai:
+            return
+        may_skip = self.row.get("supports_none_reasoning_effort")
+        skips_reasoning = may_skip and params.get("reasoning_effort", "none") == "none"
+        fixed = _WHEN_REASONING if self.row.get("supports_reasoning") and not skips_reasoning else {}
+        for name, allowed in (_NOT_AT_OPENAI | fixed).items():
+            if params.get(name) not in (None, allowed):
                 raise UsageError(f"{self.name} does not take {name}={params[name]}. Leave it out.")
-
-    def _must_reason(self, params: dict[str, Any]) -> bool:
-        if not self.row.get("supports_reasoning"):
-            return False
-        return (
-            not self.row.get("supports_none_reasoning_effort")
-            or params.get("reasoning_effort", "none") != "none"
-        )
 
     async def open(self) -> None:
         url = self.url or ""

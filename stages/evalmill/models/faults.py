@@ -94,15 +94,13 @@ def sort_status(
 def _run_fault(status: int, body: str) -> str | None:
     if status == 402 or (status in (400, 403, 429) and _NO_CREDIT.search(body)):
         return "no_credit"
-    if status in (400, 403, 404) and _NO_MODEL.search(body):
+    if status == 404 or (status in (400, 403) and _NO_MODEL.search(body)):
         return "unknown_model"
     if status in (401, 407) or (status == 400 and _BAD_KEY.search(body)):
         return "bad_key"
     # A firewall's page about one prompt is a 403 too, but not in JSON.
     if status == 403 and body.lstrip().startswith(("{", "[")) and not _FILTERED.search(body):
         return "bad_key"
-    if status == 404:
-        return "unknown_model"
     return "bad_endpoint" if status < 400 or status == 405 else None
 
 

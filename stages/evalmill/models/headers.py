@@ -46,11 +46,21 @@ def read_quotas(headers: Mapping[str, str]) -> list[QuotaReading]:
 
 
 def retry_after(headers: Mapping[str, str]) -> float | None:
-    """Seconds that the server asks callers to wait."""
+    """Seconds that the server asks callers to wait, given as a number, a span such as 6m0s, or a date."""
     for name in ("retry-after-ms", "x-ms-retry-after-ms"):
         if (milliseconds := _number(headers.get(name))) is not None:
             return milliseconds / 1000
-    return _seconds_until(headers.get("retry-after"), headers)
+    if not (text := headers.get("retry-after")):
+        return None
+    if (number := _number(text)) is not None:
+        return number
+    if (span := _span(text)) is not None:
+        return span
+    if (then := _timestamp(text)) is None:
+        return None
+    # The server's own clock is trusted once ours differs from it by more than rounding explains.
+    now, theirs = time.time(), _timestamp(headers.get("date") or "")
+    return max(0.0, then - (theirs if theirs and abs(theirs - now) > 5 else now))
 
 
 def _number(text: str | None) -> float | None:
@@ -64,21 +74,6 @@ def _number(text: str | None) -> float | None:
 def _span(text: str) -> float | None:
     parts = _SPAN.findall(text[:40])
     return sum(float(figure) * _SECONDS[unit] for figure, unit in parts) if parts else None
-
-
-def _seconds_until(text: str | None, headers: Mapping[str, str]) -> float | None:
-    """From seconds, a span such as 6m0s, or a date."""
-    if not text:
-        return None
-    if (number := _number(text)) is not None:
-        return number
-    if (span := _span(text)) is not None:
-        return span
-    if (then := _timestamp(text)) is None:
-        return None
-    # The server's own clock is trusted once ours differs from it by more than rounding explains.
-    now, theirs = time.time(), _timestamp(headers.get("date") or "")
-    return max(0.0, then - (theirs if theirs and abs(theirs - now) > 5 else now))
 
 
 def _timestamp(text: str) -> float | None:

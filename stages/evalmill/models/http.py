@@ -35,7 +35,7 @@ class Http:
 
     @property
     def client(self) -> Client:
-        """The pool itself, for streamed replies. Pass its errors through `trouble`."""
+        """The pool itself, for streamed replies. Pass its errors through `classify`."""
         if self._client is None:
             self._client = (
                 ClientBuilder()

@@ -9,7 +9,7 @@ from litellm.llms.custom_httpx.http_handler import AsyncHTTPHandler
 
 from evalmill.errors import TaskError
 from evalmill.models.decoding import decoded
-from evalmill.models.faults import CarriedFault, excerpt
+from evalmill.models.faults import CarriedFault
 from evalmill.models.http import Http, check_status
 
 _NOT_FORWARDED = ("host", "content-length", "accept-encoding", "connection")
@@ -21,17 +21,11 @@ class Exchange:
     headers: Mapping[str, str] | None = None
     content = b""
 
-    def __init__(self, secrets: Iterable[str]) -> None:
-        self.secrets = secrets
-
     def stop_reason(self) -> str | None:
         """Anthropic's stop reason, as it was sent."""
         data = decoded(self.content)
         reason = data.get("stop_reason") if isinstance(data, dict) else None
         return reason if isinstance(reason, str) else None
-
-    def shown(self) -> str:
-        return excerpt(self.content.decode(errors="replace"), self.secrets)
 
 
 _exchange: ContextVar[Exchange | None] = ContextVar("exchange", default=None)
@@ -46,7 +40,7 @@ class PoolTransport(httpx.AsyncBaseTransport):
         self.client = AsyncHTTPHandler(transport=self, follow_redirects=False)
 
     def begin(self) -> Exchange:
-        exchange = Exchange(self._secrets)
+        exchange = Exchange()
         _exchange.set(exchange)
         return exchange
 

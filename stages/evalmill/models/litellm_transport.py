@@ -2,8 +2,7 @@
 
 import asyncio
 import os
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
 from datetime import datetime
 from functools import cache
 from typing import TYPE_CHECKING, Any
@@ -45,17 +44,6 @@ def load_litellm() -> Any:
 
     litellm.suppress_debug_info = True
     return litellm
-
-
-@contextmanager
-def _unlogged() -> Iterator[None]:
-    """Keep a call from litellm's logging, which costs CPU, outlives the event loop and feeds callbacks."""
-    flag = load_litellm().utils.is_internal_call
-    token = flag.set(True)
-    try:
-        yield
-    finally:
-        flag.reset(token)
 
 
 def _unpriced(call: dict[str, Any]) -> dict[str, Any]:
@@ -117,15 +105,14 @@ class LitellmTransport(Transport):
             self._options["api_base"] = self.url
         provider = self.provider
         if provider.own_url or provider.own_key_variable or (provider.needs_key and not self.at_home):
-            self._options["api_key"] = (
-                self.key or "none"
-            )  # Without one, litellm would look in the environment.
-        if self.prefix not in _ON_OUR_POOL and self.prefix in load_litellm().openai_compatible_providers:
-            self._options["allowed_openai_params"] = ["max_retries"]  # else some drop it, and retry unseen
+            # Without a key, litellm would look in the environment.
+            self._options["api_key"] = self.key or "none"
         if self.prefix in _ON_OUR_POOL:
             self._pool = PoolTransport(self.http, self.secrets)
             self._options["client"] = self._pool.client
             await self._pool.warm_up(lambda: self._complete({"messages": [{"role": "user", "content": "."}]}))
+        elif self.prefix in load_litellm().openai_compatible_providers:
+            self._options["allowed_openai_params"] = ["max_retries"]  # else some drop it, and retry unseen
 
     def pack(self, request: dict[str, Any]) -> bytes:
         return encode(request)
@@ -141,7 +128,8 @@ class LitellmTransport(Transport):
             raise carried.fault from None
         except Exception as error:
             if exchange and exchange.headers is not None:
-                raise TransientError("bad_reply", f"The reply holds no answer: {exchange.shown()}") from None
+                shown = excerpt(exchange.content.decode(errors="replace"), self.secrets)
+                raise TransientError("bad_reply", f"The reply holds no answer: {shown}") from None
             raise self._sort(error) from None
         data = as_completion(response, exchange.stop_reason() if exchange else None)
         if exchange and exchange.headers is not None:
@@ -150,9 +138,13 @@ class LitellmTransport(Transport):
         return data, {name.removeprefix(_RAW): str(raw[name]) for name in raw if name.startswith(_RAW)}
 
     async def _complete(self, request: dict[str, Any]) -> Any:
-        call = request | self._options
-        with _unlogged():
-            return await load_litellm().acompletion(**(call if self.row else _unpriced(call)))
+        litellm, call = load_litellm(), request | self._options
+        # litellm does not log an internal call. Logging costs CPU, outlives the loop and feeds callbacks.
+        token = litellm.utils.is_internal_call.set(True)
+        try:
+            return await litellm.acompletion(**(call if self.row else _unpriced(call)))
+        finally:
+            litellm.utils.is_internal_call.reset(token)
 
     def _sort(self, error: BaseException) -> TaskError:
         """The fault behind litellm's exception, whose own status and class lose what the server said."""
@@ -169,7 +161,8 @@ class LitellmTransport(Transport):
             return timed_out(self.http.timeout)
         for link in reversed(chain):
             response: Any = getattr(link, "response", None)
-            if _is_real(link, response):
+            # litellm's own exceptions carry made-up responses.
+            if hasattr(response, "text") and not type(link).__module__.startswith("litellm"):
                 return sort_status(response.status_code, response.text, response.headers, self.secrets)
         status = getattr(error, "status_code", None)
         if isinstance(status, int) and 400 <= status < 500:
@@ -186,15 +179,6 @@ def as_completion(response: Any, stop_reason: str | None) -> Any:
         if str(native).lower() in BROKEN:
             choice["finish_reason"] = native
     return data
-
-
-def _is_real(error: BaseException, response: Any) -> bool:
-    """Whether the response came from a server. litellm's own exceptions carry made-up ones."""
-    return (
-        response is not None
-        and not type(error).__module__.startswith("litellm")
-        and hasattr(response, "text")
-    )
 
 
 def _reason(error: BaseException) -> str:

@@ -3,6 +3,7 @@
 import asyncio
 from collections import defaultdict
 from collections.abc import Awaitable, Callable, Mapping
+from dataclasses import dataclass
 from time import time
 from typing import Any
 
@@ -31,32 +32,26 @@ _OURS = {
 }
 
 
+@dataclass(eq=False, repr=False)
 class Model:
     """A model at an address, with its price and its quota."""
 
-    def __init__(
-        self,
-        spec: ModelSpec,
-        transport: Transport,
-        price_at: Callable[[str | None], Price | None],
-        open_channel: Callable[[], Channel],
-        budget: Budget | None,
-        halt: Halt,
-        discard: Callable[[Role, Usage | None], None],
-    ) -> None:
-        self.spec, self.name = spec, spec.name
+    spec: ModelSpec
+    transport: Transport
+    price_at: Callable[[str | None], Price | None]
+    _open_channel: Callable[[], Channel]
+    _budget: Budget | None
+    _halt: Halt
+    _discard: Callable[[Role, Usage | None], None]
+
+    def __post_init__(self) -> None:
+        self.name, transport = self.spec.name, self.transport
         self.endpoint = transport.endpoint
         """Where calls go, with no secret in it."""
         self.structured_output = bool(transport.row.get("supports_response_schema"))
-        self.transport = transport
         self.send: Callable[[bytes], Awaitable[tuple[Any, Mapping[str, str]]]] = transport.send
         """Makes one attempt. A driver may have its workers do that."""
-        self.price_at = price_at
-        self._price = price_at(None)
-        self._open_channel = open_channel
-        self._budget = budget
-        self._halt = halt
-        self._discard = discard
+        self._price = self.price_at(None)
         self._channel: Channel | None = None
         self._opening = asyncio.Lock()
         self._estimator: dict[Role, TokenEstimator] = defaultdict(TokenEstimator)
@@ -132,14 +127,9 @@ class Model:
             self._discard(role, None)
 
     def _spending_at(self, budget: Budget, tier: str | None) -> Spending | None:
-        if tier not in self._spending and (price := self.price_at(tier)) and any(price.dearest(1 << 31)):
-            self._spending[tier] = Spending(
-                budget,
-                price,
-                self.transport.row.get("max_output_tokens"),
-                least_prompt=budget.least_prompts.get(self.name),
-                discard=self._discard,
-            )
+        if tier not in self._spending and (price := self.price_at(tier)) and not price.is_free:
+            longest, least = self.transport.row.get("max_output_tokens"), budget.least_prompts.get(self.name)
+            self._spending[tier] = Spending(budget, price, longest, least_prompt=least, discard=self._discard)
         return self._spending.get(tier)
 
     async def _open(self) -> Channel:

@@ -36,11 +36,9 @@ class Provider(NamedTuple):
 
     @property
     def key(self) -> str:
-        return (
-            ""
-            if self.own_url and not self.own_key_variable
-            else os.environ.get(self.key_variable, "").strip()
-        )
+        if self.own_url and not self.own_key_variable:
+            return ""
+        return os.environ.get(self.key_variable, "").strip()
 
     @property
     def url_variable(self) -> str:

@@ -129,10 +129,8 @@ class Channel:
             self._refused_since, self._answers_then = now, self._answers
         if now + (refusal.wait or 0) - self._refused_since > patience:
             asked = f", and asks for a wait of {refusal.wait:.0f} s" if refusal.wait else ""
-            self._halt(
-                "rate_limit",
-                f"{self.name} refuses all calls{asked}, beyond --max-outage ({patience:g} s). {refusal}",
-            )
+            message = f"{self.name} refuses all calls{asked}, beyond --max-outage ({patience:g} s). {refusal}"
+            self._halt("rate_limit", message)
         return self.pacer.refused(request, read_quotas(refusal.headers), refusal.wait)
 
     def _failed(self, request: ChannelCall, error: BaseException) -> Halted | None:

@@ -37,8 +37,9 @@ class Models:
         self.http = Http(settings.timeout)
         self._settings = settings
         self._clock = clock
-        self.halt_switch = Halt()
-        self.budget = Budget(settings.max_cost, self.halt_switch) if settings.max_cost else None
+        self.halt = Halt()
+        """Call it to stop the run. Calls that wait and new calls raise Halted; calls in flight land."""
+        self.budget = Budget(settings.max_cost, self.halt) if settings.max_cost else None
         self.on_discard: Callable[[str, Role, Usage | None], None] = lambda *_: None
         """Hears of each request that gave no answer and may be billed, with its usage if that is known."""
         self.expected_calls: int | None = None
@@ -92,25 +93,21 @@ class Models:
                 )
             return known
         if spec.price is not None:
-            self.given_prices[spec.name], self._prices[spec.name] = (
-                spec.price,
-                Price.parse(spec.name, spec.price),
-            )
+            self.given_prices[spec.name] = spec.price
+            self._prices[spec.name] = Price.parse(spec.name, spec.price)
         transport = self._transport(spec)
-        # Models that differ only in their parameters draw on one quota.
-        is_apart = spec.base_url or spec.api_key_env or spec.concurrency or spec.rpm or spec.tpm
         limits = {name: value for name in ("concurrency", "rpm", "tpm") if (value := getattr(spec, name))}
+        # Models that differ only in their parameters draw on one quota.
+        quota = spec.name if spec.base_url or spec.api_key_env or limits else spec.model
         # The stand-in serves from this process, so each of its calls takes two sockets.
         sockets = 2 if transport.prefix == STAND_IN else 1
         self._models[spec.name] = model = Model(
             spec,
             transport,
             cache(partial(self._price, spec, transport.row)),
-            partial(
-                self.channel, spec.name if is_apart else spec.model, limits=limits, sockets_per_call=sockets
-            ),
+            partial(self.channel, quota, limits=limits, sockets_per_call=sockets),
             self.budget,
-            self.halt_switch,
+            self.halt,
             lambda role, usage: self.on_discard(spec.name, role, usage),
         )
         return model
@@ -134,7 +131,7 @@ class Models:
                 calls=self.expected_calls,
                 clock=self._clock,
             )
-            self._channels[name] = Channel(name, pacer, settings, self.halt_switch, sockets_per_call)
+            self._channels[name] = Channel(name, pacer, settings, self.halt, sockets_per_call)
             share = usable_sockets() // len(self._channels)
             for channel in self._channels.values():
                 channel.pacer.limit_sockets(max(1, share // channel.sockets_per_call))
@@ -164,9 +161,8 @@ class Models:
         """The price of any model, whether or not this invocation could call it. The name may lack its provider."""
         spec = self._models[name].spec if name in self._models else ModelSpec(name, name)
         prefix, bare_name = spec.model.split("/", 1) if "/" in spec.model else (provider, spec.model)
-        return self._price(
-            spec, catalog.describe(prefix, bare_name) if prefix else catalog.lookup(bare_name), None
-        )
+        row = catalog.describe(prefix, bare_name) if prefix else catalog.lookup(bare_name)
+        return self._price(spec, row, None)
 
     def given_price(self, name: str) -> Price | None:
         """The user's own price for a model. Either name may lack the provider."""
@@ -175,13 +171,9 @@ class Models:
         own = (self._prices.get(each) for each in (name, full_name, full_name.partition("/")[2]))
         return next(filter(None, own), bare_names.get(name))
 
-    def halt(self, kind: str, message: str) -> None:
-        """Stop the run. Calls that wait and new calls raise Halted; calls in flight land. The first cause stands."""
-        self.halt_switch(kind, message)
-
     @property
     def halted(self) -> Halted | None:
-        return self.halt_switch.cause
+        return self.halt.cause
 
     def width(self, role: Role) -> int:
         """How many tasks should be under way in this role to keep its models' quotas full."""

@@ -3,6 +3,7 @@
 import asyncio
 import math
 from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
 
 from evalmill.cost.budget import Budget
 from evalmill.cost.prices import Price
@@ -16,9 +17,9 @@ _HIDDEN_TOOL_TOKENS = 1024
 _ATTACHMENT_TOKENS = 40_000
 _GATEWAY_TOKENS = 50_000
 _FIRST_CAP, _LEAST_CAP = 4096, 256
-_SHARE = 16
 
 
+@dataclass
 class Spending:
     """What one model's calls under a budget have shown of their size, and the reply caps chosen from it.
 
@@ -27,28 +28,22 @@ class Spending:
     answer: it is asked for again with more room, or the run halts.
     """
 
-    def __init__(
-        self,
-        budget: Budget,
-        price: Price,
-        longest_possible: int | None,
-        *,
-        share: int = _SHARE,
-        least_prompt: int | None = None,
-        discard: Callable[[Role, Usage], None] | None = None,
-    ) -> None:
-        self.share = share
-        self.discard = discard
-        """Called with each reply that our cap cuts off. None for batches, which keep their own record."""
-        self.budget = budget
-        self.price = price
-        self.longest_possible = longest_possible
+    budget: Budget
+    price: Price
+    longest_possible: int | None
+    share: int = 16
+    """How many calls the free budget should stretch to at once."""
+    least_prompt: int | None = None
+    discard: Callable[[Role, Usage], None] | None = None
+    """Called with each reply that our cap cuts off. None for batches, which keep their own record."""
+
+    def __post_init__(self) -> None:
         self.longest = self.replies = 0
         self.dearest = 0.0
-        self.first_call = asyncio.Lock() if discard and price.dearest(1 << 31)[0] else None
+        self.first_call = asyncio.Lock() if self.discard and self.price.dearest(1 << 31)[0] else None
         """A lock that sends calls one by one until a reply shows how many tokens a gateway adds to each prompt."""
         self._surely_added = 0
-        self._likely_added = least_prompt or math.inf
+        self._likely_added = self.least_prompt or math.inf
 
     @property
     def added(self) -> float:
