@@ -4,7 +4,6 @@ import asyncio
 import random
 import re
 import time
-from collections.abc import Callable
 from dataclasses import dataclass, field
 from email.parser import BytesHeaderParser
 from functools import partial
@@ -12,6 +11,7 @@ from urllib.parse import parse_qsl
 
 from evalmill.standin.connection import Handler, Send
 from evalmill.standin.exchange import Json, Request, Response, error, from_json, to_json
+from evalmill.standin.formats import timestamp
 from evalmill.standin.options import StandInOptions
 
 _PATH = re.compile(r"/(messages/batches|batches|files)(?:/([\w-]+))?(/\w+)?$")
@@ -76,34 +76,28 @@ class BatchEndpoints:
         for batch in [*self.by_id.values()]:
             batch.loop.call_soon_threadsafe(self._work_through, batch)
 
-    def route(self, request: Request) -> Handler | None:
-        found = None if self._options.no_batches else _PATH.search(request.path)
-        if not found:
+    def answer(self, request: Request) -> Response | None:
+        """The response, or None if the path is not a batch or file endpoint's."""
+        if self._options.no_batches or not (found := _PATH.search(request.path)):
             return None
-        kind, name, action = found.groups()
-        answer = self._endpoint(request.method, kind, name, action)
-        return lambda request, send: send(answer(request))
-
-    def _endpoint(
-        self, method: str, kind: str, name: str | None, action: str | None
-    ) -> Callable[[Request], Response]:
-        batch = self.by_id.get(name or "")
-        match method, kind, action:
-            case "POST", "files", None if not name:
-                return self._upload
+        kind, name, action = found.groups("")
+        batch = self.by_id.get(name)
+        match request.method, kind, action:
+            case "POST", "files", "" if not name:
+                return self._upload(request)
             case "GET", "files", "/content" if name in self.files:
-                return lambda _: Response(body=self.files[name or ""])
-            case "POST", _, None if not name:
-                return self._create_at_openai if kind == "batches" else self._create_at_anthropic
-            case "GET", "batches" | "messages/batches", None if not name:
-                return partial(self._list, kind != "batches")
-            case "GET", _, None if batch:
-                return lambda request: Response(body=self._describe(batch, request))
+                return Response(body=self.files[name])
+            case "POST", _, "" if not name:
+                return (self._create_at_openai if kind == "batches" else self._create_at_anthropic)(request)
+            case "GET", "batches" | "messages/batches", "" if not name:
+                return self._list(kind != "batches", request)
+            case "GET", _, "" if batch:
+                return Response(body=self._describe(batch, request))
             case "POST", _, "/cancel" if batch:
-                return partial(self._cancel, batch)
+                return self._cancel(batch, request)
             case "GET", _, "/results" if batch and batch.has_ended:
-                return lambda _: Response(body=self.files[batch.id])
-        return lambda request: error(404, "not_found_error", f"There is no {request.path}.")
+                return Response(body=self.files[batch.id])
+        return error(404, "not_found_error", f"There is no {request.path}.")
 
     def _upload(self, request: Request) -> Response:
         boundary = request.headers["content-type"].partition("boundary=")[2].strip('"')
@@ -260,9 +254,6 @@ def _anthropic_line(batch: StoredBatch, name: str) -> tuple[str, Json]:
 
 
 def _anthropic_batch(batch: StoredBatch, host: str) -> Json:
-    def stamp(seconds: float) -> str:
-        return time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(seconds))
-
     counts = dict.fromkeys(("processing", "succeeded", "errored", "canceled", "expired"), 0)
     if batch.has_ended:
         counts |= {"succeeded": batch.succeeded, "errored": len(batch.responses) - batch.succeeded}
@@ -275,7 +266,7 @@ def _anthropic_batch(batch: StoredBatch, host: str) -> Json:
         "type": "message_batch",
         "processing_status": status,
         "request_counts": counts,
-        "created_at": stamp(batch.created),
-        "expires_at": stamp(batch.created + _DAY),
+        "created_at": timestamp(batch.created),
+        "expires_at": timestamp(batch.created + _DAY),
         "results_url": f"http://{host}/v1/messages/batches/{batch.id}/results" if batch.has_ended else None,
     }

@@ -5,7 +5,6 @@ Beside its usual keys the message may hold `finish_reason` and `usage`.
 
 import time
 from collections.abc import Iterator
-from typing import Protocol
 
 from evalmill.models.streaming import completion_events
 from evalmill.standin.exchange import Json, from_json, to_json
@@ -19,22 +18,11 @@ STOP_REASONS = {
 }
 
 
-class WireFormat(Protocol):
-    """How one API prices requests, reports its limits and renders replies."""
+class OpenAIChat:
+    """How OpenAI's chat API prices requests, reports its limits and renders replies."""
 
     def price(self, body: Json, tokens_in: int) -> int:
         """Tokens that the request takes from the quota."""
-
-    def limit_headers(self, kind: str, bucket: Bucket) -> dict[str, object]: ...
-
-    def reply(self, number: int, model: str, message: Json, tokens_in: int) -> Json: ...
-
-    def events(self, reply: Json) -> Iterator[str]:
-        """The same reply as server-sent events."""
-
-
-class OpenAIChat:
-    def price(self, body: Json, tokens_in: int) -> int:
         return max(tokens_in, int(body.get("max_completion_tokens") or body.get("max_tokens") or 0))
 
     def limit_headers(self, kind: str, bucket: Bucket) -> dict[str, object]:
@@ -61,13 +49,13 @@ class OpenAIChat:
 
 
 class AnthropicMessages:
+    """How Anthropic's Messages API prices requests, reports its limits and renders replies."""
+
     def price(self, body: Json, tokens_in: int) -> int:
         return tokens_in
 
     def limit_headers(self, kind: str, bucket: Bucket) -> dict[str, object]:
-        report = bucket.report(
-            lambda left: time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(time.time() + left + 1))
-        )
+        report = bucket.report(lambda left: timestamp(time.time() + left + 1))
         return {f"anthropic-ratelimit-{kind}-{name}": value for name, value in report.items()}
 
     def reply(self, number: int, model: str, message: Json, tokens_in: int) -> Json:
@@ -84,9 +72,6 @@ class AnthropicMessages:
         }
 
     def events(self, reply: Json) -> Iterator[str]:
-        def event(kind: str, **fields: object) -> str:
-            return f"event: {kind}\ndata: {to_json({'type': kind, **fields})}\n\n"
-
         yield event("message_start", message={**reply, "content": [], "stop_reason": None})
         for index, block in enumerate(reply["content"]):
             start, delta = self._split(block)
@@ -125,6 +110,18 @@ class AnthropicMessages:
             "output_tokens": usage.get("completion_tokens", 0),
             "cache_read_input_tokens": cached,
         }
+
+
+WireFormat = OpenAIChat | AnthropicMessages
+
+
+def event(kind: str, /, **fields: object) -> str:
+    """A named server-sent event."""
+    return f"event: {kind}\ndata: {to_json({'type': kind, **fields})}\n\n"
+
+
+def timestamp(seconds: float) -> str:
+    return time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(seconds))
 
 
 def _calls(number: int, message: Json) -> list[Json]:

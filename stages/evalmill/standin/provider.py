@@ -65,21 +65,22 @@ class SimulatedProvider:
         if request.body:
             self.requests.append(request.body)
         try:
-            self._route(request)(request, send)
+            self._route(request, send)
         except ScriptError as failure:
             self.script_error = self.script_error or failure.__cause__
             send(error(500, "api_error", f"The stand-in's script raised {failure.__cause__!r}."))
         except Exception as cause:  # bodies are not validated first, so a malformed one fails anywhere
             send(error(400, "invalid_request_error", f"The stand-in cannot answer this request: {cause!r}."))
 
-    def _route(self, request: Request) -> Handler:
+    def _route(self, request: Request, send: Send) -> None:
         for (method, ending), handler in self.routes.items():
             if request.method == method and request.path.endswith(ending):
-                return handler
-        return self.batches.route(request) or self._elsewhere
-
-    def _elsewhere(self, request: Request, send: Send) -> None:
-        """Serve any other path from the script, which must return a whole Response."""
+                handler(request, send)
+                return
+        if answer := self.batches.answer(request):
+            send(answer)
+            return
+        # Any other path is the script's, which must return a whole Response.
         response = self._run_script(request)
         if not isinstance(response, Response):
             response = error(404, "not_found_error", f"The stand-in has no {request.method} {request.path}.")
@@ -102,7 +103,12 @@ class SimulatedProvider:
         message = scripted.message if isinstance(scripted, Response) else scripted
         if message is None:
             message = verdict(request, prompt) if judging else self._answers.answer(request, prompt)
-        response = self._render(wire, request, message, tokens_in, headers)
+        message = {"content": message} if isinstance(message, str) else message
+        reply = wire.reply(self._count["requests"], request.model, message, tokens_in)
+        response = Response(200, reply, headers)
+        if request.body.get("stream"):
+            events = "".join(wire.events(reply))
+            response = Response(200, events, headers | {"content-type": "text/event-stream"})
         if wanted:
             response = _overlay(wanted, response)
         self._deliver(response, send, "judge" if judging else "agent", hash((request.model, prompt)))
@@ -132,15 +138,6 @@ class SimulatedProvider:
             return self.script(request) if self.script else None
         except BaseException as cause:  # pytest's own failures are not Exceptions
             raise ScriptError from cause
-
-    def _render(
-        self, wire: WireFormat, request: Request, message: str | Json, tokens_in: int, headers: Json
-    ) -> Response:
-        message = {"content": message} if isinstance(message, str) else message
-        reply = wire.reply(self._count["requests"], request.model, message, tokens_in)
-        if request.body.get("stream"):
-            return Response(200, "".join(wire.events(reply)), headers | {"content-type": "text/event-stream"})
-        return Response(200, reply, headers)
 
     def _deliver(self, response: Response, send: Send, role: str, key: int) -> None:
         self._in_flight += 1

@@ -6,8 +6,8 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 
 from evalmill.standin.connection import Send
-from evalmill.standin.exchange import Json, Request, Response, error, to_json
-from evalmill.standin.formats import OpenAIChat
+from evalmill.standin.exchange import Json, Request, Response, error
+from evalmill.standin.formats import OpenAIChat, event
 
 _THREADS_KEPT = 10_000
 _INCOMPLETE = {"length": "max_output_tokens", "content_filter": "content_filter"}
@@ -46,14 +46,12 @@ class OpenAIResponses(OpenAIChat):
         completion = super().reply(number, model, message, tokens_in)
         [choice] = completion["choices"]
         output, reason = [*_as_items(choice["message"], number)], _INCOMPLETE.get(choice["finish_reason"])
-        self._threads[f"resp_standin_{number}"] = [
-            *self._conversation,
-            *filter(None, map(_as_message, output)),
-        ]
+        name = f"resp_standin_{number}"
+        self._threads[name] = [*self._conversation, *filter(None, map(_as_message, output))]
         if len(self._threads) > _THREADS_KEPT:
             self._threads.popitem(last=False)
         return {
-            "id": f"resp_standin_{number}",
+            "id": name,
             "object": "response",
             "created_at": int(time.time()),
             "model": model,
@@ -69,8 +67,7 @@ class OpenAIResponses(OpenAIChat):
 
     def events(self, reply: Json) -> Iterator[str]:
         for number, (kind, fields) in enumerate(_events(reply)):
-            event = {"type": f"response.{kind}", **fields, "sequence_number": number}
-            yield f"event: response.{kind}\ndata: {to_json(event)}\n\n"
+            yield event(f"response.{kind}", **fields, sequence_number=number)
 
 
 def _events(reply: Json) -> Iterator[tuple[str, Json]]:
