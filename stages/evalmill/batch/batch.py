@@ -71,9 +71,8 @@ class Batch:
 
     def give_up(self, fault: TaskError) -> None:
         """Stop following the batch in this invocation. The run halts only if a task wants one of its replies."""
-        message = f"{self.submission.model}'s batch could not be submitted. {fault}"
-        if self.is_on_record:
-            message = f"{self.submission.model}'s batch {self.name} could not be followed. {fault}"
+        what = f"{self.name} could not be followed" if self.is_on_record else "could not be submitted"
+        message = f"{self.submission.model}'s batch {what}. {fault}"
         if isinstance(fault, BatchNotFound) and self.is_on_record:
             message += (
                 " Use a key of the project that submitted it. To give it up and pay for its calls again, "

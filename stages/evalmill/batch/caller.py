@@ -206,13 +206,12 @@ class BatchCaller(Caller):
             raise _copy(outcome)
         return outcome
 
-    def _close(self, error: Callable[[], Exception]) -> None:
+    def _close(self, _: object) -> None:
+        """Wake the calls that wait, as the run has halted."""
         self._state.ending.ring()
-        halted = error()
-        assert isinstance(halted, Halted)
         for call in self._awaited:
             if not call.outcome.done():
-                call.outcome.set_result(halted)
+                call.outcome.set_result(self._state.halt.error())
 
 
 def _copy(fault: TaskError) -> TaskError:

@@ -1,8 +1,8 @@
 """Sends the batches that have gathered, and follows them and those that earlier invocations left."""
 
-import os
 from collections import deque
 from collections.abc import Callable
+from secrets import token_hex
 from time import monotonic
 
 import anyio
@@ -63,9 +63,10 @@ class PendingQueue:
                 total += size
         if not taken:
             return None
-        transport, token, records = self.api.transport, os.urandom(8).hex(), [call.record for call in taken]
+        name, endpoint = self.api.transport.name, self.api.transport.endpoint
+        records = [call.record for call in taken]
         submission = Submission(
-            token=token, model=transport.name, endpoint=transport.endpoint, size=total, records=records
+            model=name, endpoint=endpoint, size=total, records=records, token=token_hex(8)
         )
         return Batch(self._state, submission, dict(enumerate(taken)))
 

@@ -20,27 +20,23 @@ from evalmill_pipeline.ratelimit.retry import Alarm
 _FIRST_POLL_S, _MAX_POLL_S = 0.2, 60.0
 
 
+@dataclass
 class BatchState:
     """What all the batches of a run share. Each model is opened for them when it is first needed."""
 
-    def __init__(
-        self,
-        models: Models,
-        store: BatchStore,
-        notify: Callable[[str], None],
-        max_outage_s: float,
-        tasks: int,
-    ) -> None:
-        self.store, self.notify = store, notify
-        self.budget, self.halt = models.budget, models.halt
+    models: Models
+    store: BatchStore
+    notify: Callable[[str], None]
+    max_outage_s: float
+    tasks: int
+    """How many tasks may wait for batches at once."""
+
+    def __post_init__(self) -> None:
+        self.budget, self.halt = self.models.budget, self.models.halt
         self.http = Http(REQUEST_SECONDS)
         self.ending = Alarm()
         self.ids: set[str] = set()
         """The provider's ids of this run's batches."""
-        self._models = models
-        self._max_outage_s = max_outage_s
-        self._share = 2 * max(8, tasks)
-        """How many calls the budget should stretch to at once: an answer and a verdict for each task."""
         self._known: dict[str, BatchModel] = {}
 
     async def model_for(self, model: Model) -> BatchModel:
@@ -56,7 +52,7 @@ class BatchState:
 
     async def model_of(self, submission: Submission) -> BatchModel:
         """The model of an earlier batch. Raises UsageError if this invocation cannot reach it."""
-        model = self._models.get(submission.model)
+        model = self.models.get(submission.model)
         if model.endpoint != submission.endpoint:
             raise UsageError(f"It is at {submission.endpoint}, and the base URL now points elsewhere.")
         await model.transport.load()
@@ -65,11 +61,12 @@ class BatchState:
 
     def _open(self, model: Model) -> BatchModel:
         transport, price = model.transport, batch_price(model.price_at)
-        api = check_offered(transport)(transport, self.http, self._max_outage_s, self.ending)
+        api = check_offered(transport)(transport, self.http, self.max_outage_s, self.ending)
         if not (self.budget and price) or price.is_free:
             return BatchModel(api, price, None)
+        share = 2 * max(8, self.tasks)  # The budget should stretch to an answer and a verdict for each task.
         longest = transport.row.get("max_output_tokens")
-        return BatchModel(api, price, Spending(self.budget, price, longest, share=self._share))
+        return BatchModel(api, price, Spending(self.budget, price, longest, share))
 
     async def polls(self) -> AsyncIterator[None]:
         """Yield when it is time to poll, ever less often. A run that finishes gets a last poll; a halted one none."""

@@ -99,7 +99,6 @@ class SimulatedProvider:
             return
         judging = wants_verdict(request, conversation)
         scripted = self._run_script(request)
-        wanted = scripted if isinstance(scripted, Response) else None
         message = scripted.message if isinstance(scripted, Response) else scripted
         if message is None:
             message = verdict(request, prompt) if judging else self._answers.answer(request, prompt)
@@ -109,8 +108,8 @@ class SimulatedProvider:
         if request.body.get("stream"):
             events = "".join(wire.events(reply))
             response = Response(200, events, headers | {"content-type": "text/event-stream"})
-        if wanted:
-            response = _overlay(wanted, response)
+        if isinstance(scripted, Response):
+            response = _overlay(scripted, response)
         self._deliver(response, send, "judge" if judging else "agent", hash((request.model, prompt)))
 
     def _admit(self, wire: WireFormat, request: Request, tokens_in: int) -> tuple[Response | None, Json]:

@@ -3,6 +3,7 @@
 import socket
 import sys
 import threading
+from contextlib import closing
 from typing import TYPE_CHECKING, Any, Self
 
 from evalmill.standin.exchange import Json, Script
@@ -60,10 +61,8 @@ class StandIn:
         return self.provider.stats()
 
     def _run(self, listener: socket.socket) -> None:
-        try:
+        with closing(self._loop):
             self._loop.run_until_complete(self._serve(listener))
-        finally:
-            self._loop.close()
 
     async def _serve(self, listener: socket.socket) -> None:
         from evalmill.standin.connection import HttpConnection
