@@ -109,6 +109,7 @@ def delta(finish_reason=None, **fields):
         ),
         (["data: Hel\n\ndata: lo\n\ndata:  1\n\ndata: [DONE]\n\ndata: more\n\n"], "Hello 1"),
         (["event: token\ndata: a\ndata: b\n\nevent: done\ndata: bye\n\n"], "a\nb"),
+        (["id: 1\rdata: a\r", "", "\ndata\r", "data:b\r\r: hi\n\n"], "a\n\nb"),
         (["Plain text\n\nin two parts"], "Plain text\n\nin two parts"),
         ([json.dumps({"output": "Not a stream"}, indent=2)], "Not a stream"),
         ([{"result": 10**30}], str(10**30)),
@@ -318,6 +319,11 @@ def test_a_reply_that_holds_no_answer(reply, kind):
     ("stated", "usage"),
     [
         ({"tokens": 1000}, Usage()),
+        ({"tokens": {"input": "10", "output": -1}}, Usage(10, None, 0, 0, 0)),
+        (
+            {"usage": {"input_tokens": 3, "output_tokens": 1, "cache_read_input_tokens": 4}},
+            Usage(7, 1, 4, 0, 0),
+        ),
         ({"tokens": 1000, "cost": 0}, Usage(cost_usd=0)),
         ({"metadata": {"tokens": {"input": 10, "output": 5, "cached": 4}}}, Usage(14, 5, 4, 0, 0)),
         (

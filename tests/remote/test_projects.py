@@ -341,3 +341,16 @@ def test_verbose_shows_any_agents_turns(capsys):
     ).run("run")
 
     assert "a > Where?\na < Paris\n" in capsys.readouterr().err
+
+
+def test_a_named_evalview_config_runs_its_projects_cases_and_refuses_a_typo(serve):
+    config, url = "suite/.evalview/config.yaml", serve(mock.Protocol(paris)).url + mock.Protocol.path
+    write("suite/tests/test-cases/capital.yaml", CASE)
+    write(config, f"endpoint: {url}\nowner: me\n")
+
+    Eval(config).run("run")
+
+    assert [row["status"] for row in rows("run")] == ["passed"]
+    write(config, f"endpoint: {url}\nstreamin: true\n")
+    with pytest.raises(UsageError, match="Did you mean 'streaming'"):
+        Eval(config).run("other")

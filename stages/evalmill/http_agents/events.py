@@ -1,7 +1,7 @@
 """A streamed body as events, whether it is framed as server-sent events or as JSON Lines."""
 
 import re
-from collections.abc import AsyncGenerator, AsyncIterator, Iterable
+from collections.abc import AsyncGenerator, AsyncIterator
 from contextlib import aclosing
 from time import monotonic
 from typing import Any
@@ -38,11 +38,11 @@ async def events(chunks: AsyncIterator[bytes], sent_at: float) -> AsyncGenerator
         head = _PADDING.split(head + chunk, 1)[1]
         if len(head) >= _SNIFFED:
             break
-    async with aclosing(_chained([head], chunks)) as body:
+    async with aclosing(_whole_body(head, chunks)) as body:
         if _SSE_START.match(head):
-            async for name, text in _server_sent(body):
-                if text or name != "message":
-                    yield _event(name, text, sent_at)
+            async with aclosing(_server_sent(body, sent_at)) as sent:
+                async for event in sent:
+                    yield event
         elif _INDENTED_JSON.match(head):
             yield _event(None, b"".join([chunk async for chunk in body]).decode(errors="replace"), sent_at)
         else:
@@ -54,22 +54,22 @@ async def events(chunks: AsyncIterator[bytes], sent_at: float) -> AsyncGenerator
 
 def events_in(*chunks: bytes) -> AsyncGenerator[StreamEvent]:
     """Yield the events of a body that has come already."""
-    return events(_chained(chunks), monotonic())
 
-
-async def _chained(
-    chunks: Iterable[bytes], rest: AsyncIterator[bytes] | None = None
-) -> AsyncGenerator[bytes]:
-    for chunk in chunks:
-        yield chunk
-    if rest:
-        async for chunk in rest:
+    async def given() -> AsyncIterator[bytes]:
+        for chunk in chunks:
             yield chunk
-        yield b"\n\n\n"  # The last event is often left unterminated, perhaps between CR and LF.
+
+    return events(given(), monotonic())
 
 
-async def _server_sent(body: AsyncIterator[bytes]) -> AsyncIterator[tuple[str, str]]:
-    """Yield each server-sent event's name and text."""
+async def _whole_body(head: bytes, rest: AsyncIterator[bytes]) -> AsyncGenerator[bytes]:
+    yield head
+    async for chunk in rest:
+        yield chunk
+    yield b"\n\n\n"  # The last event is often left unterminated, perhaps between CR and LF.
+
+
+async def _server_sent(body: AsyncIterator[bytes], sent_at: float) -> AsyncGenerator[StreamEvent]:
     lines, after_cr, name, data = Lines(), False, "", list[str]()
     async for chunk in body:
         fresh = chunk.removeprefix(b"\n") if after_cr else chunk  # A CRLF may be cut in two.
@@ -81,7 +81,8 @@ async def _server_sent(body: AsyncIterator[bytes]) -> AsyncIterator[tuple[str, s
             elif field == "event":
                 name = value.removeprefix(" ")
             elif not line:
-                yield name or "message", "\n".join(data)
+                if (text := "\n".join(data)) or name not in ("", "message"):
+                    yield _event(name or "message", text, sent_at)
                 name, data = "", []
 
 

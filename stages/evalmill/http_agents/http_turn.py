@@ -60,10 +60,9 @@ class TurnClient:
 
     async def look(self, url: str) -> Any:
         """Return what a GET tells of the server, or None. It does not count as the agent's work."""
+        aside = TurnClient(copy(self.meter))
         with suppress(Declined, Fault):
-            return _json(
-                (await TurnClient(copy(self.meter))._fetch(url, None, _ANY_REFUSAL, False, _LOOK_S))[1]
-            )
+            return _json((await aside._fetch(url, None, _ANY_REFUSAL, False, _LOOK_S))[1])
 
     async def _fetch(
         self, url: str, data: bytes | None, expected: Statuses, harmless: bool, limit_s: float | None = None

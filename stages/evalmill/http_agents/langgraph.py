@@ -40,10 +40,9 @@ class LangGraph(HttpAdapter):
 
     async def ask(self, turn: TurnRequest, client: TurnClient) -> TurnReply:
         if not self._is_server and not (self._may_be_server and await self._health.get(client) is not None):
+            expected = (404, 405) if self._may_be_server else ()
             with suppress(Declined):
-                return await self.send(
-                    self.body(turn), turn, client, (404, 405) if self._may_be_server else ()
-                )
+                return await self.send(self.body(turn), turn, client, expected)
             self._is_server = True
         if turn.session:
             with suppress(Declined):  # The server may have lost the thread since an earlier invocation.
