@@ -308,6 +308,26 @@ def test_a_run_that_stops_early_says_so(provider):
         bench(b.Model("openai/agent").generate).run(tasks(3))
 
 
+def test_max_cost_holds_ones_own_adapter_a_task_at_a_time():
+    model = Canned("ok")
+    model.model_id = "openai/own"
+    with pytest.raises(b.IncompleteRunError):
+        bench(model.generate).run(tasks(20), max_cost=35, prices={"openai/own": "1000000,0"})
+    assert len(model.prompts) == 3
+
+
+def test_each_phase_has_the_timeout_to_itself_and_only_the_agents_is_the_latency():
+    def slowly(value):
+        time.sleep(0.6)
+        return value
+
+    [report] = (benchmark := bench(slowly, lambda _: slowly(True), environment=slowly)).run(
+        tasks(1), timeout=1
+    )
+    assert report["status"] == "success"
+    assert 0.6 <= report["duration_seconds"] <= rows(benchmark)[0]["latency_s"] < 1.2
+
+
 def test_a_changed_setting_is_never_answered_from_the_folder():
     class Prefixed(b.Benchmark):
         def setup_agents(self, agent_data):

@@ -1,17 +1,20 @@
 """The endpoint and the decorator, with OpenAI's own client in a framework's place."""
 
+import asyncio
 import functools
 import os
 import sys
+import threading
 from contextlib import suppress
 
+import anyio
 import pytest
 from openai import APIConnectionError, AsyncOpenAI, AuthenticationError, BadRequestError
 
 from evalmill import Eval, UsageError, frameworks
-from evalmill.frameworks.accounts import unseen
-from evalmill.frameworks.adapter import Adapter
-from evalmill.frameworks.runners.base import Runner
+from evalmill.frameworks.agent import FrameworkDecorator
+from evalmill.frameworks.reported_calls import untraced
+from evalmill.frameworks.runners.base import FrameworkRunner
 from evalmill.records import Call, Usage
 from evalmill.standin import Response
 
@@ -80,7 +83,7 @@ def test_what_it_does_not_serve_stops_the_run_though_the_agent_carries_on(provid
     assert "serves only chat completions" in str(run.summary)
 
 
-class Asking(Runner):
+class Asking(FrameworkRunner):
     native_tool = staticmethod(lambda tool: tool)
 
     async def reply(self, content):
@@ -90,8 +93,8 @@ class Asking(Runner):
 
 @pytest.fixture
 def adapt(monkeypatch):
-    monkeypatch.setattr(Adapter, "runner", lambda self: Asking)
-    return Adapter("asking", "Asking")
+    monkeypatch.setattr(FrameworkDecorator, "runner", lambda self: Asking)
+    return FrameworkDecorator("asking", "Asking")
 
 
 def hinted(hint):
@@ -125,9 +128,33 @@ def test_each_model_is_a_variant_under_the_factorys_name(adapt, provider):
     ]
 
 
+@pytest.mark.parametrize(
+    ("factory", "models", "message"),
+    [(lambda endpoint: 1, ["openai/a"], "no `model` parameter"), (lambda model: 1, [], "Give --model")],
+)
+def test_a_model_is_given_only_and_always_where_the_factory_needs_one(adapt, factory, models, message):
+    with pytest.raises(UsageError, match=message):
+        Eval(CASES, agent=adapt(factory), models=models, checks=["number"]).run()
+
+
+@pytest.mark.anyio
+async def test_the_loops_thread_pools_are_uncapped_only_during_turns(adapt, monkeypatch):
+    everyone, limiter = threading.Barrier(50, timeout=30), anyio.to_thread.current_default_thread_limiter()
+
+    async def reply(self, content):
+        await asyncio.to_thread(everyone.wait)
+        await anyio.to_thread.run_sync(everyone.wait)
+        return "8"
+
+    monkeypatch.setattr(Asking, "reply", reply)
+    cap, agent = limiter.total_tokens, adapt(lambda: "an agent")
+    run = await Eval(CASES[:1], agent=agent, checks=["number"], repeats=50, quiet=True).arun()
+    assert (run.summary["variants"][0]["passed"], limiter.total_tokens) == (50, cap)
+
+
 def test_a_missing_framework_names_its_extra():
     with pytest.raises(UsageError, match=r"pip install 'evalmill\[no-such\]'"):
-        Adapter("no_such", "Runner")(hinted(""))
+        FrameworkDecorator("no_such", "Runner")(hinted(""))
 
 
 def calls(*counts):
@@ -136,10 +163,10 @@ def calls(*counts):
 
 def test_only_calls_that_evalmill_has_not_seen_are_added():
     seen = calls((10, 1), (20, 2))
-    assert unseen(calls((10, 1), (5, 5), (20, 2)), seen, are_totals=False) == calls((5, 5))
-    assert unseen(calls((), (), ()), seen, are_totals=False) == calls(())
-    assert unseen(calls((35, 8)), seen, are_totals=True) == calls((5, 5))
-    assert unseen(calls((30, 3)), seen, are_totals=True) == []
+    assert untraced(calls((10, 1), (5, 5), (20, 2)), seen, are_totals=False) == calls((5, 5))
+    assert untraced(calls((), (), ()), seen, are_totals=False) == calls(())
+    assert untraced(calls((35, 8)), seen, are_totals=True) == calls((5, 5))
+    assert untraced(calls((30, 3)), seen, are_totals=True) == []
 
 
 def test_crewais_telemetry_is_off_unless_asked_for(monkeypatch):

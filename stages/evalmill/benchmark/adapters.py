@@ -1,6 +1,5 @@
 """Frameworks' agents as AgentAdapters."""
 
-import functools
 from typing import Any, ClassVar
 
 from evalmill import frameworks
@@ -8,13 +7,15 @@ from evalmill._util.hooks import is_async
 from evalmill.benchmark import scope
 from evalmill.benchmark.components import AgentAdapter
 from evalmill.benchmark.history import MessageHistory
-from evalmill.benchmark.usage import Usage, costed, counts_of
-from evalmill.frameworks.adapter import Adapter, take_turn
+from evalmill.benchmark.usage import Usage, costed, counts_of, total_of
+from evalmill.frameworks.agent import FrameworkDecorator, take_turn
 from evalmill.records import ToolCall
 
 
 class FrameworkAdapter(AgentAdapter):
-    _framework: ClassVar[Adapter]
+    """An agent of the framework that a subclass names, driven by that framework's runner."""
+
+    _framework: ClassVar[FrameworkDecorator]
     _reminds: ClassVar[bool] = True
     """False where MASEval's adapter starts each `run` afresh."""
 
@@ -36,7 +37,7 @@ class FrameworkAdapter(AgentAdapter):
 
     def _run_agent(self, query: str) -> Any:
         if is_async(self._runner.reply):
-            return scope.settled(take_turn(self._runner, query))
+            return scope.resolved(take_turn(self._runner, query))
         # Here rather than in another thread, since its tools may hold a connection that this one opened.
         self._runner.messages.append({"role": "user", "content": query})
         return self._runner.reply(query)
@@ -45,11 +46,8 @@ class FrameworkAdapter(AgentAdapter):
         return MessageHistory(self._runner.messages)
 
     def _gather_usage(self) -> Usage:
-        usages: list[Usage] = [
-            costed(counts_of(call.usage), self._model_id or call.model, self._cost_calculator)
-            for call in self._runner.calls
-        ]
-        return functools.reduce(Usage.__add__, usages) if usages else Usage()
+        calls, model, calculator = self._runner.calls, self._model_id, self._cost_calculator
+        return total_of([costed(counts_of(call.usage), model or call.model, calculator) for call in calls])
 
 
 class SmolAgentAdapter(FrameworkAdapter):

@@ -5,68 +5,30 @@ import inspect
 import os
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from evalmill.benchmark import scope
+from evalmill.benchmark.benchmark_run import BenchmarkRun
 from evalmill.benchmark.callbacks import Report
 from evalmill.benchmark.errors import MASEvalError, UserError
 from evalmill.benchmark.history import MessageHistory
-from evalmill.benchmark.launch import Launch
 from evalmill.benchmark.models import Model, ModelAdapter
 from evalmill.benchmark.queues import TaskQueue
-from evalmill.benchmark.seeds import DefaultSeedGenerator, SeedGenerator
+from evalmill.benchmark.state import BenchmarkState
 from evalmill.benchmark.tasks import Task
 from evalmill.benchmark.tracing import stored_reports
 from evalmill.benchmark.usage import Usage, UsageReporter
 from evalmill.benchmark.users import LLMUser
 from evalmill.errors import TaskError, UsageError
 
-if TYPE_CHECKING:
-    from evalmill.aggregate.run import Run
-
 Folder = str | os.PathLike[str]
 
 
-class Benchmark(ABC):
-    """Each hook may be sync or async, and may leave out arguments or add `ctx` or `endpoint`."""
+class Benchmark(BenchmarkState, ABC):
+    """A benchmark, as hooks that set up, run and evaluate one task.
 
-    def __init__(
-        self,
-        *placed: Any,
-        agent_data: Any = None,
-        callbacks: Iterable[Any] | None = None,
-        n_task_repeats: int = 1,
-        max_invocations: int = 1,
-        num_workers: int = 1,
-        fail_on_setup_error: bool = False,
-        fail_on_task_error: bool = False,
-        fail_on_evaluation_error: bool = False,
-        progress_bar: bool | str = True,
-        seed: int | None = None,
-        seed_generator: SeedGenerator | None = None,
-    ) -> None:
-        if placed and _is_agent_data(placed[0]):  # It came first until MASEval 0.3.
-            agent_data, *rest = placed
-            placed = tuple(rest)
-        usual: list[Any] = [callbacks, n_task_repeats, max_invocations, num_workers]
-        if len(placed) > len(usual):
-            raise UsageError("Give a Benchmark's options after `num_workers` by name.")
-        usual[: len(placed)] = placed
-        callbacks, self.n_task_repeats, self.max_invocations, self.num_workers = usual
-        if seed is not None and seed_generator is not None:
-            raise ValueError("Give either seed or seed_generator.")
-        if min(self.n_task_repeats, self.max_invocations, self.num_workers) < 1:
-            raise ValueError("n_task_repeats, max_invocations and num_workers must each be at least 1.")
-        self.agent_data = agent_data
-        self.callbacks = list(callbacks or ())
-        self.fail_on_setup_error = fail_on_setup_error
-        self.fail_on_task_error = fail_on_task_error
-        self.fail_on_evaluation_error = fail_on_evaluation_error
-        self.progress_bar = progress_bar
-        self.seed_generator = seed_generator or DefaultSeedGenerator(seed)
-        self.tasks = TaskQueue()
-        self.reports: list[Report] = []
-        self.last_run: Run | None = None
+    Each hook may be sync or async, and may leave out arguments or add `ctx` or `endpoint`.
+    """
 
     def setup_environment(self, *_: Any, **__: Any) -> Any:
         return None
@@ -92,10 +54,10 @@ class Benchmark(ABC):
         return answers[0] if len(answers) == 1 else answers
 
     def evaluate(self, evaluators: Any, agents: Any, final_answer: Any, traces: dict[str, Any]) -> Any:
-        return [scope.settled(_evaluation(evaluator, final_answer, traces)) for evaluator in evaluators]
+        return [scope.resolved(_evaluation(evaluator, final_answer, traces)) for evaluator in evaluators]
 
     def execution_loop(self, agents: Any, task: Task, environment: Any, user: Any) -> Any:
-        """The user is asked only for replies that could reach the agent."""
+        """Run the agents, and the user between their turns. It is asked only for replies that could reach the agent."""
         current = _scope()
         offered = {"agents": agents, "task": task, "environment": environment}
         offered["ctx"], offered["endpoint"] = current.ctx, current.endpoint
@@ -146,10 +108,10 @@ class Benchmark(ABC):
 
         With `reports=False` none is loaded into memory, and `iter_reports` reads them from the folder.
         """
-        launch = Launch(self, tasks, agent_data, out, options)
-        for evaluation in launch.evals():
+        run = BenchmarkRun(self, tasks, agent_data, out, options)
+        for evaluation in run.evals():
             self.last_run = evaluation.run()
-        return launch.finish(reports)
+        return run.finish(reports)
 
     async def arun(
         self,
@@ -161,10 +123,10 @@ class Benchmark(ABC):
         **options: Any,
     ) -> list[Report]:
         """`run`, on the caller's event loop."""
-        launch = Launch(self, tasks, agent_data, out, options)
-        for evaluation in launch.evals():
+        run = BenchmarkRun(self, tasks, agent_data, out, options)
+        for evaluation in run.evals():
             self.last_run = await evaluation.arun()
-        return launch.finish(reports)
+        return run.finish(reports)
 
     def iter_reports(self) -> Iterator[Report]:
         """The last run's reports, read a few at a time and in no set order."""
@@ -196,22 +158,17 @@ class Benchmark(ABC):
         return TaskQueue(task for task in self.tasks if str(task.id) in failed)
 
 
-def _is_agent_data(value: Any) -> bool:
-    first = value[0] if isinstance(value, list | tuple) and value else value
-    return isinstance(first, dict)
-
-
-def _scope() -> scope.Scope:
+def _scope() -> scope.RepetitionState:
     if current := scope.current.get():
         return current
     raise UsageError("This works only while a task runs. Call it from a hook, such as setup_agents.")
 
 
 def _of_user(method: Any, *arguments: Any) -> Any:
-    """Whatever goes wrong in the user is not the agent's failure."""
+    """Call a method of the user, whose failure is not the agent's failure."""
     try:
-        with scope.ActingAs("user"):
-            return scope.settled(method(*arguments))
+        with scope.acting_as("user"):
+            return scope.resolved(method(*arguments))
     except (MASEvalError, TaskError, UsageError):
         raise
     except Exception as error:
@@ -228,5 +185,5 @@ def _evaluation(evaluator: Any, final_answer: Any, traces: dict[str, Any]) -> An
 
 @functools.lru_cache(256)
 def _takes_messages(function: Any) -> bool:
-    """As the first evaluators did."""
+    """Whether an evaluator takes only the messages, as those of MASEval 0.1 do."""
     return [name for name in inspect.signature(function).parameters if name != "self"] == ["trace"]

@@ -16,14 +16,14 @@ from evalmill._util.terminal import say
 from evalmill.benchmark.components import TraceableMixin
 from evalmill.benchmark.errors import CallbackError
 from evalmill.benchmark.history import now
-from evalmill.benchmark.scope import settled
+from evalmill.benchmark.scope import resolved
 from evalmill.benchmark.tasks import Task
 
 Report = dict[str, Any]
 
 
 class BenchmarkCallback(TraceableMixin):
-    """Its methods are called one at a time. Each may be async."""
+    """A listener to a benchmark's run. Its methods are called one at a time, and may be async."""
 
     def on_run_start(self, benchmark: Any) -> Any: ...
 
@@ -138,7 +138,7 @@ class ResultLogger(BenchmarkCallback, ABC):
 
 
 class FileResultLogger(ResultLogger):
-    """One report a line, beside a .meta.json. A file that is there already is kept, unless `overwrite` is set."""
+    """Writes one report a line, beside a .meta.json. It keeps an existing file, unless `overwrite` is set."""
 
     def __init__(
         self,
@@ -177,7 +177,7 @@ class FileResultLogger(ResultLogger):
             self._path.with_suffix(".meta.json").write_bytes(encode(about))
 
 
-class Announcer:
+class CallbackDispatcher:
     """Tells a benchmark's callbacks what happens, one call at a time."""
 
     def __init__(self, benchmark: Any) -> None:
@@ -205,7 +205,7 @@ class Announcer:
                 self.tell("on_task_end", task, report)
 
     def end(self, reports: list[Report]) -> None:
-        """Tasks that are still open had their other repetitions in an earlier invocation."""
+        """End the run, and the tasks whose other repetitions were in an earlier invocation."""
         for task, _, report in list(self._open.values()):
             if report:
                 self.tell("on_task_end", task, report)
@@ -220,7 +220,7 @@ class Announcer:
         for callback in self._benchmark.callbacks:
             try:
                 if method := getattr(callback, event, None):
-                    settled(method(self._benchmark, *facts))
+                    resolved(method(self._benchmark, *facts))
             except Exception as error:
                 if not self._first_failure:
                     self._first_failure = error

@@ -28,7 +28,7 @@ class UsageTrackableMixin:
 
 
 class Environment(TraceableMixin, ConfigurableMixin, ABC):
-    """If it has a `close` or `aclose` method, that is called when its task is over."""
+    """A task's state and tools. Its `close` or `aclose` method is called when the task is over."""
 
     def __init__(
         self, environment_data: Any = None, callbacks: Iterable[Any] | None = None, **old: Any
@@ -38,11 +38,11 @@ class Environment(TraceableMixin, ConfigurableMixin, ABC):
             raise TypeError(f"An Environment takes no {', '.join(old)}.")
         self.callbacks = list(callbacks or ())
         for callback in self.callbacks:
-            scope.settled(callback.on_setup_start(self))
-        self.state = scope.settled(self.setup_state(environment_data))
-        self.tools = scope.settled(self.create_tools())
+            scope.resolved(callback.on_setup_start(self))
+        self.state = scope.resolved(self.setup_state(environment_data))
+        self.tools = scope.resolved(self.create_tools())
         for callback in self.callbacks:
-            scope.settled(callback.on_setup_end(self))
+            scope.resolved(callback.on_setup_end(self))
 
     def setup_state(self, environment_data: Any) -> Any:
         return environment_data
@@ -80,6 +80,8 @@ class Environment(TraceableMixin, ConfigurableMixin, ABC):
 
 
 class AgentAdapter(TraceableMixin, ConfigurableMixin, UsageTrackableMixin, ABC):
+    """An agent under test, with its name, messages and usage."""
+
     def __init__(
         self,
         agent_instance: Any,
@@ -100,13 +102,13 @@ class AgentAdapter(TraceableMixin, ConfigurableMixin, UsageTrackableMixin, ABC):
 
     def run(self, query: str) -> Any:
         if current := scope.current.get():
-            current.check_in()
+            current.raise_if_abandoned()
         for callback in self.callbacks:
-            scope.settled(callback.on_run_start(self))
-        with scope.ActingAs("agent", self.name):
-            result = scope.settled(self._run_agent(query))
+            scope.resolved(callback.on_run_start(self))
+        with scope.acting_as("agent", self.name):
+            result = scope.resolved(self._run_agent(query))
         for callback in self.callbacks:
-            scope.settled(callback.on_run_end(self, result))
+            scope.resolved(callback.on_run_end(self, result))
         return result
 
     async def arun(self, query: str) -> Any:
@@ -145,6 +147,8 @@ class AgentAdapter(TraceableMixin, ConfigurableMixin, UsageTrackableMixin, ABC):
 
 
 class User(TraceableMixin, ConfigurableMixin, ABC):
+    """The other side of the agents' conversation."""
+
     def __new__(cls, *_: Any, **given: Any) -> "User":
         if cls.respond is User.respond and "user_profile" in given:
             raise UsageError("The user that a model plays is LLMUser. Import it as `LLMUser as User`.")
@@ -164,6 +168,8 @@ class User(TraceableMixin, ConfigurableMixin, ABC):
 
 
 class Evaluator(ABC):
+    """Judges one repetition from its traces and final answer."""
+
     def __init__(self, task: Any = None, environment: Any = None, user: Any = None) -> None:
         self.task, self.environment, self.user = task, environment, user
 

@@ -19,6 +19,8 @@ class TaskExecutionStatus(StrEnum):
 
 
 class MASEvalError(Exception):
+    """The base of the errors that name the component at fault."""
+
     def __init__(
         self, message: str, component: str | None = None, details: dict[str, Any] | None = None
     ) -> None:
@@ -30,6 +32,8 @@ class MASEvalError(Exception):
 
 
 class AgentError(MASEvalError):
+    """A failure that counts against the agent."""
+
     def __init__(self, message: str, *args: Any, suggestion: str | None = None, **about: Any) -> None:
         super().__init__(message, *args, **about)
         self.suggestion = suggestion
@@ -39,19 +43,19 @@ class AgentError(MASEvalError):
 
 
 class EnvironmentError(MASEvalError):
-    pass
+    """A failure of the environment or a tool, which is not the agent's."""
 
 
 class UserError(MASEvalError):
-    pass
+    """A failure of the user, which is not the agent's."""
 
 
 class UserExhaustedError(MASEvalError):
-    pass
+    """The user was asked for a reply after its last turn."""
 
 
 class TaskFrozenError(MASEvalError):
-    pass
+    """A frozen task was changed."""
 
 
 class TaskTimeoutError(MASEvalError):
@@ -75,15 +79,15 @@ class SimulatorError(MASEvalError):
 
 
 class ToolSimulatorError(SimulatorError, EnvironmentError):
-    pass
+    """A simulated tool gave no usable reply."""
 
 
 class UserSimulatorError(SimulatorError, UserError):
-    pass
+    """A simulated user gave no usable reply."""
 
 
 class SeedingError(Exception):
-    pass
+    """A seed was asked for outside a task or a repetition."""
 
 
 class CallbackError(Exception):

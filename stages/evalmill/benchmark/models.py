@@ -8,17 +8,16 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from evalmill import records
 from evalmill._util.jsonio import fingerprint, plain
 from evalmill._util.threads import in_thread
 from evalmill.benchmark import scope
 from evalmill.benchmark.components import ConfigurableMixin, TraceableMixin, UsageTrackableMixin
 from evalmill.benchmark.digests import digest
 from evalmill.benchmark.history import MessageHistory, now
-from evalmill.benchmark.usage import CostCalculator, TokenUsage, Usage, as_record, costed, counts_of
+from evalmill.benchmark.usage import CostCalculator, TokenUsage, Usage, as_record, costed, counts_of, total_of
 from evalmill.context import Context
 from evalmill.errors import UsageError
-from evalmill.frameworks.accounts import priced
+from evalmill.frameworks.reported_calls import priced
 from evalmill.models.providers import provider_named
 from evalmill.models.replies import read_choice, read_usage
 from evalmill.records import Call, Message, Reply, Role
@@ -29,6 +28,8 @@ _PLAIN_CLIENT = ("OpenAI", "SyncHttpxClientWrapper")
 
 @dataclass
 class ChatResponse:
+    """What a model adapter's call returned."""
+
     content: str | None = None
     tool_calls: list[Message] | None = None
     role: str = "assistant"
@@ -42,7 +43,7 @@ class ChatResponse:
 
 
 class ModelAdapter(TraceableMixin, ConfigurableMixin, UsageTrackableMixin, ABC):
-    """Its logs and usage are those of the task that asks, so tasks may share one."""
+    """A model behind a `chat` method. Its logs and usage are those of the task that asks, so tasks may share one."""
 
     _seed: int | None = None
     _cost_calculator: CostCalculator | None = None
@@ -62,7 +63,7 @@ class ModelAdapter(TraceableMixin, ConfigurableMixin, UsageTrackableMixin, ABC):
 
     @property
     def logs(self) -> list[dict[str, Any]]:
-        return self._ledger()[1]
+        return self._calls().logs
 
     def _chat_impl(self, messages: list[Message], **options: Any) -> Any:
         """Return a ChatResponse. Sync or async."""
@@ -83,7 +84,7 @@ class ModelAdapter(TraceableMixin, ConfigurableMixin, UsageTrackableMixin, ABC):
             "tool_choice": tool_choice,
             **kwargs,
         }
-        _, logs, usages = self._ledger()
+        _, logs, usages = self._calls()
         log = {"timestamp": now(), "message_count": len(sent), "generation_params": generation_params or {}}
         started = time.monotonic()
         try:
@@ -109,8 +110,7 @@ class ModelAdapter(TraceableMixin, ConfigurableMixin, UsageTrackableMixin, ABC):
         return response
 
     def gather_usage(self) -> Usage:
-        usages: list[Usage] = self._ledger()[2]
-        return functools.reduce(Usage.__add__, usages) if usages else Usage()
+        return total_of(self._calls().usages)
 
     def gather_traces(self) -> dict[str, Any]:
         logs = self.logs
@@ -130,22 +130,24 @@ class ModelAdapter(TraceableMixin, ConfigurableMixin, UsageTrackableMixin, ABC):
         about = {"model_id": self.model_id, "adapter_type": type(self).__name__, "seed": self.seed}
         return super().gather_config() | about
 
-    def _scope(self) -> scope.Scope | None:
-        suspects = scope.suspects(self)
-        return suspects[0] if len(suspects) == 1 else None
+    def _scope(self) -> scope.RepetitionState | None:
+        possible_callers = scope.possible_callers(self)
+        return possible_callers[0] if len(possible_callers) == 1 else None
 
-    def _ledger(self) -> tuple[Any, list[Any], list[Any]]:
+    def _calls(self) -> scope.ModelCalls:
         current = self._scope()
-        ledgers = current.ledgers if current else vars(self).setdefault("_ledgers", {})
-        return ledgers.setdefault(id(self), (self, [], []))
+        model_calls = current.model_calls if current else vars(self).setdefault("_model_calls", {})
+        return model_calls.setdefault(id(self), scope.ModelCalls(self, [], []))
 
     def _call(self, messages: list[Message], options: dict[str, Any]) -> tuple[ChatResponse, TokenUsage]:
         def ask() -> Any:
-            return scope.settled(self._chat_impl(messages, **options))
+            return scope.resolved(self._chat_impl(messages, **options))
 
         if not (current := self._scope()):
-            for suspect in scope.suspects(self):  # Any may have made the call, so none's cost is known.
-                suspect.ctx.record(Call(_role_in(suspect), self.model_id))
+            for repetition in scope.possible_callers(
+                self
+            ):  # Any may have made the call, so none's cost is known.
+                repetition.ctx.record(Call(_role_in(repetition), self.model_id))
             response = ask()
             return response, costed(response.usage or {}, self.model_id, self._cost_calculator)
         ctx = _callers_context(current)
@@ -165,20 +167,23 @@ class ModelAdapter(TraceableMixin, ConfigurableMixin, UsageTrackableMixin, ABC):
         return response, usage
 
 
-def _callers_context(current: scope.Scope) -> Context:
-    current.check_in()
+def _callers_context(current: scope.RepetitionState) -> Context:
+    current.raise_if_abandoned()
     _, agent = scope.caller.get()
     role = _role_in(current)
     return current.ctx.as_agent(agent) if agent and role == "agent" else current.ctx.as_role(role)
 
 
-def _role_in(current: scope.Scope) -> Role:
+def _role_in(current: scope.RepetitionState) -> Role:
     return "judge" if current.phase == "judge" and not scope.current.get() else scope.caller.get()[0]
 
 
-def _remembered(current: scope.Scope, request: int, ask: Callable[[], Any]) -> tuple[ChatResponse, float]:
-    """Unlike `ctx.remember`, it keeps the call on the task's thread and its clock, so a hung one times out.
+def _remembered(
+    current: scope.RepetitionState, request: int, ask: Callable[[], Any]
+) -> tuple[ChatResponse, float]:
+    """An adapter's reply and its seconds of work, from the checkpoint or else from `ask`.
 
+    Unlike `ctx.remember`, it keeps the call on the task's thread and its clock, so a hung one times out.
     We cannot see into the adapter, so its reply is reused only by the very same task and code.
     """
     ctx, asked = current.ctx, current.ctx.scratch.setdefault("evalmill.asked", {})
@@ -195,7 +200,7 @@ def _remembered(current: scope.Scope, request: int, ask: Callable[[], Any]) -> t
         ctx.keep(key, step)
 
     step = ctx.wait_for(recall)
-    current.last_remembered = step is not None
+    current.last_from_cache = step is not None
     if step:
         ctx.clock.add(step.work_s)
         return ChatResponse(**step.value), step.work_s
@@ -250,7 +255,7 @@ class Model(ModelAdapter):
             return super()._call(messages, options)
         ctx = _callers_context(current)
         response = self._response(reply := ctx.chat_sync(name, messages, **self._params(options)))
-        current.last_remembered = reply.from_cache
+        current.last_from_cache = reply.from_cache
         usage = costed(response.usage or {}, self.model_id, None)
         if self._cost_calculator and (cost := self._cost_calculator.calculate_cost(usage, self.model_id)):
             usage.cost = cost
@@ -269,7 +274,7 @@ class Model(ModelAdapter):
 
 
 class OpenAIModelAdapter(Model):
-    """Where its client has only the environment's settings, evalmill makes the call in the client's place."""
+    """A model behind an OpenAI client. If that has only the environment's settings, evalmill makes the call."""
 
     def __init__(self, client: Any, model_id: str, *args: Any, **options: Any) -> None:
         super().__init__(model_id, *args, **options)
@@ -287,7 +292,6 @@ class OpenAIModelAdapter(Model):
 
     def _chat_impl(self, messages: list[Message], **options: Any) -> Any:
         create = self._client.chat.completions.create
-        data = plain(scope.settled(create(model=self.model_id, messages=messages, **self._params(options))))
+        data = plain(scope.resolved(create(model=self.model_id, messages=messages, **self._params(options))))
         message, finish_reason = read_choice(data, ())
-        usage: records.Usage = read_usage(data, None)
-        return self._response(Reply(message, finish_reason, usage))
+        return self._response(Reply(message, finish_reason, read_usage(data, None)))

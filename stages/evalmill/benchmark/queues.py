@@ -1,6 +1,6 @@
 """Lists of tasks, and the order that they run in."""
 
-import json
+import json  # Task files that Python wrote may hold NaN.
 import os
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Sequence
@@ -12,6 +12,8 @@ from evalmill.errors import UsageError
 
 
 class TaskQueue(Sequence[Task]):
+    """Tasks, in the order that they run."""
+
     def __init__(self, tasks: Iterable[Any] = ()) -> None:
         self._tasks = [as_task(task, number) for number, task in enumerate(tasks, 1)]
 

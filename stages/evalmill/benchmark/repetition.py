@@ -1,21 +1,24 @@
-"""One try of one task. Its sync hooks all run on one thread, as a SQLite connection needs."""
+"""Running a benchmark's hooks for one task, and making its report."""
 
 import threading
+import time
 import traceback
-from collections.abc import Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 from evalmill._util.hooks import describe
 from evalmill._util.outages import outage_behind
 from evalmill._util.redaction import redact
 from evalmill._util.terminal import say
+from evalmill._util.threads import Pool
 from evalmill.benchmark import errors, scope
 from evalmill.benchmark.errors import TaskExecutionStatus as Status
 from evalmill.benchmark.seeds import SeedGenerator
-from evalmill.benchmark.tasks import Task
+from evalmill.benchmark.tasks import Task, TimeoutAction
 from evalmill.context import Context
 from evalmill.errors import AgentFault, Halted, UsageError, causes_of, own_error_behind
-from evalmill.records import Failure
+from evalmill.records import Failure, Trace
 
 _BY_PHASE = {"setup": Status.SETUP_FAILED, "judge": Status.EVALUATION_FAILED}
 _BY_ERROR = {
@@ -27,30 +30,71 @@ _BY_ERROR = {
 }
 
 
-class Repetition(scope.Scope):
+def longest_limit(task: Task) -> float:
+    """The seconds that the task's protocol gives its agents, or 0. `extend` doubles them for each retry."""
+    protocol = task.protocol
+    doublings = max(protocol.max_retries, 1) if protocol.timeout_action is TimeoutAction.EXTEND else 0
+    return (protocol.timeout_seconds or 0) * float(2**doublings)
+
+
+class TaskRepetition(scope.RepetitionState):
+    """One try of one task. Its sync hooks all run on one thread, as a SQLite connection needs."""
+
     answer: Any = None
     error: BaseException | None = None
-    started_at = 0.0
     work_s = 0.0
     """The agents' own time, once they are done."""
     _environment: Any = None
     _traces: dict[str, Any] | None = None
     _evaluations: Any = None
 
-    def __init__(self, task: Task, ctx: Context, hooks: scope.Hooks, endpoint: Any) -> None:
+    def __init__(self, task: Task, ctx: Context, hooks: scope.Hooks, endpoint: Any, timeout_s: float) -> None:
         super().__init__(ctx, hooks, endpoint)
-        self.task = task
-        self._closing = threading.Lock()
+        self.task, self.started_at = task, 0.0
+        self._timeout_s = self._limit_s = timeout_s
+        self._closing, self._waiting = threading.Lock(), ExitStack()
+
+    async def run_timed(self, pool: Pool, work: Callable[[], Trace | None]) -> Trace | None:
+        """Do the work in one of the pool's threads, which is abandoned if a phase runs out of time."""
+        is_done = False
+        try:
+            with self.ctx.off_the_clock():
+                self._clock = self.ctx.clock
+                self._waiting.enter_context(self.ctx.clock_paused())  # Until a thread is free.
+                trace, is_done = await pool.run(work), True
+                return trace
+        finally:
+            self.is_abandoned = not is_done
+            scope.live.discard(self)
+        message = f"It had not finished after {self._limit_s:g} s of work."
+        self.error = errors.TaskTimeoutError(message, elapsed=self._end_phase(), timeout=self._limit_s)
+        return None
+
+    @contextmanager
+    def started(self) -> Iterator[None]:
+        """Start the clock, and make this the repetition that the block's components report to."""
+        self._waiting.close()
+        self._restart_clock()
+        self.started_at = time.time()
+        scope.current.set(self)
+        scope.live.add(self)
+        try:
+            yield
+        finally:
+            scope.live.discard(self)
+            if not self.is_abandoned:  # Its components are cheapest to collect while they are young.
+                self.registered, self.model_calls, self.made = {}, {}, {}
+                self.answer = self._environment = self._traces = self._evaluations = None
 
     def run(self, agent_data: Any, seeds: SeedGenerator) -> None:
-        scope.live[self.ctx] = self
         try:
             self._run_hooks(agent_data, seeds.for_task(str(self.task.id)).for_repetition(self.ctx.repeat))
         except (Exception, SystemExit) as error:
             if not self.is_abandoned:
                 self.error = error
         if not self.is_abandoned:
-            self.stop_clock()
+            self._end_phase()
+            self._restart_clock()
 
     def _run_hooks(self, agent_data: Any, seeds: SeedGenerator) -> None:
         hooks, ctx = self.hooks, self.ctx
@@ -73,7 +117,7 @@ class Repetition(scope.Scope):
         self._begin("judge")
         self._traces = self.collect("gather_traces")
         had.update(agents=named, final_answer=self.answer, traces=self._traces, ctx=ctx.as_role("judge"))
-        with scope.ActingAs("judge"):
+        with scope.acting_as("judge"):
             self._evaluations = hooks["evaluate"](had)
         if outage := ctx.outage:
             raise outage
@@ -83,33 +127,33 @@ class Repetition(scope.Scope):
             self.registered[category, name] = component
 
     def _begin(self, phase: str) -> None:
-        self.check_in()
-        self.stop_clock()
+        self.raise_if_abandoned()
+        self._end_phase()
         self.phase = phase
+        self._limit_s = (phase == "execute" and longest_limit(self.task)) or self._timeout_s
+        self._restart_clock()
 
-    def stop_clock(self) -> None:
-        """Each phase has the whole timeout to itself, and only the agents' counts as the task's latency."""
-        clock = self.ctx.clock
-        elapsed_s = clock.elapsed_s
+    def _restart_clock(self) -> None:
+        """Set the clock so that it reaches the run's timeout once this phase has had its own limit."""
+        self._clock.add(self.ctx.settings.timeout - self._limit_s - self._clock.elapsed_s)
+
+    def _end_phase(self) -> float:
+        """The seconds that the phase took. Only the agents' count as the task's latency."""
+        elapsed_s = self._clock.elapsed_s - (self.ctx.settings.timeout - self._limit_s)
         if self.phase == "execute" and not self.work_s:
             self.work_s = elapsed_s
-        clock.add(-elapsed_s)
+        return elapsed_s
 
     def close(self) -> None:
-        """Once. A timed-out task's is tried from another thread first, and if that fails, from its own."""
+        """Close the environment once. After a timeout another thread tries first, and then its own."""
         scope.current.set(self)
         closer = getattr(self._environment, "aclose", None) or getattr(self._environment, "close", None)
         if closer and self._closing.acquire(blocking=False):
             try:
-                scope.settled(closer())
+                scope.resolved(closer())
             except Exception as error:
                 self._closing.release()
                 say(f"The environment of {str(self.task.id)!r} did not close: {redact(describe(error))}")
-
-    def let_go(self) -> None:
-        """Of its components, which are cheapest to collect while they are young."""
-        self.registered, self.ledgers, self.made = {}, {}, {}
-        self.answer = self._environment = self._traces = self._evaluations = None
 
     def give_up(self, error: Exception) -> None:
         """Drop whatever could not be stored. That is not the agent's failure."""
@@ -148,8 +192,8 @@ class Repetition(scope.Scope):
     @property
     def stop(self) -> Halted | UsageError | None:
         """What ends the whole run, and leaves this task pending."""
-        trouble = self.ctx.outage or (own_error_behind(self.error) if self.error else None)
-        return trouble if isinstance(trouble, Halted | UsageError) else None
+        error = self.ctx.outage or (own_error_behind(self.error) if self.error else None)
+        return error if isinstance(error, Halted | UsageError) else None
 
     @property
     def failure(self) -> Failure | None:

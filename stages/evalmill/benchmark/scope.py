@@ -1,10 +1,12 @@
 """What belongs to the repetition under way. Components find it here, so tasks that share one share nothing else."""
 
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Awaitable, Callable, Iterator, Mapping
+from contextlib import contextmanager
 from contextvars import ContextVar
-from typing import Any
+from typing import Any, NamedTuple
 
 from evalmill.benchmark.history import now
+from evalmill.benchmark.usage import Usage
 from evalmill.context import Context
 from evalmill.errors import Halted
 from evalmill.records import Role
@@ -16,22 +18,32 @@ SINGLE = ("environment", "user")
 """The categories whose one component is not listed by name."""
 
 
-class Scope:
+class ModelCalls(NamedTuple):
+    """The calls that one repetition made through one model adapter."""
+
+    adapter: Any
+    logs: list[dict[str, Any]]
+    usages: list[Usage]
+
+
+class RepetitionState:
+    """The context, components and model calls of one repetition."""
+
     phase = "setup"
-    last_remembered = is_abandoned = False
+    last_from_cache = is_abandoned = False
 
     def __init__(self, ctx: Context, hooks: Hooks, endpoint: Any) -> None:
         self.ctx, self.hooks, self.endpoint = ctx, hooks, endpoint
         self.registered: dict[tuple[str, str], Any] = {}
-        """By category and name."""
-        self.ledgers: dict[int, tuple[Any, list[Any], list[Any]]] = {}
-        """By a model adapter's id: that adapter, its logs and its usages."""
+        """The components, by category and name."""
+        self.model_calls: dict[int, ModelCalls] = {}
+        """By the model adapter's id."""
         self.made: dict[int, Any] = {}
         """The model adapters that it made, by id."""
         self.provider_errors: list[BaseException] = []
 
-    def check_in(self) -> None:
-        """A thread that timed out cannot be stopped, but it can be kept from spending."""
+    def raise_if_abandoned(self) -> None:
+        """Keep a thread that timed out, and cannot be stopped, from spending."""
         if self.is_abandoned:
             raise Halted("abandoned", "This task has ended.")
 
@@ -50,7 +62,7 @@ class Scope:
             "user": None,
         }
         is_usage = method == "gather_usage"
-        components = self._spenders() if is_usage and self.ledgers else self.registered.copy()
+        components = self._with_called_models() if is_usage and self.model_calls else self.registered.copy()
         for (category, name), component in components.items():
             if gather := getattr(component, method, None):
                 about["total_components"] += 1
@@ -69,48 +81,45 @@ class Scope:
                     found.setdefault(category, {})[name] = data
         return found
 
-    def _spenders(self) -> dict[tuple[str, str], Any]:
-        """Registered or not, a model's calls cost money."""
+    def _with_called_models(self) -> dict[tuple[str, str], Any]:
+        """The registered components, and any other model adapter that was called."""
         components = self.registered.copy()
         known = set(map(id, components.values()))
-        for number, (model, _, _) in enumerate(list(self.ledgers.values())):
+        for number, (model, _, _) in enumerate(list(self.model_calls.values())):
             if id(model) not in known:
                 is_taken = ("models", model.model_id) in components
                 components["models", f"{model.model_id}#{number}" if is_taken else model.model_id] = model
         return components
 
 
-current: ContextVar[Scope | None] = ContextVar("scope", default=None)
+current: ContextVar[RepetitionState | None] = ContextVar("scope", default=None)
 caller: ContextVar[tuple[Role, str | None]] = ContextVar("caller", default=("agent", None))
 """On whose behalf models are being called: a role, and the agent's name."""
 
-live: dict[Context, Scope] = {}
+live: set[RepetitionState] = set()
 """The repetitions under way. A thread that a hook starts has no `current`, and looks for its own here."""
 
 
-def suspects(model: Any) -> list[Scope]:
+def possible_callers(model: Any) -> list[RepetitionState]:
     """The repetitions that may be calling this model adapter."""
     if scope := current.get():
         return [scope]
-    scopes = list(live.values())
+    scopes = list(live)
     return [scope for scope in scopes if id(model) in scope.made] or scopes
 
 
-class ActingAs:
-    """An agent that a simulator or an evaluator uses is not under test."""
-
-    def __init__(self, role: Role, agent: str | None = None) -> None:
-        self._caller = role, agent
-
-    def __enter__(self) -> None:
-        outer = caller.get()
-        self._token = caller.set(self._caller if outer[0] == "agent" else outer)
-
-    def __exit__(self, *_: object) -> None:
-        caller.reset(self._token)
+@contextmanager
+def acting_as(role: Role, agent: str | None = None) -> Iterator[None]:
+    """Make the block's model calls this role's. An agent that a simulator or an evaluator uses keeps theirs."""
+    outer = caller.get()
+    token = caller.set((role, agent) if outer[0] == "agent" else outer)
+    try:
+        yield
+    finally:
+        caller.reset(token)
 
 
-def settled(value: Any) -> Any:
+def resolved(value: Any) -> Any:
     """The result of a hook that may be async. Within a task, it runs on the run's event loop."""
     if not hasattr(value, "__await__") or not hasattr(type(value), "__await__"):  # The first is quicker.
         return value

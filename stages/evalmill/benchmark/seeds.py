@@ -9,6 +9,8 @@ from evalmill.context import seed_from
 
 
 class SeedGenerator(ConfigurableMixin, ABC):
+    """Derives the seeds of a task's components."""
+
     @property
     @abstractmethod
     def global_seed(self) -> int | None: ...

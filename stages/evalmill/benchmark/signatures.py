@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 from evalmill._util.hooks import definition_of
-from evalmill.benchmark.scope import Hooks, settled
+from evalmill.benchmark.scope import Hooks, resolved
 from evalmill.errors import UsageError, did_you_mean
 
 _ARGUMENTS = {
@@ -32,13 +32,17 @@ def _caller(method: Callable[..., Any], hook: str) -> Callable[[dict[str, Any]],
 
     def call(offered: dict[str, Any]) -> Any:
         named = {name: offered[name] for name in by_name} if by_name else {}
-        return settled(method(*map(offered.__getitem__, by_place), **named))
+        return resolved(method(*map(offered.__getitem__, by_place), **named))
 
     return call
 
 
 def _wanted(method: Callable[..., Any], hook: str) -> tuple[list[str], list[str]]:
-    """A parameter gets the argument of its name, or else the one that MASEval passes in its place."""
+    """The arguments to pass by place and by name.
+
+    A parameter gets the argument of its name, or else the one that MASEval passes in its place, which
+    `Hook` does only for the first.
+    """
     usual, known = _ARGUMENTS[hook], (*_ARGUMENTS[hook], "ctx", "endpoint")
     parameters = inspect.signature(method).parameters.values()
     unnamed = [name for name in usual if name not in {parameter.name for parameter in parameters}]

@@ -1,6 +1,6 @@
 """Asking a model for a tool's result or a user's message."""
 
-import json
+import json  # Replies may hold NaN, and stored calls are keyed by how it writes numbers into prompts.
 import re
 import time
 from typing import Any, ClassVar
@@ -62,7 +62,7 @@ class _Simulator(TraceableMixin):
         return super().gather_traces() | counts | {"simulator_type": type(self).__name__, "logs": self.logs}
 
     def _ask(self, slots: dict[str, str], given: Any, params: dict[str, Any] | None) -> dict[str, Any]:
-        """Remembered replies use up no try, or else a resume would fail on the same ones."""
+        """The model's first usable reply. Remembered ones use up no try, or a resume would fail on them."""
         prompt = re.sub(r"\{\{(\w+)\}\}", lambda slot: slots.get(slot[1], slot[0]), self.template)
         current, tries = scope.current.get(), 0
         while True:
@@ -75,7 +75,7 @@ class _Simulator(TraceableMixin):
             }
             self.logs.append(log)
             try:
-                with scope.ActingAs(self._role):
+                with scope.acting_as(self._role):
                     log["raw_output"] = text = self.model.generate(
                         prompt, self.generation_params | (params or {})
                     )
@@ -86,7 +86,7 @@ class _Simulator(TraceableMixin):
                 log.update(
                     status="ModelParsingError" if log["raw_output"] else "ModelCallError", error=str(error)
                 )
-                if current and current.last_remembered:
+                if current and current.last_from_cache:
                     continue
                 if (tries := tries + 1) >= self.max_try:
                     message = f"The simulated {self._role} gave no usable reply in {tries} tries: {error}"
@@ -106,6 +106,8 @@ def _shown(value: Any) -> str:
 
 
 class ToolLLMSimulator(_Simulator):
+    """A tool whose results a model makes up."""
+
     _role, _error = "tool", ToolSimulatorError
 
     def __init__(
@@ -129,6 +131,8 @@ class ToolLLMSimulator(_Simulator):
 
 
 class UserLLMSimulator(_Simulator):
+    """Has a model write a user's next message."""
+
     _role, _error = "user", UserSimulatorError
 
     def __init__(

@@ -24,6 +24,8 @@ class TimeoutAction(StrEnum):
 
 @dataclass
 class TaskProtocol:
+    """A task's time limit, retries and priority."""
+
     timeout_seconds: float | None = None
     timeout_action: TimeoutAction = TimeoutAction.SKIP
     max_retries: int = 0
@@ -45,6 +47,8 @@ class DerivedId(str):
 
 @dataclass
 class Task:
+    """One query, with the data for its environment, user and evaluators."""
+
     query: str
     id: Any = None
     environment_data: dict[str, Any] = field(default_factory=dict)

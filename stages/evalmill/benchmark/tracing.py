@@ -7,22 +7,20 @@ from typing import Any
 import msgspec
 from msgspec.structs import replace
 
-from evalmill._util.jsonio import encode, plain, well_formed
+from evalmill._util.jsonio import encode, loads_exact, plain, well_formed
 from evalmill.aggregate.parts import list_parts, read_batches
 from evalmill.benchmark.adapters import FrameworkAdapter
 from evalmill.benchmark.callbacks import Report
-from evalmill.benchmark.repetition import Repetition
+from evalmill.benchmark.repetition import TaskRepetition
 from evalmill.benchmark.tasks import Task
 from evalmill.benchmark.verdicts import unreadable
-from evalmill.frameworks.accounts import priced, unseen
+from evalmill.frameworks.reported_calls import priced, untraced
 from evalmill.frameworks.runners.base import Transcript, as_text
-from evalmill.records import Call, Message, ToolCall, Trace, Usage
-
-_decode = msgspec.json.Decoder().decode
+from evalmill.records import Call, Event, Message, ToolCall, Trace, Usage
 
 
 def with_task(stored: Mapping[str, Any], task: Task, repeat: int) -> Report:
-    """What the task itself says is not stored with each report."""
+    """A stored report with its task's own fields, which are not stored with it."""
     about = {"query": task.query, "metadata": task.metadata, "protocol": task.protocol.to_dict()}
     return {"task_id": task.id, "repeat_idx": repeat, **stored, "task": about}
 
@@ -31,16 +29,16 @@ def stored_reports(folder: Path, tasks: Mapping[str, Task]) -> Iterator[Report]:
     for batch in read_batches(list_parts(folder, "traces"), ["kind", "task_id", "repeat", "content"]):
         for kind, task_id, repeat, content in zip(*batch.to_pydict().values(), strict=True):
             if kind == "state" and (task := tasks.get(task_id)):
-                yield with_task(_decode(content)["report"], task, repeat)
+                yield with_task(loads_exact(content)["report"], task, repeat)
 
 
-def trace_of(repetition: Repetition, report: Report) -> Trace:
-    """Its state holds the report, and the evaluators' model calls, which the judge stage takes as its own."""
+def trace_of(repetition: TaskRepetition, report: Report) -> Trace:
+    """The repetition's trace. Its state holds the report, and the evaluators' calls for the judge stage."""
     events = repetition.ctx.events
     # The bulk stays encoded: on its way to the disk it would only keep the garbage collector busy.
     usages = report["usage"]["agents"]
     bulk = {part: msgspec.Raw(encode(report[part])) for part in ("traces", "config", "usage")}
-    traces, report = _decode(bulk["traces"]), _decode(encode(report | dict.fromkeys(bulk))) | bulk
+    traces, report = loads_exact(bulk["traces"]), loads_exact(encode(report | dict.fromkeys(bulk))) | bulk
     state: dict[str, Any] = {"report": report}
     judge_calls = [call for call in events.calls() if call.role == "judge"]
     # Not left to the check, which sees only the stored evaluations: a resume must ask the evaluators again.
@@ -59,20 +57,14 @@ def trace_of(repetition: Repetition, report: Report) -> Trace:
         messages.append({"role": "assistant", "content": output})
     tool_calls = [event.tool_call for event in events if event.tool_call] + transcript.tool_calls
     tool_calls += _invocations(traces, {call.name for call in tool_calls})
-    calls = _reported_calls(repetition, usages)
-    return Trace(
-        output or "",
-        messages,
-        tool_calls,
-        calls,
-        state=state,
-        failure=failure,
-        started_at=repetition.started_at,
-    )
+    own = [Event(0, message) for message in messages]  # The execute stage orders and numbers them.
+    own += [Event(0, tool_call=call) for call in tool_calls]
+    own += [Event(0, model_call=call) for call in _reported_calls(repetition, usages)]
+    return Trace(output or "", state=state, failure=failure, started_at=repetition.started_at, events=own)
 
 
 def _messages(traces: Any) -> list[Message]:
-    """A user's own `get_messages` may give anything."""
+    """A component's messages in OpenAI's form, whatever its own `get_messages` gave."""
     messages = traces.get("messages") if isinstance(traces, dict) else None
     return [_well_shaped(each) for each in messages] if isinstance(messages, list) else []
 
@@ -87,7 +79,7 @@ def _well_shaped(message: Any) -> Message:
     return message if is_parts else message | {"content": as_text(content)}
 
 
-def _transcript(repetition: Repetition, told: dict[str, list[Message]]) -> Transcript:
+def _transcript(repetition: TaskRepetition, told: dict[str, list[Message]]) -> Transcript:
     transcript = Transcript()
     for name, messages in told.items():
         adapter, before = repetition.registered.get(("agents", name)), len(transcript.tool_calls)
@@ -116,7 +108,7 @@ def _error(invocation: dict[str, Any]) -> str | None:
     return status if "error" in status.lower() or "fail" in status.lower() else None
 
 
-def _reported_calls(repetition: Repetition, usages: dict[str, Any]) -> list[Call]:
+def _reported_calls(repetition: TaskRepetition, usages: dict[str, Any]) -> list[Call]:
     """What agents say they used, beyond the calls that their model adapters have shown."""
     ctx, calls = repetition.ctx, list[Call]()
     for name, given in usages.items():
@@ -132,5 +124,5 @@ def _reported_calls(repetition: Repetition, usages: dict[str, Any]) -> list[Call
             )
             names = [getattr(adapter, "name", name), *([None] if repetition.endpoint else [])]
             seen = [call for call in ctx.events.calls() if call.role == "agent" and call.agent in names]
-            calls += unseen([total], seen, are_totals=True)
+            calls += untraced([total], seen, are_totals=True)
     return priced(calls, ctx)

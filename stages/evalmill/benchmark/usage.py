@@ -3,7 +3,7 @@
 import dataclasses
 import math
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Protocol, Self
 
@@ -14,6 +14,8 @@ _LABELS = ("provider", "category", "component_name", "kind")
 
 @dataclass
 class Usage:
+    """What a component spent, in USD and in its own units."""
+
     cost: float = 0.0
     units: dict[str, float] = field(default_factory=dict)
     provider: str | None = None
@@ -58,6 +60,11 @@ class TokenUsage(Usage):
 _TOKENS = {each.name for each in dataclasses.fields(TokenUsage) if each.name.endswith("_tokens")}
 
 
+def total_of(usages: Sequence[Usage]) -> Usage:
+    """The sum, which keeps the labels that all its parts share."""
+    return sum(usages[1:], usages[0]) if usages else Usage()
+
+
 def counts_of(usage: records.Usage) -> dict[str, Any]:
     """The `usage` of a ChatResponse, with only what is known."""
     counts = {
@@ -85,7 +92,7 @@ class CostCalculator(Protocol):
 
 
 def costed(counts: Mapping[str, Any], model_id: str | None, calculator: CostCalculator | None) -> TokenUsage:
-    """A cost that the provider states comes first."""
+    """The counts as a usage, at the cost that the provider states or else the calculator's."""
     usage, cost = TokenUsage.from_chat_response_usage(counts), counts.get("cost")
     if cost is None and calculator and model_id and counts:
         cost = calculator.calculate_cost(usage, model_id)
@@ -94,7 +101,7 @@ def costed(counts: Mapping[str, Any], model_id: str | None, calculator: CostCalc
 
 
 class StaticPricingCalculator:
-    """Prices are in USD per token."""
+    """Costs from a table of prices, in USD per token."""
 
     def __init__(self, pricing: Mapping[str, Mapping[str, float]]) -> None:
         self._pricing = dict(pricing)
@@ -126,6 +133,8 @@ class StaticPricingCalculator:
 
 
 class UsageReporter:
+    """Sums the usage in reports, by task and by component."""
+
     def __init__(self, entries: Iterable[tuple[str, str, Usage]]) -> None:
         self._entries = list(entries)
         """Of task id, `category:name` and usage."""

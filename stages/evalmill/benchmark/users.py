@@ -22,7 +22,7 @@ class TerminationReason(StrEnum):
 
 
 class LLMUser(User):
-    """The opening query counts as a turn."""
+    """A user that a model plays. The opening query counts as a turn."""
 
     def __init__(
         self,
@@ -159,9 +159,7 @@ class AgenticLLMUser(LLMUser):
 
     def _use(self, call: Any) -> str:
         try:
-            return (
-                f"{call['name']} gave: {scope.settled(self.tools[call['name']](**call.get('arguments', {})))}"
-            )
+            return f"{call['name']} gave: {scope.resolved(self.tools[call['name']](**call.get('arguments', {})))}"
         except TaskError:
             raise
         except Exception as error:

@@ -13,7 +13,7 @@ from evalmill.records import Call, Failure, Score, Trace
 
 
 async def evaluators(trace: Trace, ctx: Context) -> Score:
-    """They have run already, since they need the live agents and environment."""
+    """Score what the evaluators returned. They have run already, as they need the live environment."""
     if calls := trace.state.get("judge_calls"):
         ctx.record(*msgspec.convert(calls, list[Call]))
     results = _results(trace.state["report"]["eval"])
@@ -28,7 +28,7 @@ async def evaluators(trace: Trace, ctx: Context) -> Score:
 
 
 def unreadable(evaluations: Any) -> Failure | None:
-    """One evaluator's pass must not stand for another's verdict that cannot be read."""
+    """The failure for the first verdict that cannot be read, for which no other's pass may stand."""
     for number, result in enumerate(_results(evaluations), 1):
         try:
             _finding(result, 0)
@@ -46,7 +46,7 @@ def _results(given: Any) -> list[dict[str, Any]]:
 
 
 def _finding(result: dict[str, Any], threshold: float) -> tuple[bool, float] | None:
-    """None for a result that only measures. A NaN has become None by now."""
+    """Whether the result passed and its score, or None if it only measures. A NaN has become None by now."""
     passed = _passed(result)
     if _is_share(score := result.get("score")):
         return (score >= threshold if passed is None else passed), float(score)
@@ -80,7 +80,7 @@ def _is_share(score: Any) -> TypeGuard[float]:
 
 
 def _metrics(results: list[dict[str, Any]]) -> dict[str, Any]:
-    """A name that several evaluators use gets each one's number, as in `score_2`."""
+    """The results' other values. A name that several use gets each one's number, as in `score_2`."""
     if len(results) == 1:
         used = ("passed", "score") if _is_share(results[0].get("score")) else ("passed",)
         return {name: value for name, value in results[0].items() if name not in used}

@@ -1,12 +1,13 @@
-"""Choosing each variant's agent, and the two agents that only hand over answers."""
+"""Choosing each variant's agent, and the agents that hand over answers or wrap users' code."""
 
 import dataclasses
 import re
 from collections.abc import Mapping, Sequence
+from functools import partial
 from typing import Any, Final
 
 from evalmill import registry
-from evalmill._util.hooks import resolve
+from evalmill._util.hooks import definition_of, resolve
 from evalmill.config import Settings
 from evalmill.config.adapters import AT_OPENAI, has_execute
 from evalmill.config.addresses import is_url
@@ -15,7 +16,7 @@ from evalmill.context import Context
 from evalmill.errors import Halted, UsageError
 from evalmill.execute.agent import Agent
 from evalmill.execute.model_agent import ModelAgent, sampling_params
-from evalmill.execute.python_agent import PythonAgent
+from evalmill.execute.python_agent import PythonAgent, short_name
 from evalmill.models import Model
 from evalmill.records import Failure, Task, Trace
 from evalmill.store.manifest import VariantRecord
@@ -56,6 +57,36 @@ class StoredAgent(Agent):
 
     async def answer(self, task: Task, ctx: Context) -> str:
         raise Halted("unanswered", "The run has no answer to this task yet.")
+
+
+class WrapperAgent(Agent):
+    """An agent that runs users' code which is no agent itself, and goes by that code's name and source.
+
+    Its `answer` may take `model`. `bound` holds the values that shape its answers, beyond that source.
+    """
+
+    def __init__(self, code: Any, bound: Sequence[Any]) -> None:
+        self.name, self._bound = short_name(code), bound
+        self.__wrapped__ = definition_of(code)  # As a decorator sets it. `resume` finds the module by it.
+
+    def for_variant(self, model: Model | None, settings: Settings) -> Agent:
+        """This agent under one variant's model and settings, held to the budget as any Python agent is."""
+        from evalmill._util.code_fingerprint import source_fingerprint
+
+        self.identity = {"source": source_fingerprint(self, self._bound)}  # Its module has loaded by now.
+        return _WrapperVariant(self, model, settings)
+
+
+class _WrapperVariant(PythonAgent):
+    def __init__(self, wrapper: WrapperAgent, model: Model | None, settings: Settings) -> None:
+        # Not the bound method, whose fingerprint would go through all of the wrapper's data for nothing.
+        super().__init__(partial(type(wrapper).answer, wrapper), model, settings)
+        self._wrapper = wrapper
+        self.name = wrapper.name + (f"@{model.name}" if model else "")
+        self.identity |= wrapper.identity
+
+    def concurrency(self, asked: int) -> int:
+        return self._wrapper.concurrency(asked)
 
 
 def is_remote(settings: Settings) -> bool:
@@ -100,6 +131,8 @@ def _agent(
         )
     if code is None and model:
         return ModelAgent(model, endpoints[model.name], settings)
+    if isinstance(code, WrapperAgent):
+        return code.for_variant(model, settings)
     if isinstance(code, Agent):
         if model:
             raise UsageError(

@@ -1,6 +1,7 @@
 """Agents built with other frameworks. Decorate a factory that returns a fresh agent, and it is evalmill's."""
 
-from evalmill.frameworks.adapter import Adapter, Endpoint, endpoint
+from evalmill.frameworks.agent import FrameworkDecorator, endpoint
+from evalmill.frameworks.endpoints import Endpoint
 
 __all__ = [
     "Endpoint",
@@ -14,10 +15,10 @@ __all__ = [
     "smolagents",
 ]
 
-camel = Adapter("camel", "CamelRunner")
-crewai = Adapter("crewai", "CrewAIRunner")
-langgraph = Adapter("langgraph", "LangGraphRunner")
-llamaindex = Adapter("llamaindex", "LlamaIndexRunner")
-openai_agents = Adapter("openai_agents", "OpenAIAgentsRunner")
-pydantic_ai = Adapter("pydantic_ai", "PydanticAIRunner")
-smolagents = Adapter("smolagents", "SmolagentsRunner")
+camel = FrameworkDecorator("camel", "CamelRunner")
+crewai = FrameworkDecorator("crewai", "CrewAIRunner")
+langgraph = FrameworkDecorator("langgraph", "LangGraphRunner")
+llamaindex = FrameworkDecorator("llamaindex", "LlamaIndexRunner")
+openai_agents = FrameworkDecorator("openai_agents", "OpenAIAgentsRunner")
+pydantic_ai = FrameworkDecorator("pydantic_ai", "PydanticAIRunner")
+smolagents = FrameworkDecorator("smolagents", "SmolagentsRunner")

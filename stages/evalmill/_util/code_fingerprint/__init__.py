@@ -7,6 +7,7 @@ packages, data files and servers are out of sight, which is why a finished run n
 import ast
 import inspect
 import sys
+from collections.abc import Iterable
 from contextlib import suppress
 from importlib.machinery import PathFinder
 from importlib.util import resolve_name
@@ -20,9 +21,10 @@ from evalmill._util.hooks import definition_of, is_in_project, module_name_of
 from evalmill._util.jsonio import fingerprint
 
 
-def source_fingerprint(code: Any) -> int:
+def source_fingerprint(code: Any, bound: Iterable[Any] | None = None) -> int:
+    """A digest of the code's source and of the values bound into it, which `bound` gives for a wrapper."""
     reach = _Reach()
-    reach.add(code)
+    reach.add(code, bound)
     return fingerprint(reach.found)
 
 
@@ -31,7 +33,7 @@ class _Reach:
         self.found: list[Any] = []
         self._seen: set[object] = set()
 
-    def add(self, code: Any) -> None:
+    def add(self, code: Any, bound: Iterable[Any] | None = None) -> None:
         if not self._is_new(id(code)):
             return
         definition = definition_of(code)
@@ -45,7 +47,7 @@ class _Reach:
         if module:  # An object is also made by a statement, such as `agent = Agent(prompt=...)`.
             for name in [name for name, value in vars(module).items() if value is code]:
                 self._add_name(module, name)
-        for value in bound_values(code):
+        for value in bound_values(code) if bound is None else bound:
             self._add_value(value)
 
     def _is_new(self, key: object) -> bool:

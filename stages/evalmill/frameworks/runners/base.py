@@ -1,11 +1,10 @@
-"""What each framework's runner does: drive one agent through one conversation, and note what it did."""
+"""The base of each framework's runner."""
 
-import json
 import weakref
 from abc import ABC, abstractmethod
 from typing import Any, ClassVar
 
-from evalmill._util.jsonio import encode
+from evalmill._util.jsonio import encode, loads_exact
 from evalmill.context import Context
 from evalmill.errors import UsageError
 from evalmill.records import Call, Message, ToolCall, Usage, text_of
@@ -31,7 +30,7 @@ class TaskTool:
         return self.outcome(arguments).text
 
     def outcome(self, arguments: dict[str, Any]) -> ToolCall:
-        """Frameworks pass None for what the model left out."""
+        """Call the tool, without the None that frameworks pass for what the model left out."""
         needed = self.parameters.get("required", ())
         given = {name: value for name, value in arguments.items() if value is not None or name in needed}
         return self._tools.call_sync(self.name, given)
@@ -60,7 +59,9 @@ class Transcript:
             )
 
 
-class Runner(Transcript, ABC):
+class FrameworkRunner(Transcript, ABC):
+    """Drives one framework's agent through one conversation, and notes what it did."""
+
     keeps_state: ClassVar[bool] = False
     """The agent object holds its conversation, so two tasks must never share one."""
     reports_totals: ClassVar[bool] = False
@@ -105,7 +106,7 @@ class Runner(Transcript, ABC):
         self.note(message, agent, failed=failed)
 
     def used(self, model: Any, *tokens: int | None, agent: str | None = None) -> None:
-        """Tokens in, out, cached and reasoning. Frameworks give zeros where the provider gave no count."""
+        """Note a call's tokens: in, out, cached and reasoning. Frameworks give zeros for unknown counts."""
         usage = Usage(*tokens) if any(tokens) else Usage()
         self.calls.append(Call("agent", None if model is None else str(model), usage, agent=agent))
 
@@ -121,6 +122,6 @@ def as_text(value: Any) -> str:
 
 def _decoded(arguments: Any) -> Any:
     try:
-        return json.loads(arguments)
+        return loads_exact(arguments)
     except (TypeError, ValueError):
         return arguments

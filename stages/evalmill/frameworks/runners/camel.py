@@ -6,11 +6,11 @@ from camel.messages import BaseMessage
 from camel.toolkits import FunctionTool
 from camel.types import OpenAIBackendRole, RoleType
 
-from evalmill.frameworks.runners.base import Runner, TaskTool, ask
+from evalmill.frameworks.runners.base import FrameworkRunner, TaskTool, ask
 from evalmill.records import Message, text_of
 
 
-class CamelRunner(Runner):
+class CamelRunner(FrameworkRunner):
     keeps_state = True
     reports_totals = True
 

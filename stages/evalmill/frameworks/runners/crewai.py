@@ -5,11 +5,11 @@ from crewai import Crew
 from crewai.tools.base_tool import Tool
 from crewai.utilities.pydantic_schema_utils import create_model_from_schema
 
-from evalmill.frameworks.runners.base import Runner, TaskTool
+from evalmill.frameworks.runners.base import FrameworkRunner, TaskTool
 from evalmill.records import Message, text_of
 
 
-class CrewAIRunner(Runner):
+class CrewAIRunner(FrameworkRunner):
     keeps_state = True
     reports_totals = True
 

@@ -8,11 +8,11 @@ from langchain_core.runnables.config import merge_configs
 from langchain_core.tools import StructuredTool
 
 from evalmill.errors import UsageError
-from evalmill.frameworks.runners.base import Runner, TaskTool
+from evalmill.frameworks.runners.base import FrameworkRunner, TaskTool
 from evalmill.records import Message, text_of
 
 
-class LangGraphRunner(Runner):
+class LangGraphRunner(FrameworkRunner):
     takes_images = True
 
     @staticmethod
@@ -70,7 +70,7 @@ class _Meter(BaseCallbackHandler):
 
     run_inline = True
 
-    def __init__(self, runner: Runner) -> None:
+    def __init__(self, runner: FrameworkRunner) -> None:
         self._runner = runner
 
     def on_llm_end(self, response: Any, **_: Any) -> None:

@@ -8,11 +8,11 @@ from llama_index.core.memory import ChatMemoryBuffer
 from llama_index.core.tools import FunctionTool, ToolMetadata
 
 from evalmill._util.jsonio import plain
-from evalmill.frameworks.runners.base import Runner, TaskTool, ask
+from evalmill.frameworks.runners.base import FrameworkRunner, TaskTool, ask
 from evalmill.records import Message, text_of
 
 
-class LlamaIndexRunner(Runner):
+class LlamaIndexRunner(FrameworkRunner):
     @staticmethod
     def native_tool(tool: TaskTool) -> Any:
         metadata = ToolMetadata(tool.description, tool.name)

@@ -2,11 +2,11 @@
 from typing import Any
 
 import agents
-from evalmill.frameworks.runners.base import Runner, TaskTool, ask
+from evalmill.frameworks.runners.base import FrameworkRunner, TaskTool, ask
 from evalmill.records import Message, text_of
 
 
-class OpenAIAgentsRunner(Runner):
+class OpenAIAgentsRunner(FrameworkRunner):
     @staticmethod
     def native_tool(tool: TaskTool) -> Any:
         async def invoke(_: Any, arguments: str) -> str:

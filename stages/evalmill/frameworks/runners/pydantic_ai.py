@@ -4,11 +4,11 @@ from typing import Any
 from pydantic_ai import Tool, capture_run_messages
 from pydantic_ai.messages import ModelRequest, ModelResponse, SystemPromptPart, TextPart, UserPromptPart
 
-from evalmill.frameworks.runners.base import Runner, TaskTool, ask
+from evalmill.frameworks.runners.base import FrameworkRunner, TaskTool, ask
 from evalmill.records import Message, text_of
 
 
-class PydanticAIRunner(Runner):
+class PydanticAIRunner(FrameworkRunner):
     @staticmethod
     def native_tool(tool: TaskTool) -> Any:
         return Tool.from_schema(tool.call, tool.name, tool.description, tool.parameters)

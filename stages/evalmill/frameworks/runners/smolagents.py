@@ -7,11 +7,11 @@ from smolagents import ActionStep, PlanningStep, TaskStep, Timing, Tool
 
 from evalmill._util.jsonio import plain
 from evalmill._util.outages import outage_behind
-from evalmill.frameworks.runners.base import Runner, TaskTool, as_text, ask
+from evalmill.frameworks.runners.base import FrameworkRunner, TaskTool, as_text, ask
 from evalmill.records import Message, ToolCall, text_of
 
 
-class SmolagentsRunner(Runner):
+class SmolagentsRunner(FrameworkRunner):
     keeps_state = True
 
     @staticmethod

@@ -1,53 +1,32 @@
 """One call of `Benchmark.run`, as an Eval whose agent is the benchmark's hooks."""
 
-import copy
 import gc
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from evalmill import records
-from evalmill._util.code_fingerprint import source_fingerprint
-from evalmill.aggregate.types import Summary
-from evalmill.benchmark.callbacks import Announcer, Report
+from evalmill import Eval, UsageError, records
+from evalmill.benchmark.agent import BenchmarkAgent
+from evalmill.benchmark.callbacks import Report
 from evalmill.benchmark.digests import digest
 from evalmill.benchmark.errors import IncompleteRunError
-from evalmill.benchmark.performer import Performer, longest_limit
 from evalmill.benchmark.queues import AdaptiveTaskQueue, TaskQueue
+from evalmill.benchmark.repetition import longest_limit
+from evalmill.benchmark.state import BenchmarkState
 from evalmill.benchmark.tasks import Task, by_id
 from evalmill.benchmark.tracing import stored_reports
 from evalmill.benchmark.verdicts import evaluators
 from evalmill.config import Settings
-from evalmill.context import Context
-from evalmill.errors import UsageError
-from evalmill.eval import Eval
-from evalmill.execute.agent import Agent
-from evalmill.execute.python_agent import short_name
 from evalmill.frameworks.runners.base import as_text
 
-if TYPE_CHECKING:
-    from evalmill.benchmark.base import Benchmark
-
-_NOT_SHAPING = ("n_task_repeats", "num_workers", "progress_bar", "agent_data", "fail_on_")
 _SET_BY_HOOKS = {"agent", "models", "checks", "environment", "user", "tools", "repeats", "seed"}
 
 
-class _BenchmarkAgent(Agent):
-    def __init__(self, performer: Performer, kind: type, settings: int) -> None:
-        self._performer = performer
-        self.name, self.identity = short_name(kind), {"source": settings}
+class BenchmarkRun:
+    """Turns a benchmark and its tasks into Evals, and their run folder into reports."""
 
-    async def answer(self, task: records.Task, ctx: Context) -> records.Trace:
-        return await self._performer(ctx)
-
-    def concurrency(self, asked: int) -> int:
-        return asked + self._performer.backlog
-
-
-class Launch:
     def __init__(
-        self, benchmark: "Benchmark", tasks: Any, agent_data: Any, out: Any, options: dict[str, Any]
+        self, benchmark: BenchmarkState, tasks: Any, agent_data: Any, out: Any, options: dict[str, Any]
     ) -> None:
         if not hasattr(benchmark, "last_run"):
             raise UsageError(f"{type(benchmark).__name__}.__init__ must call super().__init__().")
@@ -58,37 +37,26 @@ class Launch:
         self._tasks = by_id([tasks] if isinstance(tasks, Task | Mapping) else tasks)
         data = _one_each(benchmark.agent_data if agent_data is None else agent_data, self._tasks)
         self._digests = _digests(data)
-        self._announcer = Announcer(benchmark)
         timeout_s = options.pop("timeout", None) or Settings().timeout
-        self._performer = Performer(benchmark, self._tasks, data, self._announcer, timeout_s)
         benchmark.tasks, benchmark.reports, benchmark.last_run = TaskQueue(self._tasks.values()), [], None
+        self._agent = BenchmarkAgent(benchmark, self._tasks, data, timeout_s)
         self._order = list(self._tasks)
         self._options = {
-            "agent": self._agent(),
+            "agent": self._agent,
             "checks": [evaluators],
             "repeats": benchmark.n_task_repeats,
             "concurrency": benchmark.num_workers,
             "quiet": not benchmark.progress_bar,
-            # The performer keeps the time, so that a task that runs out of it still has a report.
+            # Each phase has its own limit. This one is for a model call, which is paid for and so may land late.
             "timeout": 2 * max([timeout_s, *map(longest_limit, self._tasks.values())]) + 60,
             "seed": benchmark.seed_generator.global_seed or 0,
             "out": out,
             **options,
         }
 
-    def _agent(self) -> Any:
-        """It goes by the benchmark's name, and its fingerprint takes in the source and these settings."""
-        shaping = copy.copy(self._benchmark)
-        for name in [name for name in vars(shaping) if name.startswith(_NOT_SHAPING)]:
-            del vars(shaping)[name]
-        tables = {name: value for name, value in vars(shaping).items() if type(value) is dict}
-        seeds = self._benchmark.seed_generator
-        settings = digest(source_fingerprint(shaping), tables, seeds.global_seed, type(seeds).__qualname__)
-        return _BenchmarkAgent(self._performer, type(shaping), settings)
-
     def evals(self) -> Iterator[Eval]:
-        """Each is run before the next is asked for."""
-        self._announcer.tell("on_run_start")
+        """The Evals to run. Each must be run before the next is asked for."""
+        self._agent.callbacks.tell("on_run_start")
         if self._adaptive is not None:
             yield from self._steps(self._adaptive)
         elif self._tasks:
@@ -98,7 +66,7 @@ class Launch:
         return Eval((self._case(task_id) for task_id in task_ids), **self._options)
 
     def _case(self, task_id: str) -> records.Task:
-        """Its data may hold live objects and keys, so only a digest of that is stored."""
+        """A task as evalmill's. Its data may hold live objects and keys, so only a digest is stored."""
         task = self._tasks[task_id]
         protocol = task.protocol.timeout_seconds, task.protocol.timeout_action, task.protocol.max_retries
         data = task.environment_data, task.user_data, task.evaluation_data, task.expected
@@ -112,13 +80,13 @@ class Launch:
         )
 
     def _steps(self, queue: AdaptiveTaskQueue) -> Iterator[Eval]:
-        """The run grows by a task at a time. A folder's earlier tasks stay in it until the end."""
+        """An Eval for each task that the queue picks. A folder's earlier tasks stay in it until the end."""
         out = self._options["out"]
         is_continued = out and not self._options.get("fresh") and (Path(out) / "traces").is_dir()
         included = list(self._reports_by_task(Path(out))) if is_continued else []
         reports: dict[str, list[Report]] = {}
         remaining, state, self._order = dict(self._tasks), queue.initial_state(), []
-        while remaining and not queue.is_stopped and not self._performer.fatal:
+        while remaining and not queue.is_stopped and not self._agent.fatal:
             if (task := queue.select_next_task(list(remaining.values()), state)) is None:
                 break
             if remaining.pop(task_id := str(task.id), None) is None:
@@ -141,9 +109,17 @@ class Launch:
 
     def _reports_by_task(self, folder: Path) -> dict[str, list[Report]]:
         by_task: dict[str, list[Report]] = {}
-        with _no_collection():
+        is_collecting = gc.isenabled()
+        gc.disable()  # Searching the reports for cycles as they pile up takes longer than reading them.
+        try:
             for report in stored_reports(folder, self._tasks):
                 by_task.setdefault(str(report["task_id"]), []).append(report)
+        finally:
+            if not gc.get_freeze_count():  # Straight to the oldest generation, which spares two searches.
+                gc.freeze()
+                gc.unfreeze()
+            if is_collecting:
+                gc.enable()
         for reports in by_task.values():
             reports.sort(key=lambda report: report["repeat_idx"])
         return by_task
@@ -153,34 +129,17 @@ class Launch:
         if run and loads_reports:
             by_task = self._reports_by_task(run.path)
             benchmark.reports = [report for task_id in self._order for report in by_task.get(task_id, ())]
-        if self._performer.fatal:
-            raise self._performer.fatal
-        self._announcer.end(benchmark.reports)
-        if run and (missing := self._missing(run.summary, loads_reports)):
-            raise IncompleteRunError(
-                f"The run ended with {missing:,} of its tasks not done. {self._performer.halted or ''} "
-                f"To finish it, call run() again with out={str(run.path)!r}."
-            )
+        if self._agent.fatal:
+            raise self._agent.fatal
+        self._agent.callbacks.end(benchmark.reports)
+        if run:
+            [variant] = run.summary["variants"]
+            if missing := variant["total"] - len(benchmark.reports) if loads_reports else variant["pending"]:
+                raise IncompleteRunError(
+                    f"The run ended with {missing:,} of its tasks not done. {self._agent.halted or ''} "
+                    f"To finish it, call run() again with out={str(run.path)!r}."
+                )
         return benchmark.reports
-
-    def _missing(self, summary: Summary, has_reports: bool) -> int:
-        [variant] = summary["variants"]
-        return int(variant["total"] - len(self._benchmark.reports) if has_reports else variant["pending"])
-
-
-@contextmanager
-def _no_collection() -> Iterator[None]:
-    """Reports hold no cycles, and searching them for some as they pile up takes longer than reading them."""
-    was_on = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if not gc.get_freeze_count():  # Straight to the oldest generation, which spares them two searches.
-            gc.freeze()
-            gc.unfreeze()
-        if was_on:
-            gc.enable()
 
 
 def _one_each(agent_data: Any, tasks: Mapping[str, Task]) -> dict[str, Any]:

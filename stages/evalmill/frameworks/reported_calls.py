@@ -8,7 +8,7 @@ from evalmill.context import Context
 from evalmill.records import Call, Usage
 
 
-def unseen(reported: list[Call], seen: list[Call], *, are_totals: bool) -> list[Call]:
+def untraced(reported: list[Call], seen: list[Call], *, are_totals: bool) -> list[Call]:
     """The reported calls that did not go through evalmill."""
     if not seen:
         return reported

@@ -6,14 +6,13 @@ import socket
 import time
 from typing import Any
 
-import orjson
 from aiohttp import web
 
 from evalmill._util.clock import LOOK_EVERY_S
-from evalmill._util.jsonio import encode
+from evalmill._util.jsonio import encode, loads
 from evalmill.context import Context
 from evalmill.errors import Rejected, TaskError, UsageError
-from evalmill.frameworks.adapter import Endpoint
+from evalmill.frameworks.endpoints import Endpoint
 from evalmill.models import qualify
 from evalmill.models.streaming import completion_events
 from evalmill.records import Reply
@@ -21,13 +20,13 @@ from evalmill.records import Reply
 MAX_REQUEST_BYTES = 64 * 2**20
 
 
-class Relay:
-    """Open for as long as its `async with` block lasts."""
+class EndpointServer:
+    """One task's endpoint, open for as long as its `async with` block lasts."""
 
     def __init__(self, ctx: Context) -> None:
         self._ctx = ctx
         self._key = secrets.token_urlsafe(24)
-        self.trouble: Exception | None = None
+        self.error: Exception | None = None
         self._undelivered: dict[asyncio.Task[Reply], tuple[bytes, web.BaseRequest]] = {}
 
     async def open(self) -> Endpoint:
@@ -41,7 +40,7 @@ class Relay:
 
     async def __aexit__(self, _: object, error: BaseException | None, __: object) -> None:
         self.close()
-        self.raise_trouble(error)
+        self.raise_error(error)
 
     def close(self) -> None:
         self._listening.close()
@@ -51,16 +50,16 @@ class Relay:
             connection.force_close()
 
     def close_with_task(self) -> None:
-        """For a conversation, whose last turn does not know that it is the last."""
+        """Close once the task is over, since a conversation's last turn does not know that it is the last."""
         if self._ctx.is_over:
             self.close()
         else:
             asyncio.get_running_loop().call_later(LOOK_EVERY_S, self.close_with_task)
 
-    def raise_trouble(self, error: BaseException | None) -> None:
-        """The framework has only heard of it as an HTTP error, and may have swallowed that."""
-        if self.trouble and isinstance(error, Exception | None):
-            raise self.trouble
+    def raise_error(self, error: BaseException | None) -> None:
+        """Raise what went wrong in a call. The framework saw only an HTTP error, and may have swallowed it."""
+        if self.error and isinstance(error, Exception | None):
+            raise self.error
 
     async def _handle(self, request: web.BaseRequest) -> web.Response:
         given = request.headers.get("authorization", "").encode(errors="replace")
@@ -74,16 +73,16 @@ class Relay:
             return _refusal(413, f"A request may have up to {MAX_REQUEST_BYTES:,} bytes.")
         except Rejected as rejection:
             return _refusal(400, rejection.message)
-        except (TaskError, UsageError) as trouble:
-            self.trouble = self.trouble or trouble
-            return _refusal(400, str(trouble))
+        except (TaskError, UsageError) as error:
+            self.error = self.error or error
+            return _refusal(400, str(error))
         completion = _completion(body["model"], reply)
         if body.get("stream"):
             return web.Response(text="".join(completion_events(completion)), content_type="text/event-stream")
         return web.Response(body=encode(completion), content_type="application/json")
 
     async def _reply(self, request: web.BaseRequest, raw: bytes, body: dict[str, Any]) -> Reply:
-        """A client that tires of waiting for quota asks again, and gets the call that is already under way."""
+        """The model's reply. A client that tires of waiting and asks again gets the call under way."""
         dropped = (
             call for call, (sent, asker) in self._undelivered.items() if sent == raw and _has_left(asker)
         )
@@ -101,7 +100,7 @@ class Relay:
 
 
 def full_name(model: str) -> str:
-    """An OpenAI client's model is OpenAI's, unless its name says otherwise."""
+    """The model's name with its provider, which is OpenAI unless the name says otherwise."""
     try:
         return qualify(model)
     except UsageError:
@@ -119,8 +118,8 @@ def _chat_request(request: web.BaseRequest, raw: bytes) -> dict[str, Any]:
             "completions. Use the framework's Chat Completions model, not its Responses or embeddings one."
         )
     try:
-        body = orjson.loads(raw)
-    except orjson.JSONDecodeError as error:
+        body = loads(raw)
+    except ValueError as error:
         raise Rejected("bad_request", f"The request is not JSON: {error}") from None
     match body:
         case {"n": int(count)} if count > 1:
@@ -151,6 +150,6 @@ def _completion(model: str, reply: Reply) -> dict[str, Any]:
 
 
 def _refusal(status: int, message: str) -> web.Response:
-    """A 4xx, since all retrying has been done."""
+    """An error response. It is a 4xx, since all retrying has been done."""
     error = {"error": {"type": "invalid_request_error", "message": message}}
     return web.Response(status=status, body=encode(error), content_type="application/json")
