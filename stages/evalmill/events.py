@@ -60,6 +60,13 @@ class EventLog(list[Event]):
         return [event.model_call for event in self[since:] if event.model_call]
 
     @property
+    def last_message(self) -> Message | None:
+        for event in reversed(self):
+            if event.message is not None:
+                return event.message
+        return None
+
+    @property
     def finish_reason(self) -> str | None:
         """How the agent's last model call ended."""
         for event in reversed(self):

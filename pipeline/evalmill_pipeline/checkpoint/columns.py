@@ -20,9 +20,12 @@ def blobs(values: list[bytes]) -> pa.Array:
 
 
 def from_json_lines(lines: bytes, schema: pa.Schema) -> pa.Table:
-    """A missing key is a null, and a value of the wrong type an error."""
-    return pyarrow.json.read_json(
+    """The lines as a table. A missing key is a null, a time is a whole number, and a wrong type is an error."""
+    as_read = pa.schema([it.with_type(pa.int64()) if pa.types.is_timestamp(it.type) else it for it in schema])
+    table = pyarrow.json.read_json(
         pa.BufferReader(lines),
         pyarrow.json.ReadOptions(use_threads=False, block_size=len(lines) + 1),
-        pyarrow.json.ParseOptions(explicit_schema=schema, unexpected_field_behavior="error"),
+        pyarrow.json.ParseOptions(explicit_schema=as_read, unexpected_field_behavior="error"),
     )
+    typed = [[chunk.view(it.type) for chunk in table[it.name].chunks] for it in schema]
+    return pa.Table.from_arrays([pa.chunked_array(chunks) for chunks in typed], schema=schema)

@@ -37,7 +37,7 @@ class RowGroup:
 
     def __getitem__(self, name: str) -> list[Any]:
         values = self._column(name)
-        return values if self._places is None else [values[at] for at in self._places]
+        return values if self._places is None else [*map(values.__getitem__, self._places)]
 
     def having(self, name: str, wanted: object) -> "RowGroup":
         """The rows that have this value in a column."""
@@ -66,9 +66,8 @@ class Sum:
         self.known = 0
 
     def add(self, values: Sequence[float | None]) -> None:
-        known = [value for value in values if value is not None]
-        self.value += sum(known)
-        self.known += len(known)
+        self.value += sum(filter(None, values))
+        self.known += len(values) - values.count(None)
 
     @property
     def mean(self) -> float | None:
@@ -105,7 +104,7 @@ class VerdictCounts:
     def add(self, rows: RowGroup) -> None:
         statuses, scores = rows["status"], rows["score"]
         self.statuses.update(statuses)
-        self.scores.add([score for score, status in zip(scores, statuses, strict=True) if status != "error"])
+        self.scores.add(scores)  # An error has none.
         for task, status in zip(rows["task_id"], statuses, strict=True) if self._tries > 1 else ():
             seen, verdicts, passes = self._open.pop(task, (0, 0, 0))
             counts = seen + 1, verdicts + (status != "error"), passes + (status == "passed")

@@ -10,7 +10,7 @@ from contextlib import asynccontextmanager
 from typing import Any
 
 import anyio
-from msgspec.structs import replace
+from msgspec.structs import astuple, replace
 
 from evalmill._util.terminal import say
 from evalmill.batch.admission import MAX_TASKS, Gate
@@ -86,7 +86,7 @@ class BatchCaller(Caller):
         self._state.halt.subscribe(self._close)
 
     async def call(self, request: ModelRequest) -> PaidReply:
-        model, payload, role, owner, key, _ = request
+        model, payload, role, owner, key, _ = astuple(request)
         earlier = self._dispatcher.earlier.pop(key, None)
         if not (earlier or self._settings.batch):
             return await self._live.call(request)

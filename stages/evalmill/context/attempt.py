@@ -1,11 +1,14 @@
 """The record that travels through the stages."""
 
+from operator import attrgetter
 from typing import Any, Protocol
 
 from evalmill.context.context import Context
 from evalmill.context.session import Activity, Session
 from evalmill.errors import TaskError
 from evalmill.records import Event, Job, Result, Task, Trace, Verdict
+
+_id_of = attrgetter("id")
 
 
 class Lease(Protocol):
@@ -52,9 +55,10 @@ class Attempt:
 
     def judging_activity(self) -> Activity:
         """A record for work that follows the agent's, whose events are numbered after those so far."""
-        events = self.judge_events or (self.trace.events if self.trace else ())
-        activity = Activity(max([event.id for event in events], default=-1) + 1)
-        activity.events.turn = max(0, len(self.trace.turn_outputs) - 1) if self.trace else 0
+        events = self.judge_events or (self.trace.events if self.trace else None)
+        activity = Activity(max(map(_id_of, events)) + 1 if events else 0)
+        if self.trace and self.trace.turn_outputs:
+            activity.events.turn = len(self.trace.turn_outputs) - 1
         return activity
 
     def release(self) -> None:

@@ -1,7 +1,9 @@
 """The interface behind every model call, and its ordinary form."""
 
 from dataclasses import dataclass
-from typing import Any, NamedTuple, Protocol
+from typing import Any, Protocol
+
+from msgspec import Struct
 
 from evalmill._util.clock import Clock
 from evalmill.models import Model
@@ -11,7 +13,7 @@ from evalmill.store.entries import Entry, EntryStore, PaidReply
 SIMULATORS = ("user", "tool")
 
 
-class ModelRequest(NamedTuple):
+class ModelRequest(Struct):
     """A model call that the checkpoint has no reply to."""
 
     model: Model
@@ -41,10 +43,11 @@ class LiveCaller(Caller):
     checkpoint: EntryStore
 
     async def call(self, request: ModelRequest) -> PaidReply:
-        model, body, role, row_key, key, clock = request
-        reply = await model.call(body, role)
-        paid = PaidReply(role, model.name, reply, charge(clock, role, reply.latency_s))
-        self.checkpoint.put(row_key, key, Entry(reply=paid))
+        reply = await request.model.call(request.body, request.role)
+        paid = PaidReply(
+            request.role, request.model.name, reply, charge(request.clock, request.role, reply.latency_s)
+        )
+        self.checkpoint.put(request.row_key, request.key, Entry(reply=paid))
         return paid
 
 

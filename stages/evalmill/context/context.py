@@ -73,6 +73,10 @@ class Context:
         return Tools(self, self._activity.tools)
 
     @property
+    def has_tools(self) -> bool:
+        return bool(self._activity.tools)
+
+    @property
     def events(self) -> EventLog:
         """The trace so far."""
         return self._activity.events
@@ -187,6 +191,7 @@ class Context:
             reply.is_batched,
         )
         if is_agent:
+            self._activity.is_untimed |= reply.is_batched
             self.events.add_conversation(
                 self.agent, [*conversation, reply.message], call, reply.started_at or started_at
             )

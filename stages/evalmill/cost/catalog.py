@@ -34,10 +34,21 @@ def _keys() -> frozenset[str]:
     return frozenset(_read_table())
 
 
+def litellm_version() -> str | None:
+    """The version of the table, from its package's folder name: importlib.metadata takes 15 ms to import."""
+    found = next(_litellm_folder().parent.glob("litellm-*.dist-info"), None)
+    return found.stem.partition("-")[2] if found else None
+
+
 def _read_table() -> dict[str, Raw]:
     """The table, with its rows left as JSON text."""
+    return decoder(dict[str, Raw])(
+        (_litellm_folder() / "model_prices_and_context_window_backup.json").read_bytes()
+    )
+
+
+def _litellm_folder() -> Path:
     spec = find_spec("litellm")
     if spec is None or spec.origin is None:
         raise ModuleNotFoundError("litellm is not installed.", name="litellm")
-    path = Path(spec.origin).with_name("model_prices_and_context_window_backup.json")
-    return decoder(dict[str, Raw])(path.read_bytes())
+    return Path(spec.origin).parent

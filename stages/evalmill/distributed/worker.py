@@ -11,6 +11,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from msgspec.structs import astuple
+
 from evalmill._util.hooks import describe
 from evalmill._util.jsonio import decoder, encode
 from evalmill._util.redaction import conceal, redact, redact_json, register_environment
@@ -192,7 +194,7 @@ class _DriverClient(EntryStore, Caller):
         await self._link.ask("sync")
 
     async def call(self, request: ModelRequest) -> PaidReply:
-        model, body, role, row_key, key, _ = request
+        model, body, role, row_key, key, _ = astuple(request)
         paid: PaidReply = await self._link.ask("call", row_key, key, model.reference, encode(body), role)
         return paid
 

@@ -70,7 +70,7 @@ async def _traced_turn(agent: Agent, task: Task, ctx: Context) -> Trace:
     finally:
         if not any(_is_same(message, asked[-1]) for message in events.messages(start)):
             events[start:start] = [events.new(message, started_at) for message in asked]
-    answer, last = {"role": "assistant", "content": told.output or ""}, events.messages(start)[-1]
+    answer, last = {"role": "assistant", "content": told.output or ""}, events.last_message or {}
     is_a_reply = text_of(last) == answer["content"] and last.get("role") == "assistant"
     if not _is_same(last, answer):
         events.add(answer)

@@ -38,7 +38,7 @@ class ModelAgent(Agent):
         models.get(self.name).verify(self._params)
 
     async def answer(self, task: Task, ctx: Context) -> str:
-        if not (task.history or ctx.tools):
+        if not (task.history or ctx.has_tools):
             return (await ctx.chat(self.name, task.input, system=self._system, **self._params)).text
         messages = [*ctx.conversation, task.messages[-1]] if task.history else task.input
         return (await ctx.tools.loop(self.name, messages, self._system, None, self._params)).text

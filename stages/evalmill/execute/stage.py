@@ -1,6 +1,7 @@
 """The execute stage: running an agent against the clock, and making its trace."""
 
 from collections.abc import Sequence
+from copy import copy
 from time import time
 
 import anyio
@@ -115,27 +116,24 @@ def _trace(
     """What the agent returned, completed from what it did through its context. It always holds a message."""
     events = attempt.activity.events
     if isinstance(outcome, TaskError):
-        outcome = Trace(failure=failure_of("execute", outcome))
-    told = Trace(outcome) if isinstance(outcome, str) else outcome
-    finish_reason, failure, own_messages = told.finish_reason, told.failure, told.messages
+        trace = Trace(failure=failure_of("execute", outcome))
+    else:
+        trace = (
+            Trace(outcome) if isinstance(outcome, str) else copy(outcome)
+        )  # The agent may use its own again.
+    own_messages = trace.messages if trace.events else []
     if not own_messages:
-        if not (traced := events.messages()):
+        if (last := events.last_message) is None:
             events[:0] = [events.new(message, started_at) for message in attempt.job.task.messages]
-        if traced and text_of(traced[-1]) == told.output:
-            finish_reason = finish_reason or events.finish_reason
-        elif told.output is not None:
-            events.add({"role": "assistant", "content": told.output})
-    if told.events:
-        events.revise(own_messages, told.tool_calls, told.calls)
-    is_untimed = any(call.is_batched and call.role == "agent" for call in events.calls())
-    return Trace(
-        told.output,
-        events=events,
-        finish_reason=finish_reason,
-        turn_outputs=attempt.turn_outputs or told.turn_outputs,
-        state=told.state,
-        failure=failure or _UNFINISHED.get(finish_reason or ""),
-        latency_s=None if is_untimed and not (failure and failure.kind == "timeout") else latency_s,
-        first_token_s=told.first_token_s,
-        started_at=told.started_at or started_at,
-    )
+        if last is not None and text_of(last) == trace.output:
+            trace.finish_reason = trace.finish_reason or events.finish_reason
+        elif trace.output is not None:
+            events.add({"role": "assistant", "content": trace.output})
+    if trace.events:
+        events.revise(own_messages, trace.tool_calls, trace.calls)
+    trace.events, trace.turn_outputs = [*events], attempt.turn_outputs or trace.turn_outputs
+    trace.failure = trace.failure or _UNFINISHED.get(trace.finish_reason or "")
+    trace.latency_s, trace.started_at = latency_s, trace.started_at or started_at
+    if attempt.activity.is_untimed and not (trace.failure and trace.failure.kind == "timeout"):
+        trace.latency_s = None
+    return trace

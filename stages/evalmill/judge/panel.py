@@ -1,5 +1,6 @@
 """Putting a question to one judge or to several."""
 
+from functools import cached_property
 from typing import Any
 
 from evalmill.context import Context
@@ -21,7 +22,7 @@ _STOPS = {
 }
 
 
-class PanelStep(Step, frozen=True):
+class PanelStep(Step, frozen=True, dict=True):
     """Puts a check's question to each of its judges, and counts their votes."""
 
     check: Question
@@ -49,11 +50,14 @@ class PanelStep(Step, frozen=True):
             raise halted
         return self._vote(verdicts)
 
+    @cached_property
+    def _params(self) -> dict[str, Any]:
+        given = {"temperature": self.settings.judge_temperature, "max_tokens": self.settings.judge_max_tokens}
+        return {key: value for key, value in given.items() if value is not None}
+
     async def _ask(self, ctx: Context, model: str, question: str, data: str, name: str) -> Verdict:
         settings, is_auto = self.settings, self.settings.judge_format == "auto"
         structured = ctx.models.get(model).structured_output if is_auto else settings.judge_format == "schema"
-        given = {"temperature": settings.judge_temperature, "max_tokens": settings.judge_max_tokens}
-        params: dict[str, Any] = {key: value for key, value in given.items() if value is not None}
         pass_mark = self._threshold or settings.threshold  # 0 leaves the decision to a weighted score.
         request, reminder, tries, asked = prompts.request(question, data), "", 0, 0
         while True:
@@ -62,7 +66,7 @@ class PanelStep(Step, frozen=True):
             on_trial = not structured and is_auto and asked % TRIES == 0
             schema = {"response_format": prompts.RESPONSE_FORMAT} if structured or on_trial else {}
             try:
-                reply = await ctx.chat(model, request + reminder, **params | schema)
+                reply = await ctx.chat(model, request + reminder, **self._params, **schema)
             except Fault as fault:
                 if not (on_trial and isinstance(fault, Rejected)):
                     return stopped_by(fault, name)

@@ -2,6 +2,7 @@
 
 import re
 from collections import deque
+from functools import lru_cache
 from typing import Any
 
 from evalmill._util.jsonio import loads, well_formed
@@ -80,8 +81,12 @@ def _score(score: Any) -> float:
 
 def _outcome(key: str, value: Any) -> bool | None:
     """Whether the answer passes, if the judge says so unasked."""
-    name = key.strip().lower()
-    word = str(value).strip(" .!").lower() if isinstance(value, str | int | float) else ""
+    word = str(value).strip(" .!").lower() if isinstance(value, (str, int, float)) else ""
+    return _outcome_in(key.strip().lower(), word) if len(key) + len(word) < 64 else None
+
+
+@lru_cache(256)
+def _outcome_in(name: str, word: str) -> bool | None:
     if word in ("0", "0.0", "1", "1.0"):
         return word[0] == "1" if re.fullmatch(_PASS_KEYS, name) else None
     if word in ("true", "yes", "false", "no") and re.fullmatch(_FAIL_KEYS, name):

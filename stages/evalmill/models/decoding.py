@@ -30,7 +30,9 @@ def _leniently(text: str | bytes) -> Any:
 
 
 def _is_too_deep(data: Any, text: str | bytes) -> bool:
-    opened = text.count("[") + text.count("{") if isinstance(text, str) else sum(map(text.count, b"[{"))
+    opened = (
+        text.count("[") + text.count("{") if isinstance(text, str) else text.count(b"[") + text.count(b"{")
+    )
     if opened <= MAX_DEPTH:
         return False
     level: list[Any] = [[data]]

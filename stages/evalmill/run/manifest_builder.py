@@ -19,6 +19,7 @@ from evalmill.config import Settings
 from evalmill.config.addresses import is_url
 from evalmill.config.build import fields_of, non_defaults, option_of
 from evalmill.config.secrets import CASES, sealed
+from evalmill.cost.catalog import litellm_version
 from evalmill.judge import prompts
 from evalmill.run.prepared_run import PreparedRun
 from evalmill.run.reuse import Reuse
@@ -105,14 +106,12 @@ def _script() -> str:
 
 
 def _versions() -> dict[str, str]:
-    from importlib.metadata import version
-
     return {
         "evalmill": __version__,
         "python": platform.python_version(),
         "platform": f"{sys.platform}-{platform.machine()}",
         "pyarrow": pyarrow.__version__,
-        "litellm": version("litellm"),  # The source of the prices
+        "litellm": litellm_version() or "unknown",  # The source of the prices
     }
 
 

@@ -15,7 +15,7 @@ from evalmill.context.session import Session
 from evalmill.errors import Halted, TaskError
 from evalmill.execute.agent import DEFAULT_CONCURRENCY
 from evalmill.execute.stage import Executor, failure_of, unanswered
-from evalmill.records import Call, Event, Failure, Trace, Verdict
+from evalmill.records import Call, Failure, Trace, Verdict
 from evalmill.run.evaluation import Evaluation
 from evalmill.store.entries import Entry, StepOutcome
 
@@ -144,15 +144,11 @@ class LocalRunner(Runner):
             activity.is_over = True
             message = f"The checks had not finished after {self._session.settings.timeout:g} s of work."
             attempt.verdict = Verdict("error", failure=Failure("judge", "timeout", message))
-        attempt.judge_events += _model_calls(activity.events)
+        attempt.judge_events += [event for event in activity.events if event.model_call]
         if self._session.announce:
             await ctx.announce()
         if grader.needs_environment and attempt.lease and attempt.verdict.status != "error":
             ctx.keep(_verdict_key(attempt), StepOutcome((attempt.verdict, activity.events.calls())))
-
-
-def _model_calls(events: list[Event]) -> list[Event]:
-    return [event for event in events if event.model_call]
 
 
 def _is_verdict(trace: Trace) -> bool:

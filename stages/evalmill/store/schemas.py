@@ -1,12 +1,12 @@
 """The rows of the tables that users read, and their Arrow schemas."""
 
-from datetime import datetime
 from typing import Annotated, Any, get_args
 
 import msgspec
 import pyarrow as pa
 
 Int32 = Annotated[int, "int32"]
+Timestamp = Annotated[int, "microseconds since 1970"]
 
 
 class _Keys(msgspec.Struct, omit_defaults=True, gc=False):
@@ -48,7 +48,7 @@ class ResultRow(_Keys):
     reasoning_tokens: int | None = None
     cost_usd: float | None = None
     judge_cost_usd: float | None = None
-    started_at: datetime | None = None
+    started_at: Timestamp | None = None
     dataset: str | None = None
     model: str | None = None
     served_model: str | None = None
@@ -79,7 +79,7 @@ class TraceRow(_Keys):
     event_id: Int32 | None = None
     parent_id: Int32 | None = None
     turn: Int32 | None = None
-    started_at: datetime | None = None
+    started_at: Timestamp | None = None
 
 
 _TYPES: dict[Any, pa.DataType] = {
@@ -88,7 +88,7 @@ _TYPES: dict[Any, pa.DataType] = {
     int: pa.int64(),
     Int32: pa.int32(),
     float: pa.float64(),
-    datetime: pa.timestamp("us", tz="UTC"),
+    Timestamp: pa.timestamp("us", tz="UTC"),
 }
 
 
