@@ -23,6 +23,8 @@ class Stage:
     """Turns an item into the next stage's, or into None to take it no further. An exception ends the run."""
     concurrency: int | Callable[[], int] = 1
     """The most items at once. A function is asked again as the run goes on."""
+    is_instant: bool = False
+    """It is so quick that a queue would cost more, so the workers of the stage beside it do its work."""
     queue_size: int = 128
 
 
@@ -52,12 +54,17 @@ class _StageWorkers:
     """
 
     def __init__(
-        self, stage: Stage, inbox: MemoryObjectReceiveStream[Any], outbox: MemoryObjectSendStream[Any] | None
+        self,
+        stages: list[Stage],
+        inbox: MemoryObjectReceiveStream[Any],
+        outbox: MemoryObjectSendStream[Any] | None,
     ) -> None:
-        self.stage = stage
+        """Of `stages`, all but one are instant."""
         self.inbox = inbox
         self.outbox = outbox
-        self.stats = StageStats(stage.name)
+        self.steps = [(stage.work, StageStats(stage.name, 1)) for stage in stages]
+        place = next((at for at, stage in enumerate(stages) if not stage.is_instant), 0)
+        self.stage, self.stats = stages[place], self.steps[place][1]
         self._count = 0
         self._idle: list[asyncio.Future[Any]] = []
         self._may_have_room = asyncio.Event()
@@ -108,17 +115,20 @@ class _StageWorkers:
                 workers.start_soon(self._work, item)
 
     async def _work(self, item: Any) -> None:
-        stats, work, inbox, outbox = self.stats, self.stage.work, self.inbox, self.outbox
+        stats, inbox, outbox = self.stats, self.inbox, self.outbox
         while item is not None:
-            stats.active += 1
-            if stats.active > stats.peak:
-                stats.peak = stats.active
-            started = perf_counter()
-            item = await work(item)
             finished = perf_counter()
-            stats.active -= 1
-            stats.done += 1
-            stats.busy_s += finished - started
+            for work, counts in self.steps:
+                counts.active += 1
+                if counts.active > counts.peak:
+                    counts.peak = counts.active
+                item = await work(item)
+                started, finished = finished, perf_counter()
+                counts.active -= 1
+                counts.done += 1
+                counts.busy_s += finished - started
+                if item is None:
+                    break
             # The `nowait` forms skip a trip round the event loop, which still gets its turn whenever a
             # bounded queue runs empty or full.
             if outbox and item is not None:
@@ -156,11 +166,16 @@ class Pipeline:
     def __init__(self, source: Iterable[Any], stages: Sequence[Stage]) -> None:
         self._source = source
         self._draining = False
-        streams = [anyio.create_memory_object_stream[Any](stage.queue_size) for stage in stages]
+        groups: list[list[Stage]] = [[]]
+        for stage in stages:
+            if not (stage.is_instant or all(each.is_instant for each in groups[-1])):
+                groups.append([])
+            groups[-1].append(stage)
+        streams = [anyio.create_memory_object_stream[Any](group[0].queue_size) for group in groups]
         self._senders = [send for send, _ in streams]
         self._stages = [
-            _StageWorkers(stage, inbox, outbox)
-            for stage, (_, inbox), outbox in zip(stages, streams, [*self._senders[1:], None], strict=True)
+            _StageWorkers(group, inbox, outbox)
+            for group, (_, inbox), outbox in zip(groups, streams, [*self._senders[1:], None], strict=True)
         ]
 
     async def run(self) -> None:
@@ -181,7 +196,7 @@ class Pipeline:
     def stats(self) -> list[StageStats]:
         for workers in self._stages:
             workers.stats.queued = workers.inbox.statistics().current_buffer_used
-        return [workers.stats for workers in self._stages]
+        return [stats for workers in self._stages for _, stats in workers.steps]
 
     async def _feed(self, first: MemoryObjectSendStream[Any]) -> None:
         with first:

@@ -48,6 +48,8 @@ class Flow:
                 *evaluation.stages.after(name, session),
             ]
         stages.append(Stage("aggregate", aggregate))
+        if not (session.announce or self.deferring):
+            stages[0].is_instant, stages[-1].is_instant = not evaluation.resources, True
         if session.announce:
             stages = [_announced(stage, session.announce) for stage in stages]
         if self.deferring:
