@@ -1,20 +1,24 @@
 """The Python API."""
 
+from __future__ import annotations
+
 import os
 import signal
 from collections.abc import Iterator, Mapping
 from itertools import tee
-from typing import Any, Unpack
+from typing import TYPE_CHECKING, Any, Unpack
 
 from evalmill.aggregate.run import Run
 from evalmill.config import Settings
 from evalmill.config.build import canonical, check_values
-from evalmill.config.keywords import EvalOptions, RejudgeOptions, ResumeOptions, RunOptions
 from evalmill.run.advice import say_how_to_finish
 from evalmill.run.interrupts import Interrupts, run_blocking
 from evalmill.run.invocation import invoke
-from evalmill.run.plan import Plan, plan
 from evalmill.run.request import RunRequest, request_to_continue, request_to_run
+
+if TYPE_CHECKING:
+    from evalmill.config.keywords import EvalOptions, RejudgeOptions, ResumeOptions, RunOptions
+    from evalmill.run.plan import Plan
 
 Folder = str | os.PathLike[str]
 
@@ -39,6 +43,8 @@ class Eval:
 
     def plan(self, out: Folder | None = None, **options: Unpack[RunOptions]) -> Plan:
         """What `run` would reuse, redo and spend. Makes no call, and writes nothing."""
+        from evalmill.run.plan import plan
+
         cases = self._cases
         if isinstance(cases, Iterator):  # `run` will need its rows again.
             self._cases, cases = tee(cases)

@@ -5,7 +5,7 @@ from collections.abc import Awaitable, Callable, Coroutine, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from hashlib import sha256
 from time import time
-from typing import Any, Self, TypeVar
+from typing import Any, NoReturn, Self, TypeVar
 
 import anyio
 from msgspec.structs import replace
@@ -175,28 +175,26 @@ class Context:
         conversation = [{"role": "user", "content": messages}] if isinstance(messages, str) else [*messages]
         if system is not None:
             conversation.insert(0, {"role": "system", "content": system})
-        callee, started_at, is_agent = self._session.models.get(model), time(), self.role == "agent"
-        reply = await self._reply(callee, {"messages": conversation, **callee.spec.params, **params})
-        call = Call(
-            self.role,
-            callee.name,
-            reply.usage,
-            reply.latency_s or None,
-            reply.attempts,
-            reply.finish_reason,
-            self.agent,
-            None if is_agent else reply.text,
-            False,
-            reply.served_model,
-            reply.is_batched,
-        )
-        if is_agent:
-            self._activity.is_untimed |= reply.is_batched
-            self.events.add_conversation(
-                self.agent, [*conversation, reply.message], call, reply.started_at or started_at
-            )
+        session, clock, started_at = self._session, self._activity.clock, time()
+        callee = session.models.get(model)
+        body = {"messages": conversation, **callee.spec.params, **params}
+        row_key, key = self._job.row_key, self._key(self.role, callee.spec.model, callee.endpoint, body)
+        if (entry := session.checkpoint.get(row_key, key)) and (paid := entry.reply):
+            reply = replace(paid.reply, from_cache=True)
         else:
-            self.events.add(call, reply.started_at or started_at)
+            if self._is_overdue():
+                await self._time_out()
+            self._refuse_if_over()
+            try:
+                with clock:
+                    paid = await session.caller.call(
+                        ModelRequest(callee, body, self.role, row_key, key, clock)
+                    )
+            except Exception as error:
+                self._call_failed(error, callee)
+            reply = paid.reply
+        clock.add(paid.work_s)
+        self._trace_call(callee, conversation, reply, reply.started_at or started_at)
         if self._session.announce:
             await self.announce()
         return reply
@@ -302,29 +300,34 @@ class Context:
         entry = Entry(receipt=outcome) if isinstance(outcome, Receipt) else Entry(step=outcome)
         self._session.checkpoint.put(self._job.row_key, key, entry)
 
-    async def _reply(self, model: Model, body: dict[str, Any]) -> Reply:
-        session, clock, row_key = self._session, self._activity.clock, self._job.row_key
-        key = self._key(self.role, model.spec.model, model.endpoint, body)
-        if (entry := session.checkpoint.get(row_key, key)) and entry.reply:
-            clock.add(entry.reply.work_s)
-            return replace(entry.reply.reply, from_cache=True)
-        if self._is_overdue():
-            await self._time_out()
-        self._refuse_if_over()
-        with clock:
-            try:
-                paid = await session.caller.call(ModelRequest(model, body, self.role, row_key, key, clock))
-            except Exception as error:
-                if own_error_behind(error):
-                    self._note_outage(error)
-                    raise
-                # No doing of the agent's, so it must not read as its crash.
-                self._note_outage(
-                    fault := Fault("transport", f"Calling {model.name} raised {describe(error)}")
-                )
-                raise fault from error
-        clock.add(paid.work_s)
-        return paid.reply
+    def _trace_call(self, model: Model, asked: list[Message], reply: Reply, started_at: float) -> None:
+        activity, is_agent = self._activity, self.role == "agent"
+        call = Call(
+            self.role,
+            model.name,
+            reply.usage,
+            reply.latency_s or None,
+            reply.attempts,
+            reply.finish_reason,
+            self.agent,
+            None if is_agent else reply.text,
+            False,
+            reply.served_model,
+            reply.is_batched,
+        )
+        if is_agent:
+            activity.is_untimed |= reply.is_batched
+            activity.events.add_conversation(self.agent, [*asked, reply.message], call, started_at)
+        else:
+            activity.events.add(call, started_at)
+
+    def _call_failed(self, error: Exception, model: Model) -> NoReturn:
+        if own_error_behind(error):
+            self._note_outage(error)
+            raise error
+        # No doing of the agent's, so it must not read as its crash.
+        self._note_outage(fault := Fault("transport", f"Calling {model.name} raised {describe(error)}"))
+        raise fault from error
 
     def _key(self, *content: Any) -> int:
         """The key of a call. The same request made twice for one job is two calls, each with its own reply."""

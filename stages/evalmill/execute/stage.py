@@ -1,6 +1,6 @@
 """The execute stage: running an agent against the clock, and making its trace."""
 
-from collections.abc import Sequence
+from collections.abc import Awaitable, Sequence
 from copy import copy
 from time import time
 
@@ -63,34 +63,31 @@ class Executor:
         if self._session.models.halted:
             return None
         activity.clock = Clock()  # Neither setting up nor queueing is the agent's time.
-        if agent.kind == "model" and not (activity.tools or self._user):  # Each call has its own timeout.
-            outcome = await self._answer(agent, attempt)
-        else:
-            with anyio.CancelScope() as scope, self._session.timed(scope, activity.clock):
-                outcome = await self._answer(agent, attempt)
-            if scope.cancelled_caught:
-                outcome = activity.outage or timed_out(self._session.settings.timeout)
-        if isinstance(outcome, Halted):
-            return None
-        return _trace(attempt, outcome, started_at, activity.clock.elapsed_s)
-
-    async def _answer(self, agent: Agent, attempt: Attempt) -> str | Trace | TaskError:
+        can_hang = agent.kind != "model" or activity.tools or self._user  # Each call has its own timeout.
         outcome: str | Trace | TaskError
-        task, ctx = attempt.job.task, attempt.ctx
         try:
-            if task.turns or self._user:
-                outcome = await converse(agent, ctx, self._user, attempt.turn_outputs)
-            else:
-                outcome = await (
-                    take_turn(agent, task, ctx) if self._session.announce else agent.answer(task, ctx)
-                )
+            outcome = await (self._answer_in_time if can_hang else self._answer)(agent, attempt)
         except BaseException as error:
             if not (isinstance(error, Exception | SystemExit) or is_stray(error)):
                 raise
             outcome = self._blamed(error).with_traceback(None)  # Or it and its frames are garbage in a cycle.
         finally:
-            attempt.activity.is_over = True
-        return attempt.activity.outage or outcome
+            activity.is_over = True
+        outcome = activity.outage or outcome
+        if isinstance(outcome, Halted):
+            return None
+        return _trace(attempt, outcome, started_at, activity.clock.elapsed_s)
+
+    def _answer(self, agent: Agent, attempt: Attempt) -> Awaitable[str | Trace]:
+        task, ctx = attempt.job.task, attempt.ctx
+        if task.turns or self._user:
+            return converse(agent, ctx, self._user, attempt.turn_outputs)
+        return take_turn(agent, task, ctx) if self._session.announce else agent.answer(task, ctx)
+
+    async def _answer_in_time(self, agent: Agent, attempt: Attempt) -> str | Trace:
+        with anyio.CancelScope() as scope, self._session.timed(scope, attempt.activity.clock):
+            return await self._answer(agent, attempt)
+        raise timed_out(self._session.settings.timeout)
 
     def _blamed(self, error: BaseException) -> TaskError:
         """An exception, sorted by whose fault it is."""

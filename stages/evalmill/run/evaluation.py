@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import msgspec
 
@@ -14,10 +14,12 @@ from evalmill.execute.agent import Agent
 from evalmill.execute.agents import CaseSecrets, StoredAgent, build_agents
 from evalmill.judge.grader import Grader
 from evalmill.models import Models, qualify
-from evalmill.run.task_resources import TaskResources
 from evalmill.run.user_stages import UserStages
 from evalmill.run.variants import distinguishing_settings, variant_names
 from evalmill.store.manifest import VariantRecord
+
+if TYPE_CHECKING:
+    from evalmill.run.task_resources import TaskResources
 
 
 class Evaluation:
@@ -52,7 +54,17 @@ class Evaluation:
         self.stages = UserStages(settings.stages)
         if self.grader.needs_environment and settings.environment is None:
             raise UsageError("A check asks for `environment`, and there is none. Give --environment.")
-        self.resources = None if stored else TaskResources.of(settings, self.agents, self.models)
+        self.resources = None if stored else self._resources()
+
+    def _resources(self) -> "TaskResources | None":
+        settings = self.settings
+        if not (settings.tools or settings.mcp_servers) and settings.environment is None is settings.user:
+            return None
+        if any(agent.kind == "recorded" for agent in self.agents.values()):
+            raise UsageError("Recorded answers use no tools, environment or user. Remove those options.")
+        from evalmill.run.task_resources import TaskResources
+
+        return TaskResources(settings, len(self.agents), self.models)
 
     async def list_tools(self) -> None:
         """Ask MCP servers for their tools, which completes the variants' identities."""

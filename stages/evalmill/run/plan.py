@@ -75,11 +75,11 @@ class _DryRunner(LocalRunner):
     async def _open_environment(self, attempt: Attempt) -> Attempt:
         return attempt
 
-    async def _answer(self, attempt: Attempt) -> Trace:
+    async def _run_agent(self, attempt: Attempt) -> Trace:
         if self._environments or self.executor.agents[attempt.job.variant].kind in ("code", "service"):
             self._calls["agent"].add(Usage())
             return _ANSWER_TO_COME
-        return await super()._answer(attempt) or _ANSWER_TO_COME
+        return await super()._run_agent(attempt) or _ANSWER_TO_COME
 
 
 async def plan(request: RunRequest) -> Plan:

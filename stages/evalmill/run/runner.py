@@ -1,6 +1,6 @@
 """The interface behind setup, execution and judging, and its form that works in this process."""
 
-from collections.abc import AsyncIterator, Callable, Coroutine
+from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine
 from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager
 from typing import Any, Protocol
 
@@ -10,12 +10,12 @@ import msgspec
 from evalmill._util.jsonio import fingerprint
 from evalmill._util.terminal import say
 from evalmill.context import Context
-from evalmill.context.attempt import Attempt
+from evalmill.context.attempt import Attempt, Lease
 from evalmill.context.session import Session
 from evalmill.errors import Halted, TaskError
 from evalmill.execute.agent import DEFAULT_CONCURRENCY
 from evalmill.execute.stage import Executor, failure_of, unanswered
-from evalmill.records import Call, Failure, Trace, Verdict
+from evalmill.records import Call, Failure, Task, Trace, Verdict
 from evalmill.run.evaluation import Evaluation
 from evalmill.store.entries import Entry, StepOutcome
 
@@ -101,54 +101,56 @@ class LocalRunner(Runner):
         return attempt
 
     async def execute(self, attempt: Attempt) -> Attempt | None:
-        attempt.trace = attempt.trace or await self._answer(attempt)
-        if not (attempt.trace and self._grader.needs_environment):
+        if not attempt.trace and (trace := await self._run_agent(attempt)):
+            job, attempt.trace = attempt.job, trace
+            if attempt.lease and _is_verdict(trace):
+                await _add_state(trace, attempt.lease)
+            if _is_verdict(trace) and self.executor.agents[job.variant].kind != "recorded":
+                self._session.checkpoint.put(job.row_key, job.answer_key, Entry(answer=trace))
+            if self._session.announce:
+                await attempt.ctx.announce()
+        if attempt.lease and not (attempt.trace and self._grader.needs_environment):
             attempt.release()
         return attempt if attempt.trace else None
 
-    async def _answer(self, attempt: Attempt) -> Trace | None:
-        job, trace = attempt.job, await self.executor.run(attempt)
-        if trace and attempt.lease and _is_verdict(trace):
-            try:
-                trace.state = (
-                    state if (state := await attempt.lease.read_state()) is not None else trace.state
-                )
-            except TaskError as fault:
-                trace.failure = failure_of("setup", fault)
-        if trace and _is_verdict(trace) and self.executor.agents[job.variant].kind != "recorded":
-            self._session.checkpoint.put(job.row_key, job.answer_key, Entry(answer=trace))
-        if self._session.announce:
-            await attempt.ctx.announce()
-        return trace
+    def _run_agent(self, attempt: Attempt) -> Awaitable[Trace | None]:
+        return self.executor.run(attempt)
 
     async def judge(self, attempt: Attempt) -> Attempt | None:
+        grader, activity = self._grader, attempt.judging_activity()
         try:
-            if attempt.trace and not attempt.verdict:
-                await self._grade(attempt, attempt.trace)
+            if attempt.verdict or not attempt.trace:
+                return attempt
+            ctx = Context(attempt.job, self._session, activity, "judge")
+            ctx.environment = attempt.ctx.environment if grader.needs_environment else None
+            # Built-in checks cannot hang: their calls and their patterns have timeouts of their own.
+            grade = self._grade_in_time if grader.runs_user_code else grader.grade
+            attempt.verdict = await grade(attempt.job.task, attempt.trace, ctx)
         except Halted:
             return None
         finally:
-            attempt.release()
-        return attempt
-
-    async def _grade(self, attempt: Attempt, trace: Trace) -> None:
-        grader, activity = self._grader, attempt.judging_activity()
-        ctx = Context(attempt.job, self._session, activity, "judge")
-        ctx.environment = attempt.ctx.environment if grader.needs_environment else None
-        if grader.runs_user_code:
-            with ctx.off_the_clock():
-                attempt.verdict = await grader.grade(attempt.task, trace, ctx)
-        else:  # Built-in checks cannot hang: their calls and their patterns have timeouts of their own.
-            attempt.verdict = await grader.grade(attempt.task, trace, ctx)
-        if not attempt.verdict:
             activity.is_over = True
-            message = f"The checks had not finished after {self._session.settings.timeout:g} s of work."
-            attempt.verdict = Verdict("error", failure=Failure("judge", "timeout", message))
+            attempt.release()
         attempt.judge_events += [event for event in activity.events if event.model_call]
         if self._session.announce:
             await ctx.announce()
         if grader.needs_environment and attempt.lease and attempt.verdict.status != "error":
             ctx.keep(_verdict_key(attempt), StepOutcome((attempt.verdict, activity.events.calls())))
+        return attempt
+
+    async def _grade_in_time(self, task: Task, trace: Trace, ctx: Context) -> Verdict:
+        with ctx.off_the_clock():
+            return await self._grader.grade(task, trace, ctx)
+        message = f"The checks had not finished after {self._session.settings.timeout:g} s of work."
+        return Verdict("error", failure=Failure("judge", "timeout", message))
+
+
+async def _add_state(trace: Trace, lease: Lease) -> None:
+    try:
+        if (state := await lease.read_state()) is not None:
+            trace.state = state
+    except TaskError as fault:
+        trace.failure = failure_of("setup", fault)
 
 
 def _is_verdict(trace: Trace) -> bool:

@@ -1,6 +1,6 @@
 """What a run gives its agents to work with: tools, environments and a simulated user."""
 
-from collections.abc import AsyncIterator, Mapping
+from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager
 from typing import TYPE_CHECKING, Any
 
@@ -10,7 +10,7 @@ from evalmill._util.jsonio import fingerprint
 from evalmill.config import Settings
 from evalmill.context.session import Session
 from evalmill.errors import UsageError
-from evalmill.execute.agent import DEFAULT_CONCURRENCY, Agent
+from evalmill.execute.agent import DEFAULT_CONCURRENCY
 from evalmill.execute.simulators import ChosenUser
 from evalmill.models import Models
 from evalmill.setup.environments import Environments, Factory
@@ -22,15 +22,6 @@ if TYPE_CHECKING:
 
 class TaskResources:
     """The tools, environments and simulated user that all variants share."""
-
-    @classmethod
-    def of(cls, settings: Settings, agents: Mapping[str, Agent], models: Models) -> "TaskResources | None":
-        """None for a run that has none."""
-        if not (settings.tools or settings.mcp_servers) and settings.environment is None is settings.user:
-            return None
-        if any(agent.kind == "recorded" for agent in agents.values()):
-            raise UsageError("Recorded answers use no tools, environment or user. Remove those options.")
-        return cls(settings, len(agents), models)
 
     def __init__(self, settings: Settings, variants: int, models: Models) -> None:
         self._settings, self._variants = settings, variants
