@@ -116,3 +116,20 @@ async def test_a_stage_that_raises_ends_the_run():
 
     with pytest.RaisesGroup(KeyError, flatten_subgroups=True):
         await Pipeline(itertools.count(), [Stage("pass", passing), Stage("broken", broken)]).run()
+
+
+async def test_instant_stages_keep_their_order_and_counts_on_their_neighbours_workers():
+    async def odd_only(item):
+        return item if item % 2 else None
+
+    async def slow(item):
+        await anyio.sleep(0.001)
+        return -item
+
+    found = []
+    last = collecting(found)
+    last.is_instant = True
+    pipeline = Pipeline(range(100), [Stage("odd", odd_only, is_instant=True), Stage("slow", slow, 5), last])
+    await pipeline.run()
+    assert sorted(found) == list(range(-99, 0, 2))
+    assert [(stage.done, stage.peak) for stage in pipeline.stats()] == [(100, 1), (50, 5), (50, 1)]

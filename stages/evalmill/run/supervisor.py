@@ -30,7 +30,6 @@ from evalmill.run.runner import Runner, alongside
 from evalmill.run.spend_history import SpendHistory
 from evalmill.store.folder import RunFolder
 from evalmill.store.manifest import Manifest, write_manifest
-from evalmill.store.rows import result_line, trace_lines
 from evalmill.store.writer import Writer
 
 _LOOK_EVERY_S = 0.02
@@ -54,7 +53,6 @@ class Supervisor:
     ) -> None:
         self._run, self._folder, self._manifest, self._reuse = run, folder, manifest, reuse
         self._history, self._interrupts, self._decider = history, interrupts, decider
-        self._variants = {variant.name: variant for variant in manifest.variants}
         self._models = run.models
         self._models.expected_calls = (reuse.total - reuse.kept) // len(
             {each.model for each in manifest.variants}
@@ -72,6 +70,7 @@ class Supervisor:
         self._flow = Flow(
             run.evaluation, session, make_runner(session), run.jobs(reuse.is_kept), self._aggregate
         )
+        self._has_callbacks = announce is not None
         self._abandon = anyio.CancelScope()
 
     async def run(self) -> None:
@@ -98,7 +97,7 @@ class Supervisor:
     async def _aggregate(self, attempt: Attempt) -> None:
         """The last stage: hand the attempt's rows to the writer."""
         job, result = attempt.job, attempt.result
-        self._writer.add(job, result_line(result, self._variants[job.variant]), trace_lines(result))
+        self._writer.add(result, is_shared=self._has_callbacks)
         self._tally.counts[result.verdict.status] += 1
         log_result(result)
         if self._decider:

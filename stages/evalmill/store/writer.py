@@ -9,9 +9,10 @@ import msgspec
 import pyarrow as pa
 
 from evalmill._util.redaction import redact_json
-from evalmill.records import Job
+from evalmill.records import Result
 from evalmill.store.folder import LEDGER, RunFolder
 from evalmill.store.manifest import Manifest, write_manifest
+from evalmill.store.rows import result_line, trace_lines
 from evalmill_pipeline.checkpoint.columns import from_json_lines, integers
 from evalmill_pipeline.checkpoint.parts import Parts
 
@@ -20,13 +21,19 @@ FLUSH_EVERY_S = 2.0
 
 _FLUSH_AT_BYTES = 8 << 20
 _LOOK_EVERY_S = 0.05
+_ENCODED_TOGETHER = 128
+"""Making rows in a burst, with that code in the CPU's caches, takes about half the time."""
 
 
 class Writer:
+    """Gathers results, and flushes them with the checkpoint when they are many or old."""
+
     def __init__(self, folder: RunFolder, manifest: Manifest) -> None:
         self._folder = folder
         self._manifest = manifest
         self._flush_error: OSError | None = None
+        self._variants = {variant.name: variant for variant in manifest.variants}
+        self._finished: list[Result] = []
         self._results: list[bytes] = []
         self._traces: list[bytes] = []
         self._row_bytes = 0
@@ -37,15 +44,21 @@ class Writer:
         self._flushed_at = monotonic()
         _give_back_memory()  # What checking the cases took, or the first flush would come on top of it.
 
-    def add(self, job: Job, result: bytes, trace: bytes) -> None:
-        """Take a job's rows, as JSON Lines."""
-        self._results.append(result)
-        self._traces.append(trace)
-        self._row_bytes += len(result) + len(trace)
-        rows, answers, results = self._keys
-        rows.append(job.row_key)
-        answers.append(job.answer_key)
-        results.append(job.result_key)
+    def add(self, result: Result, *, is_shared: bool) -> None:
+        """Take a result. One that `is_shared` with users' code, which could change it, becomes rows at once."""
+        self._finished.append(result)
+        if is_shared or len(self._finished) >= _ENCODED_TOGETHER:
+            self._encode_rows()
+
+    def _encode_rows(self) -> None:
+        finished, self._finished = self._finished, []
+        results = b"".join([result_line(each, self._variants[each.job.variant]) for each in finished])
+        traces = b"".join(map(trace_lines, finished))
+        self._results.append(results)
+        self._traces.append(traces)
+        self._row_bytes += len(results) + len(traces)
+        for name, keys in zip(LEDGER.names, self._keys, strict=True):
+            keys.extend([getattr(each.job, name) for each in finished])
 
     @property
     def disk_error(self) -> OSError | None:
@@ -69,7 +82,7 @@ class Writer:
             with anyio.move_on_after(_LOOK_EVERY_S):
                 await self._filled.wait()
             is_due = monotonic() - self._flushed_at >= FLUSH_EVERY_S
-            if self.is_full or (is_due and self._backlog):
+            if self.is_full or (is_due and (self._backlog or self._finished)):
                 await self.flush()
 
     async def flush(self) -> None:
@@ -85,6 +98,7 @@ class Writer:
                 self._flush_error = error
 
     def _take_batch(self) -> Callable[[], None]:
+        self._encode_rows()
         folder, results, traces, keys = self._folder, self._results, self._traces, self._keys
         self._results, self._traces, self._keys = [], [], [array("q") for _ in LEDGER]
         self._row_bytes = 0
@@ -104,8 +118,7 @@ class Writer:
 
 
 def _append_lines(parts: Parts, lines: list[bytes]) -> None:
-    if lines:
-        data = redact_json(b"".join(lines))
+    if data := redact_json(b"".join(lines)):
         lines.clear()
         parts.append(from_json_lines(data, parts.schema))
 
