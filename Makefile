@@ -28,9 +28,10 @@ lock: $(INSTALLED)
 	$(BIN)/uv pip compile pyproject.toml --group dev --universal --python-version 3.11 \
 		--generate-hashes --no-header --no-annotate --quiet -o requirements.lock
 
+# The lock is complete. Without --no-deps, an older pip looks past it for a package that is asked for with an extra.
 $(INSTALLED): requirements.lock pyproject.toml
 	@echo 'Installing evalmill and its test tools into .venv, which takes a minute or two.'
 	$(PYTHON) -m venv .venv
-	$(BIN)/python -m pip install --quiet --require-hashes -r requirements.lock
+	$(BIN)/python -m pip install --quiet --no-deps --require-hashes -r requirements.lock
 	$(BIN)/python -m pip install --quiet --no-deps -e .
 	touch $@
