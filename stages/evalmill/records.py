@@ -71,6 +71,12 @@ class Task(Record, frozen=True):
     """The name of the file that it came from, without its suffix."""
     by_template: "dict[str, Task]" = {}
     """Set by evalmill where variants have several templates: the same case as the others make it."""
+    options: tuple[str, ...] = ()
+    """A multiple-choice question's options, in the order of their letters, where the case has them as a field."""
+    contexts: tuple[str, ...] = ()
+    """The passages that an answer should rest on, or that a recorded answer was given."""
+    recorded: dict[str, Any] = {}
+    """What is recorded beside `output`: any of `messages`, `tool_calls`, `usage`, `cost_usd` and `latency_s`."""
 
     @property
     def messages(self) -> list[Message]:

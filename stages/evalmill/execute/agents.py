@@ -4,7 +4,7 @@ import dataclasses
 import re
 from collections.abc import Mapping, Sequence
 from functools import partial
-from typing import Any, Final
+from typing import Any
 
 from evalmill import registry
 from evalmill._util.hooks import definition_of, resolve
@@ -17,34 +17,15 @@ from evalmill.errors import Halted, UsageError
 from evalmill.execute.agent import Agent
 from evalmill.execute.model_agent import ModelAgent, sampling_params
 from evalmill.execute.python_agent import PythonAgent, short_name
+from evalmill.execute.recorded import RECORDED, RecordedAgent
 from evalmill.models import Model
-from evalmill.records import Failure, Task, Trace
+from evalmill.records import Task
 from evalmill.store.manifest import VariantRecord
-
-RECORDED: Final = "recorded"
 
 CaseSecrets = dict[str, dict[str, Any]]
 """By task id, the routes that hold a secret. They stay in memory, and their tasks carry a sealed form."""
 
 _BARE_ADDRESS = re.compile(r"[\w.-]+:\d+(/|$)")
-
-
-class RecordedAgent(Agent):
-    """Hands over each case's own `output`."""
-
-    name = RECORDED
-    kind = RECORDED
-    sees = ()
-
-    def __init__(self) -> None:
-        self.identity = {"agent": RECORDED}
-
-    async def answer(self, task: Task, ctx: Context) -> str | Trace:
-        if task.output is None:  # Whatever made the file lost this one, so it is no wrong answer.
-            return Trace(
-                failure=Failure("execute", "no_output", "The file has no recorded output for this case.")
-            )
-        return task.output
 
 
 class StoredAgent(Agent):

@@ -10,7 +10,7 @@ from evalmill._util.redaction import register_environment
 from evalmill._util.terminal import say
 from evalmill.config.variants import variants_of
 from evalmill.errors import UsageError
-from evalmill.execute.agents import RECORDED
+from evalmill.execute.recorded import RECORDED
 from evalmill.records import Job, text_of
 from evalmill.run.callbacks import Callbacks
 from evalmill.run.evaluation import Evaluation

@@ -17,7 +17,8 @@ from evalmill.config.project import THE_AGENTS, apply_project, is_path, options_
 from evalmill.config.secrets import CASES, restored, sealed_tasks, with_case_secrets
 from evalmill.config.variants import variants_of, with_variants
 from evalmill.errors import UsageError
-from evalmill.execute.agents import RECORDED, CaseSecrets, is_remote
+from evalmill.execute.agents import CaseSecrets, is_remote
+from evalmill.execute.recorded import RECORDED
 from evalmill.records import Task
 from evalmill.setup.cases import read_tasks
 from evalmill.store.folder import RunFolder
