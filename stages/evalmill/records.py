@@ -27,7 +27,11 @@ class Record(Struct, frozen=True, omit_defaults=True):
 
 
 class Expectation(Record, frozen=True):
-    """A condition that one case states: the name of a check, and the arguments to build it with."""
+    """A condition that one case states: the name of a check, and the arguments to build it with.
+
+    Three names take one argument of the same name: `spec` is a check as a config writes it, `rubric` is for
+    the judge, and `expected` is a turn's own right answer.
+    """
 
     check: str
     args: dict[str, Any] = {}
@@ -76,7 +80,7 @@ class Task(Record, frozen=True):
     contexts: tuple[str, ...] = ()
     """The passages that an answer should rest on, or that a recorded answer was given."""
     recorded: dict[str, Any] = {}
-    """What is recorded beside `output`: any of `messages`, `tool_calls`, `usage`, `cost_usd` and `latency_s`."""
+    """What is recorded beside `output`: any of `messages`, `tool_calls`, `usage`, `cost_usd`, `latency_s`, `reply`."""
 
     @property
     def messages(self) -> list[Message]:
@@ -191,6 +195,7 @@ class Trace:
     """What an agent did for one task, as one ordered list of events.
 
     An agent that builds its own may give `messages`, `tool_calls` and `calls`, which are put in order.
+    `tool_calls=[]` says that it called none.
     """
 
     output: str | None = None
@@ -204,12 +209,16 @@ class Trace:
     latency_s: float | None = None
     first_token_s: float | None = None
     started_at: float = 0.0
+    contexts: list[str] = field(default_factory=list)
+    """The passages that the agent retrieved."""
+    shows_tool_calls: bool | None = None
+    """Whether a tool call would be in it, so that none there means none made. None where that is not stated."""
 
     def __init__(
         self,
         output: str | None = None,
         messages: Sequence[Message] = (),
-        tool_calls: Sequence[ToolCall] = (),
+        tool_calls: Sequence[ToolCall] | None = None,
         calls: Sequence[Call] = (),
         finish_reason: str | None = None,
         turn_outputs: Sequence[str] = (),
@@ -219,13 +228,16 @@ class Trace:
         first_token_s: float | None = None,
         started_at: float = 0.0,
         events: Sequence[Event] = (),
+        contexts: Sequence[str] = (),
+        shows_tool_calls: bool | None = None,
     ) -> None:
         self.output, self.finish_reason, self.turn_outputs = output, finish_reason, [*turn_outputs]
         self.state, self.failure = state, failure
         self.latency_s, self.first_token_s, self.started_at = latency_s, first_token_s, started_at
-        self.events = [*events]
+        self.events, self.contexts = [*events], [contexts] if isinstance(contexts, str) else [*contexts]
+        self.shows_tool_calls = shows_tool_calls if tool_calls is None else True
         if messages or tool_calls or calls:
-            self.events += _events_of(messages, tool_calls, calls, turn_outputs, len(events))
+            self.events += _events_of(messages, tool_calls or (), calls, turn_outputs, len(events))
 
     @property
     def messages(self) -> list[Message]:

@@ -8,6 +8,7 @@ from evalmill import Eval, ToolCall, Trace, UsageError
 from evalmill.config import Settings
 from evalmill.formats.evalview.case import is_case, to_task
 from evalmill.formats.evalview.config import config_options, find_config
+from evalmill.records import Call, Usage
 from evalmill.setup.cases import read_tasks
 from support.grading import grader, verdict_on
 
@@ -95,14 +96,18 @@ def test_what_needs_a_judge_is_never_skipped(provider, expected, checks, name):
     stated = case(expected=expected, checks=checks)
     with pytest.raises(UsageError, match=f"'{name}' needs an LLM judge"):
         result(stated, Trace(RIGHT))
-    row = result(stated, Trace(RIGHT), **judge_giving(provider, 0.4))
+    row = result(stated, Trace(RIGHT, contexts=["Fine."]), **judge_giving(provider, 0.4))
     assert (row["status"], row["scores"][0]["name"], row["scores"][0]["score"]) == ("failed", name, 0.4)
 
 
 @pytest.mark.parametrize(
     ("changes", "trace", "failed"),
     [
-        ({"thresholds": {"max_cost": 1}}, calling(RIGHT, "search"), "max_cost"),
+        (
+            {"thresholds": {"max_cost": 1}},
+            calling(RIGHT, "search", calls=[Call(usage=Usage(cost_usd=2))]),
+            "max_cost",
+        ),
         ({"thresholds": {"max_latency": 1500}}, calling(RIGHT, "search", latency_s=1.6), "max_latency"),
         ({"thresholds": {"max_latency": 1500}}, calling(RIGHT, "search", latency_s=1.4), None),
         ({"checks": {"pii": True}}, calling(f"{RIGHT} jo@example.org", "search"), "no_pii"),

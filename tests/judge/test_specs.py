@@ -106,7 +106,7 @@ def test_a_case_that_cannot_be_judged_is_refused(checks, task, message):
 
 
 def test_identity_holds_only_what_was_set():
-    assert grader("number", threshold=0.8).identity == {"checks": ["number"], "grading_revision": 1}
+    assert grader("number", threshold=0.8).identity == {"checks": ["number"], "grading_revision": 2}
     assert grader(threshold=0.5, rubric="Kind").identity.keys() == {"threshold", "rubric", "grading_revision"}
 
 

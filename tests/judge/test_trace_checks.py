@@ -53,13 +53,14 @@ def test_arguments(arguments, status):
 
 
 @pytest.mark.parametrize(
-    ("costs", "status"), [([0.1, 0.2], "passed"), ([0.31], "failed"), ([0.1, None], "failed"), ([], "failed")]
+    ("costs", "status"),
+    [([0.1, 0.2], "passed"), ([0.31], "failed"), ([0.1, None], "no_evidence"), ([], "no_evidence")],
 )
 def test_an_unknown_cost_is_not_within_a_limit(costs, status):
     trace = Trace("Done", calls=[Call(usage=Usage(cost_usd=cost)) for cost in costs])
     assert outcome("max_cost=0.3", trace) == status
 
 
-@pytest.mark.parametrize(("latency_s", "status"), [(2, "passed"), (2.1, "failed"), (None, "failed")])
+@pytest.mark.parametrize(("latency_s", "status"), [(2, "passed"), (2.1, "failed"), (None, "no_evidence")])
 def test_latency(latency_s, status):
     assert outcome("max_latency=2", Trace("Done", latency_s=latency_s)) == status

@@ -1,14 +1,15 @@
 """The base classes of the built-in checks, and their helpers."""
 
-from typing import ClassVar, Self
+from typing import ClassVar, Literal, Self
 
 from msgspec import Struct
 
 from evalmill.config.judging import JudgeSettings
-from evalmill.errors import UsageError
 from evalmill.records import Task, Trace
 
 Texts = str | list[str]
+
+Need = Literal["expected", "options", "passages", "tool_calls", "cost", "latency"]
 
 Finding = tuple[float, str | None]
 """The share of its conditions that an answer meets, where only 1 passes, and what is wrong."""
@@ -29,16 +30,29 @@ class Check(Struct, frozen=True, kw_only=True, omit_defaults=True, forbid_unknow
     """The name of the check's score; by default, its kind."""
     negate: bool = False
 
+    @property
+    def needs(self) -> tuple[Need, ...]:
+        """What it cannot do without. `judge.evidence` sees to it that `admit` and the check get all of it."""
+        return ()
+
+    @property
+    def reads_expected(self) -> bool:
+        return "expected" in self.needs
+
     def prepare(self, settings: JudgeSettings) -> Self:
         """The check, ready to run under these settings. Raises UsageError if its arguments are bad."""
         return self
 
     def admit(self, task: Task) -> None:
-        """Raises UsageError if the case lacks what the check needs."""
+        """Raises UsageError if the check cannot use what the case gives it."""
 
 
 class Rule(Check, frozen=True):
-    """A check that needs no model."""
+    """A check that needs no model. Unless it says otherwise, it compares with its `value` or the expected one."""
+
+    @property
+    def needs(self) -> tuple[Need, ...]:
+        return ("expected",) if getattr(self, "value", None) is None else ()
 
     def find(self, answer: str, task: Task, trace: Trace) -> Finding:
         """Score an answer. Raises NoAnswer if there is nothing to compare."""
@@ -50,13 +64,7 @@ def listed(texts: Texts | None) -> list[str]:
 
 
 def expected_of(task: Task, check: Check) -> list[str]:
-    """The accepted answers, for a check that cannot do without."""
-    if accepted := listed(task.expected):
-        return accepted
-    raise UsageError(
-        f"The check {check.kind!r} needs an expected value, and this case has none. "
-        "Add one, or say where it is with --field expected=PATH."
-    )
+    return listed(task.expected)
 
 
 def require_text(answer: str) -> None:

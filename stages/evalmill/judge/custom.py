@@ -8,10 +8,11 @@ from evalmill._util.hooks import Hook
 from evalmill._util.jsonio import plain, well_formed
 from evalmill.context import Context
 from evalmill.errors import Fault
+from evalmill.judge.prompts import passages
 from evalmill.judge.steps import Step, verdict_of
 from evalmill.records import Score, Task, Trace, Verdict
 
-OFFERED = ("output", "expected", "task", "trace", "ctx", "state", "environment")
+OFFERED = ("output", "expected", "task", "trace", "ctx", "state", "environment", "contexts")
 
 
 class CustomStep(Step, frozen=True):
@@ -22,6 +23,7 @@ class CustomStep(Step, frozen=True):
     async def run(self, answer: str, task: Task, trace: Trace, ctx: Context) -> Verdict:
         ctx.admit_work()
         offered = {"output": answer, "expected": task.expected, "task": task, "trace": trace, "ctx": ctx}
+        offered["contexts"] = passages(task, trace)
         earlier_outage = ctx.outage
         try:
             value = await self.check(**offered, state=trace.state, environment=ctx.environment)

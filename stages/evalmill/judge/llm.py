@@ -8,7 +8,7 @@ from evalmill.config.judging import JudgeSettings
 from evalmill.config.option import Share
 from evalmill.errors import UsageError
 from evalmill.judge import prompts
-from evalmill.judge.base import Check, Texts, expected_of, listed, require_text
+from evalmill.judge.base import Check, Need, Texts, listed, require_text
 from evalmill.judge.prompts import Sections
 from evalmill.records import Task, Trace
 
@@ -55,6 +55,7 @@ class Judge(Quality, frozen=True):
     """Judges the answer by the rubric, or else against the expected value, or else on its merits."""
 
     kind = "judge"
+    reads_expected = True
     exact_first: bool = False
     """An answer that is exactly the expected text passes without a call."""
 
@@ -82,9 +83,9 @@ class Behavior(Question, frozen=True):
     def prepare(self, settings: JudgeSettings) -> Self:
         return replace(self, rubric=self.rubric or settings.rubric)
 
-    def admit(self, task: Task) -> None:
-        if not self.description:
-            expected_of(task, self)
+    @property
+    def needs(self) -> tuple[Need, ...]:
+        return () if self.description else ("expected",)
 
     def pose(self, answer: str, task: Task, trace: Trace) -> tuple[str, Sections]:
         if not trace.tool_calls:
@@ -92,13 +93,15 @@ class Behavior(Question, frozen=True):
         question = prompts.BEHAVIOR + (self.description or "\nOr: ".join(listed(task.expected)))
         if self.rubric:
             question += f"\n{prompts.RUBRIC}{self.rubric}"
-        return question, prompts.tool_log(trace)
+        is_unseen = trace.shows_tool_calls is False and not trace.tool_calls
+        return question, {"tool_calls": prompts.UNSEEN} if is_unseen else prompts.tool_log(trace)
 
 
 class Grounding(Question, frozen=True):
     """Judges whether the input, the context or the tool results support the answer's claims."""
 
     kind = "grounding"
+    needs = ("passages",)
 
     def pose(self, answer: str, task: Task, trace: Trace) -> tuple[str, Sections]:
         require_text(answer)

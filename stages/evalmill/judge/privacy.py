@@ -25,6 +25,7 @@ class NoPii(Rule, frozen=True):
     """Checks that the answer holds no personal data of these kinds, or by default of any kind."""
 
     kind = "no_pii"
+    needs = ()
     kinds: Kind | list[Kind] = []  # noqa: RUF012
 
     def find(self, answer: str, task: Task, trace: Trace) -> Finding:

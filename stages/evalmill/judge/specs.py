@@ -22,21 +22,34 @@ _FROM_FILE = ("rubric", "description", *_JSON_DATA)
 
 def parse(spec: Any) -> Check | Callable[..., Any]:
     """Turn a check as it is written into a built-in check or the user's function."""
+    if written := _as_written(spec):
+        return build(written[0], _loaded(written[1]))
     if isinstance(spec, str):
-        return _parse_text(spec)
+        return _parse_reference(spec)
     if isinstance(spec, type) and issubclass(spec, Check):
         return build(spec.kind, {})
     if isinstance(spec, Check):  # A constructor validates nothing.
         return build(spec.kind, _loaded(_arguments_of(spec)))
-    if isinstance(spec, Mapping) and len(spec) == 1:
-        ((name, given),) = spec.items()
-        return build(name, _loaded(_as_arguments(_class_of(name), given)))
     if callable(spec):
         return spec  # type: ignore[no-any-return]
     raise UsageError(
         f"{spec!r} is not a check. Give a name, one name with its arguments, as in "
         "{number: {tolerance: 0.01}}, module:attribute, or a function."
     )
+
+
+def parse_data(spec: Any) -> Check:
+    """Turn a check that a case states into a built-in check. A case is data, and names no code and no file."""
+    if not (written := _as_written(spec)):
+        raise UsageError(
+            f"{spec!r} is no built-in check. Give a name, or one name with its arguments, as in "
+            "{contains: Paris}. A case cannot name code: list your own checks with the run's."
+        )
+    name, arguments = written
+    for key in _FROM_FILE:
+        if _names_file(arguments.get(key)):
+            raise UsageError(f"A case's check cannot read the file {arguments[key]!r}. Write its {key} out.")
+    return build(name, _loaded(arguments))
 
 
 def spec_of(check: Check) -> Any:
@@ -100,17 +113,20 @@ def _as_arguments(kind: type[Check], given: Any) -> Mapping[str, Any]:
     return {kind.__match_args__[0]: given}
 
 
-def _parse_text(spec: str) -> Check | Callable[..., Any]:
-    written = _WRITTEN.fullmatch(spec)
-    if not written:
-        return _parse_reference(spec)
+def _as_written(spec: Any) -> tuple[str, Mapping[str, Any]] | None:
+    """Return the name and the arguments of a built-in check that is written as text or as a mapping."""
+    if isinstance(spec, Mapping) and len(spec) == 1:
+        ((name, given),) = spec.items()
+        return name, _as_arguments(_class_of(name), given)
+    if not (written := isinstance(spec, str) and _WRITTEN.fullmatch(spec)):
+        return None
     name, value, pairs = written.groups()
     kind = _class_of(name)
     arguments = _split_pairs(pairs) if pairs else dict(_as_arguments(kind, value))
     for key in _NAME_LISTS:
         if isinstance(names := arguments.get(key), str):
             arguments[key] = [name.strip() for name in names.split(",") if name.strip()]
-    return build(name, _loaded(arguments))
+    return name, arguments
 
 
 def _split_pairs(text: str) -> dict[str, Any]:
@@ -135,6 +151,10 @@ def _parse_reference(spec: str) -> Check | Callable[..., Any]:
     return parse(found)
 
 
+def _names_file(value: Any) -> bool:
+    return isinstance(value, str) and value.startswith("@") and "\n" not in value
+
+
 def _loaded(arguments: Mapping[str, Any]) -> dict[str, Any]:
     """Return the arguments with `@file` read and JSON text parsed, for those that take them."""
     loaded = dict(arguments)
@@ -142,7 +162,7 @@ def _loaded(arguments: Mapping[str, Any]) -> dict[str, Any]:
         if not isinstance(value := loaded.get(key), str):
             continue
         try:
-            if value.startswith("@") and "\n" not in value:
+            if _names_file(value):
                 value = Path(value[1:]).read_text(encoding="utf-8-sig")
             loaded[key] = whole_json(value) if key in _JSON_DATA else value
         except (OSError, ValueError) as error:

@@ -16,9 +16,14 @@ class Json(Rule, frozen=True):
     """Checks that the answer is JSON that fits the schema or, without one, equals the expected value."""
 
     kind = "json"
+    needs = ()
     schema: dict[str, Any] | None = None
     embedded: bool = False
     """Whether to accept the first object within prose."""
+
+    @property
+    def reads_expected(self) -> bool:
+        return self.schema is None
 
     @cached_property
     def _validator(self) -> Any:

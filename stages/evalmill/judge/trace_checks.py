@@ -41,6 +41,7 @@ class RequiredTools(Rule, frozen=True):
     """Checks that each named tool was called, and some tool of each category."""
 
     kind = "tools"
+    needs = ("tool_calls",)
     names: Texts = []  # noqa: RUF012
     categories: Texts = []  # noqa: RUF012
     members: dict[str, list[str]] = {}  # noqa: RUF012
@@ -69,6 +70,7 @@ class ForbiddenTools(Rule, frozen=True):
     """Checks that none of the named tools was called, whatever its case, hyphens and underscores."""
 
     kind = "forbidden_tools"
+    needs = ("tool_calls",)
     names: Texts
 
     def prepare(self, settings: JudgeSettings) -> Self:
@@ -89,6 +91,7 @@ class ToolSequence(Rule, frozen=True):
     """Checks that the named tools were called: in this order, as the only calls, or in any order."""
 
     kind = "tool_sequence"
+    needs = ("tool_calls",)
     names: Texts
     mode: Literal["subsequence", "exact", "unordered"] = "subsequence"
 
@@ -116,6 +119,7 @@ class ToolCalled(Rule, frozen=True):
     """Checks that some call of this tool had these arguments, and maybe others."""
 
     kind = "tool_call"
+    needs = ("tool_calls",)
     tool: str
     arguments: dict[str, Any] = {}  # noqa: RUF012
 
@@ -130,32 +134,30 @@ class ToolCalled(Rule, frozen=True):
         return 0.0, f"{self.tool!r} was called only with {encode(given).decode()[:300]}"
 
 
-_NO_COST = " Have the agent report its cost, or its tokens and a model with a --price, or remove max_cost."
-
-
 class MaxCost(Rule, frozen=True):
-    """Checks that the answer's cost is known and within the limit."""
+    """Checks that the answer's cost is within the limit."""
 
     kind = "max_cost"
+    needs = ("cost",)
     usd: Limit
 
     def find(self, answer: str, task: Task, trace: Trace) -> Finding:
-        return _within(trace.usage.cost_usd, self.usd, "cost", "USD", _NO_COST)
+        return _within(trace.usage.cost_usd, self.usd, "cost", "USD")
 
 
 class MaxLatency(Rule, frozen=True):
-    """Checks that the answer's latency is known and within the limit."""
+    """Checks that the answer's latency is within the limit."""
 
     kind = "max_latency"
+    needs = ("latency",)
     seconds: Limit
 
     def find(self, answer: str, task: Task, trace: Trace) -> Finding:
         return _within(trace.latency_s, self.seconds, "latency", "s")
 
 
-def _within(used: float | None, limit: float, what: str, unit: str, fix: str = "") -> Finding:
-    if used is None:
-        return 0.0, f"The {what} is unknown, so it cannot be shown to be within {limit:g} {unit}.{fix}"
+def _within(used: float | None, limit: float, what: str, unit: str) -> Finding:
+    assert used is not None
     if round(used, 12) <= limit:  # 0.1 + 0.2 is within 0.3.
         return MET
     return 0.0, f"The {what} was {used:g} {unit}, over the limit of {limit:g}."

@@ -19,8 +19,8 @@ _DIMENSIONS = {
 }
 
 
-def dimension_of(step: Step) -> str | None:
-    return _DIMENSIONS.get(step.check.kind) if isinstance(step.check, Check) and step.turn is None else None
+def dimension_of(check: object) -> str | None:
+    return _DIMENSIONS.get(check.kind) if isinstance(check, Check) else None
 
 
 def merged_weights(*layers: Mapping[str, float]) -> dict[str, float]:
@@ -53,7 +53,7 @@ class Weighting(msgspec.Struct, forbid_unknown_fields=True):
             return together
         found: dict[str, list[float]] = {}
         for step, verdict in zip(steps, verdicts, strict=True):
-            if (dimension := dimension_of(step)) and self.weights[dimension]:
+            if step.turn is None and (dimension := dimension_of(step.check)) and self.weights[dimension]:
                 found.setdefault(dimension, []).append(verdict.score or 0.0)
         # The output's weakest score counts, so that text checks which all pass cannot lift the judge's mark.
         parts = {name: min(each) if name == OUTPUT else sum(each) / len(each) for name, each in found.items()}
