@@ -18,6 +18,7 @@ ROOT = Path(__file__).parent.parent
 SCRIPT = """\
 from pathlib import Path
 from evalmill import Context, Eval, Reply, Task, ToolCall, Trace, Variant, judge, rejudge, resume
+from evalmill import Comparison, Summary
 from evalmill import Evall  # wrong
 
 async def agent(task: Task, ctx: Context) -> Trace:
@@ -28,6 +29,8 @@ checks = [judge.number()]
 sums = Eval("c.jsonl", agent=agent, checks=checks, temperature=[0, 0.5], out=Path("run"), limit=None)
 run = Eval("c.jsonl", variants=[Variant("a", model="openai/a")], check=["exact", {"number": {}}, len]).run()
 rate: float | None = run.summary["variants"][0]["pass_rate"]
+summary: Summary = run.summary
+found: Comparison = run.compare("other")
 calls: int = sums.plan()["calls"]["agent"]
 resume("run", max_cost=2)
 rejudge("run", checks="exact")

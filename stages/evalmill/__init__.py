@@ -9,6 +9,10 @@ if TYPE_CHECKING:
     from evalmill import judge as judge
     from evalmill.aggregate.run import Run as Run
     from evalmill.aggregate.run import load as load
+    from evalmill.aggregate.types import Comparison as Comparison
+    from evalmill.aggregate.types import Comparisons as Comparisons
+    from evalmill.aggregate.types import Summary as Summary
+    from evalmill.aggregate.types import VariantSummary as VariantSummary
     from evalmill.config.variants import Variant as Variant
     from evalmill.context import Context as Context
     from evalmill.context.attempt import Attempt as Attempt
@@ -39,6 +43,7 @@ else:
     # Resolved on first use, so that `evalmill --help` loads neither Arrow nor an event loop.
     _EXPORTS = {
         "aggregate.run": "Run load",
+        "aggregate.types": "Comparison Comparisons Summary VariantSummary",
         "config.variants": "Variant",
         "context": "Context",
         "context.attempt": "Attempt",

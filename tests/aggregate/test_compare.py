@@ -13,6 +13,7 @@ from evalmill.aggregate.summary import summarize
 from evalmill.aggregate.variant_ref import choose_sides
 from evalmill.config.gates import GateSettings
 from evalmill.reports import check_outputs
+from evalmill.store.manifest import VariantRecord
 from support.runs import row, rows, write_run
 
 BEFORE = "P" * 69 + "F" * 10 + "P" + "F" * 20
@@ -152,7 +153,8 @@ def variants():
     ],
 )
 def test_the_obvious_sides_need_no_syntax(variants, names, wanted):
-    assert [str(part) for side in choose_sides(names.split()) for part in side] == wanted.split()
+    [pair], _ = choose_sides(names.split())
+    assert [str(part) for side in pair for part in side] == wanted.split()
 
 
 @pytest.mark.parametrize(
@@ -181,9 +183,16 @@ def test_unclear_sides_are_refused(variants, names, message):
         ("PPPPP", "FFFFF", None, 1),
         ("PPPPP", "PPPPF", None, 1),
         ("PPPPF", "FPPPP", None, 0),
-        ("PPPPPP", "PPPPPF", None, 0),
+        ("PPPPPP", "PPPPPF", None, 1),
+        ("P" * 8, "PPPFFFFF", None, 1),
+        ("P" * 10, "P" * 9 + "F", None, 0),
+        ("P" * 30, "P" * 27 + "FFF", None, 0),
+        ("P" * 30, "P" * 26 + "FFFF", None, 1),
+        ("PPPPFF" * 5, "FFPPFP" * 5, None, 1),
+        ("P" * 8 + "EE", "PPPFFFFF" + "PP", None, 1),
         (["PP"] * 3, ["FF"] * 3, None, 1),
-        (["PP"] * 3, ["PP", "PP", "PF"], None, 0),
+        (["PP"] * 3, ["PP", "PP", "PF"], None, 1),
+        (["P" * 10] * 3, ["P" * 10, "P" * 9 + "F", "P" * 8 + "FF"], None, 0),
     ],
 )
 def test_a_baseline_fails_a_real_regression_and_not_noise(baseline, now, gate, code):
@@ -194,9 +203,9 @@ def test_a_baseline_fails_a_real_regression_and_not_noise(baseline, now, gate, c
 
 def test_a_missed_baseline_says_what_was_not_paired_and_how_to_see_the_tasks(evalmill):
     write_run("base", rows("P" * 9))
-    write_run("now", [*rows("PF"), *(row(task, input="reworded") for task in range(2, 9))])
+    write_run("now", [*rows("PFPPP"), *(row(task, input="reworded") for task in range(5, 9))])
     [gate] = summarize(Path("now"), GateSettings(baseline="base"))["gates"]
-    assert (gate["met"], "7 tasks not paired" in gate["message"]) == (False, True)
+    assert (gate["met"], "4 tasks not paired" in gate["message"]) == (False, True)
     shown = evalmill(*shlex.split(gate["message"].partition("evalmill ")[2])).stdout
     assert "A          t1    question 1" in shown
 
@@ -220,7 +229,7 @@ def test_a_useless_baseline_is_refused_up_front(variants):
     write_run("empty", rows("EE"))
     for baseline, message in (("nowhere", "not a run"), ("empty", "no verdict"), ("two", "two:VARIANT")):
         with pytest.raises(mill.UsageError, match=message):
-            check_outputs(GateSettings(baseline=baseline), ["new"])
+            check_outputs(GateSettings(baseline=baseline), [VariantRecord("new", 1, {})])
 
 
 def prompted(name, template, cases):

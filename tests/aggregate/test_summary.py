@@ -296,9 +296,12 @@ def test_rows_served_by_different_models_are_pointed_out(evalmill):
     results = [row(task, served_model=name, model="gpt", dataset="sums") for task, name in enumerate(served)]
     write_run("run", [*results, row(0, variant="steady", served_model="gpt-1, small")])
     shown = evalmill("report", "run", "--by", "served_model", "--output", "rows.csv").stdout
-    assert shown.count("not all served by the same model") == 1 and "(gpt-1; gpt-2)" in shown
+    assert shown.count("not all served by the same model") == 1 and "(gpt-1: 2 rows; gpt-2: 1 row)" in shown
     mixed, steady = summarize(Path("run"), by=["served_model", "model", "dataset"])["variants"]
-    assert (mixed["served_models"], steady["served_models"]) == (["gpt-1", "gpt-2"], ["gpt-1, small"])
+    assert (mixed["served_models"], steady["served_models"]) == (
+        {"gpt-1": 2, "gpt-2": 1},
+        {"gpt-1, small": 1},
+    )
     assert {key: {name: it["total"] for name, it in by.items()} for key, by in mixed["by"].items()} == {
         "served_model": {"gpt-1": 2, "gpt-2": 1, "(none)": 1},
         "model": {"gpt": 4},

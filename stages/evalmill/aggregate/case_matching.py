@@ -4,7 +4,6 @@ import re
 
 from evalmill.aggregate.sql import Connection, literal, source
 from evalmill.aggregate.variant_ref import VariantRef
-from evalmill.store.manifest import read_manifest
 
 # A template's other fields are all in the results: in `metadata`, or in a column of their own.
 _UNSTORED_FIELD = re.compile(r"\{ *(?:tags?|protocol|(?:environment|user)[ _-]?data)[ .}]", re.IGNORECASE)
@@ -17,8 +16,8 @@ _IMAGES = """
 
 def case_digests(db: Connection, a: VariantRef, b: VariantRef) -> tuple[str, str] | None:
     """For each side, SQL for a digest of a row's case. None where only the inputs can tell."""
-    one, other = (read_manifest(side.folder).settings.get("template") or "" for side in (a, b))
-    if one == other or _UNSTORED_FIELD.search(one + other):
+    one, other = (side.record().template or "" for side in (a, b))
+    if one == other or a.folder.samefile(b.folder) or _UNSTORED_FIELD.search(one + other):
         return None
     if one and other:
         return _digest(_FIELDS), _digest(_FIELDS)
@@ -39,5 +38,6 @@ def _digest(fields: str) -> str:
 
 
 def _keys(db: Connection, side: VariantRef) -> set[str]:
-    query = f"SELECT DISTINCT unnest(json_keys(metadata)) FROM {source(side.folder, 'results')}"
+    rows = f"{source(side.folder, 'results')} WHERE variant = {literal(side.variant)}"
+    query = f"SELECT DISTINCT unnest(json_keys(metadata)) FROM {rows}"
     return {key for (key,) in db.execute(query).fetchall()}

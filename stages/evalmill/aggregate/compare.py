@@ -9,11 +9,18 @@ import duckdb
 
 from evalmill.aggregate import stats
 from evalmill.aggregate.figures import is_stand_in
-from evalmill.aggregate.pairing import OutcomeCount, PairedTasks, TaskTries, count_cells, pairs_query
+from evalmill.aggregate.pairing import (
+    OutcomeCount,
+    PairedTasks,
+    TaskTries,
+    count_cells,
+    pairs_query,
+    served_models,
+)
 from evalmill.aggregate.parts import count_pending, refuse_copies, retry_if_parts_changed
-from evalmill.aggregate.sql import connect
-from evalmill.aggregate.types import BriefComparison, ComparedVariant, Comparison
-from evalmill.aggregate.variant_ref import VariantRef
+from evalmill.aggregate.sql import Connection, connect
+from evalmill.aggregate.types import BriefComparison, ComparedVariant, Comparison, Comparisons
+from evalmill.aggregate.variant_ref import VariantRef, choose_sides
 from evalmill.store.manifest import read_manifest
 
 # A summary is made inside the run's own process, whose memory has to stay flat. DuckDB spills the rest.
@@ -34,6 +41,18 @@ class _Coverage(NamedTuple):
         return max(rows.rows, self.repeats) if self.pending else rows.rows
 
 
+def compare_named(names: Sequence[str]) -> Comparisons:
+    """The comparison of each pair of variants that the arguments of `evalmill compare` stand for."""
+    pairs, left_over = choose_sides(names)
+    return {"comparisons": [compare(*pair) for pair in pairs], "no_counterpart": left_over}
+
+
+def as_single(found: Comparisons) -> Comparison | None:
+    """The comparison, if there is just one."""
+    first, *others = found["comparisons"]
+    return None if others else {**first, "no_counterpart": found["no_counterpart"]}
+
+
 def compare(a: VariantRef, b: VariantRef) -> Comparison:
     """The verdict on B, with the tasks that flipped and the changes in tools, cost and latency."""
 
@@ -45,7 +64,7 @@ def compare(a: VariantRef, b: VariantRef) -> Comparison:
             both, only_a, only_b, neither = (tries.get(key, 0) for key in ((1, 1), (1, 0), (0, 1), (0, 0)))
             total = both + only_a + only_b + neither
             return {
-                **_judge(a, b, cells, stats.ALPHA),
+                **_judge(db, a, b, cells, stats.ALPHA),
                 "agreement": (both + neither) / total if total else None,
                 "kappa": stats.kappa(both, only_a, only_b, neither),
                 "cost_usd": pairs.usage("cost_usd", "sum"),
@@ -53,6 +72,7 @@ def compare(a: VariantRef, b: VariantRef) -> Comparison:
                 "tools": pairs.tool_changes(),
                 "flipped": pairs.flipped(),
                 "stopped_early": False,
+                "no_counterpart": {"a": [], "b": []},
             }
 
     found = retry_if_parts_changed([a.folder, b.folder], read)
@@ -70,7 +90,7 @@ def brief_comparison(a: VariantRef, b: VariantRef, alpha: float = stats.ALPHA) -
 
     def read(memory_mb: int | None = _BRIEF_MEMORY_MB) -> BriefComparison:
         with connect(memory_mb=memory_mb) as db:
-            return _judge(a, b, count_cells(db, f"({pairs_query(db, a, b)})"), alpha)
+            return _judge(db, a, b, count_cells(db, f"({pairs_query(db, a, b)})"), alpha)
 
     try:
         return retry_if_parts_changed([a.folder, b.folder], read)
@@ -78,7 +98,9 @@ def brief_comparison(a: VariantRef, b: VariantRef, alpha: float = stats.ALPHA) -
         return retry_if_parts_changed([a.folder, b.folder], lambda: read(None))
 
 
-def _judge(a: VariantRef, b: VariantRef, cells: Sequence[OutcomeCount], alpha: float) -> BriefComparison:
+def _judge(
+    db: Connection, a: VariantRef, b: VariantRef, cells: Sequence[OutcomeCount], alpha: float
+) -> BriefComparison:
     rates = _rates(cells)
     found = _difference(rates, _single_tries(cells))
     coverage = (
@@ -89,9 +111,12 @@ def _judge(a: VariantRef, b: VariantRef, cells: Sequence[OutcomeCount], alpha: f
     better = (found.value or 0) > 0
     holds = significant and _holds_whatever_is_missing(cells, coverage, alpha, b_leads=better)
     paired = rates.total()
+    one = _describe(db, a, coverage[0], sum(rate * count for (rate, _), count in rates.items()), paired)
+    other = _describe(db, b, coverage[1], sum(rate * count for (_, rate), count in rates.items()), paired)
+    served = one["served_models"].keys(), other["served_models"].keys()
     return {
-        "a": _describe(a, coverage[0], sum(rate * count for (rate, _), count in rates.items()), paired),
-        "b": _describe(b, coverage[1], sum(rate * count for (_, rate), count in rates.items()), paired),
+        "a": one,
+        "b": other,
         "paired": paired,
         "difference": found.value,
         "interval": found.interval,
@@ -109,17 +134,25 @@ def _judge(a: VariantRef, b: VariantRef, cells: Sequence[OutcomeCount], alpha: f
         ),
         "absent_from_a": sum(cell.tasks for cell in cells if not cell.a.rows),
         "absent_from_b": sum(cell.tasks for cell in cells if not cell.b.rows),
+        "served_model_differs": all(served) and served[0] != served[1] and _have_one_name(a, b),
     }
 
 
-def _describe(side: VariantRef, coverage: _Coverage, passes: float, paired: int) -> ComparedVariant:
-    records = (each for each in read_manifest(side.folder).variants if each.name == side.variant)
+def _have_one_name(a: VariantRef, b: VariantRef) -> bool:
+    model = a.record().model
+    return a.variant == b.variant or (model is not None and model == b.record().model)
+
+
+def _describe(
+    db: Connection, side: VariantRef, coverage: _Coverage, passes: float, paired: int
+) -> ComparedVariant:
     return {
         "run": str(side.folder),
         "variant": side.variant,
         "pass_rate": passes / paired if paired else None,
         "pending": coverage.pending,
-        "stand_in": any(is_stand_in(each.identity.get("model")) for each in records),
+        "stand_in": is_stand_in(side.record().identity.get("model")),
+        "served_models": served_models(db, side),
     }
 
 

@@ -1,5 +1,6 @@
 """What a comparison says, and in which order."""
 
+from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -10,15 +11,19 @@ from evalmill.aggregate.layout import (
     Table,
     counted,
     dollars,
+    not_paired,
     number,
     p_value,
     percent,
     points,
     points_span,
     seconds,
+    served,
+    served_note,
+    unmatched_notes,
 )
 from evalmill.aggregate.pairing import inputs_of
-from evalmill.aggregate.types import Comparison, MeasureChange
+from evalmill.aggregate.types import Comparison, Comparisons, MeasureChange
 from evalmill.aggregate.variant_ref import VariantRef
 
 _MAX_LISTED = 10
@@ -27,6 +32,46 @@ _MAX_LISTED = 10
 def comparison_page(found: Comparison, *, lists_tasks: bool = True) -> Page:
     tables = [_sides(found), _difference(found), *([_flipped(found), _tools(found)] if lists_tasks else [])]
     return Page(_verdict(found), list(_notes(found)), [table for table in tables if table.rows])
+
+
+def comparisons_page(found: Comparisons) -> Page:
+    """A line for each pair of variants."""
+    pairs = found["comparisons"]
+    rows = [
+        [
+            _pair_name(each),
+            number(each["paired"]),
+            *(percent(each[side]["pass_rate"]) for side in ("a", "b")),
+            points(each["difference"]),
+            points_span(each["interval"]),
+            p_value(each["p_value"]),
+            each["verdict"],
+        ]
+        for each in pairs
+    ]
+    columns = ["variant", "paired:", "A:", "B:", "points:", "95% interval:", "p:", "verdict"]
+    a, b = (pairs[0][side]["run"] for side in ("a", "b"))
+    footnote = f"For one pair's tasks, cost and latency: evalmill compare {a}:VARIANT {b}:VARIANT"
+    notes = [
+        note if note == STAND_IN_NOTE else note._replace(text=f"{each['b']['variant']}: {note.text}")
+        for each in pairs
+        for note in _notes(each)
+    ]
+    verdicts = Counter(each["verdict"] for each in pairs)
+    tally = ", ".join(f"{count:,} {verdict}" for verdict, count in sorted(verdicts.items()))
+    return Page(
+        Sentence(
+            f"B against A: {tally}.",
+            "bad" if verdicts["worse"] else "good" if verdicts["better"] else "warning",
+        ),
+        [*dict.fromkeys(notes), *unmatched_notes(found["no_counterpart"], "A", "B")],
+        [Table(f"B ({b}) less A ({a})", columns, rows, footnote)],
+    )
+
+
+def _pair_name(found: Comparison) -> str:
+    a, b = found["a"]["variant"], found["b"]["variant"]
+    return b if a == b else f"{b} (A: {a})"
 
 
 def _verdict(found: Comparison) -> Sentence:
@@ -108,17 +153,15 @@ def _tools(found: Comparison) -> Table:
 
 
 def _notes(found: Comparison) -> Iterator[Sentence]:
-    reasons = {
-        "whose input differs": found["input_differs"],
-        "with an error in place of a verdict": found["unscored"],
-        "with no row in A": found["absent_from_a"],
-        "with no row in B": found["absent_from_b"],
-    }
-    if left_out := [f"{counted(count, 'task')} {why}" for why, count in reasons.items() if count]:
-        yield Sentence(f"Not paired: {'; '.join(left_out)}.", "warning")
+    if left_out := not_paired(found, "A", "B"):
+        yield Sentence(f"Not paired: {left_out}.", "warning")
+    yield from unmatched_notes(found["no_counterpart"], "A", "B")
+    yield from served_note(found, "A", "B")
     for key in ("a", "b"):
         if found[key]["pending"]:
             yield Sentence(f"{key.upper()} has {counted(found[key]['pending'], 'pending row')}.", "warning")
+        if len(models := found[key]["served_models"]) > 1 and not found["served_model_differs"]:
+            yield Sentence(f"{key.upper()} was served by several models ({served(models)}).", "warning")
     if found["stopped_early"]:
         yield Sentence(
             "The run stopped early. The verdict is its sequential test's; p assumes a fixed sample."

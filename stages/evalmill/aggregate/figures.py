@@ -56,7 +56,7 @@ def variant_summary(record: VariantRecord, repeats: int, totals: VariantTotals) 
         "judge_cost_usd": totals.judging.whole("judge_cost_usd"),
         "total_cost_usd": None if None in costs else sum(cost or 0.0 for cost in costs),
         "known_cost_usd": sum(role["known_cost_usd"] for role in usage.values()),
-        "served_models": sorted(totals.served_models),
+        "served_models": dict(sorted(totals.served_models.items(), key=lambda it: (-it[1], it[0]))),
         "stand_in": any(map(is_stand_in, [record.identity.get("model"), *usage["agent"]["models"]])),
         "rank": None,
     }

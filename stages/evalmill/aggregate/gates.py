@@ -7,15 +7,22 @@ from pathlib import Path
 
 import msgspec
 
-from evalmill.aggregate.layout import counted, p_value, percent, points
-from evalmill.aggregate.types import BriefComparison, EarlyDecision, GateSummary, VariantSummary
-from evalmill.aggregate.variant_ref import VariantRef, baseline_for
+from evalmill.aggregate.layout import counted, not_paired, p_value, percent, points
+from evalmill.aggregate.parts import resume_command
+from evalmill.aggregate.types import (
+    BriefComparison,
+    EarlyDecision,
+    GateSummary,
+    UnmatchedVariants,
+    VariantSummary,
+)
+from evalmill.aggregate.variant_ref import VariantRef, baselines_for
 from evalmill.config.gates import GateSettings
 from evalmill.errors import UsageError
-from evalmill.store.manifest import Manifest
+from evalmill.store.manifest import Manifest, VariantRecord
 
-_FEWEST_FOR_A_TEST = 6
-"""Even if every one of fewer tasks gets worse, a sign test's p is over 0.05."""
+_ROUNDING = 1e-12
+"""A mean over repeats is not exact, and a fall of just `--max-drop` meets the gate."""
 
 
 def stored_gates(manifest: Manifest) -> GateSettings:
@@ -29,19 +36,33 @@ def stored_gates(manifest: Manifest) -> GateSettings:
 def check_gates(
     folder: Path,
     variants: Sequence[VariantSummary],
+    records: Sequence[VariantRecord],
     gates: GateSettings,
     *,
     complete: bool,
     decision: EarlyDecision | None,
-) -> list[GateSummary]:
-    """The state of each gate for each variant."""
+) -> tuple[list[GateSummary], UnmatchedVariants | None]:
+    """The state of each gate for each variant, and the variants that `--baseline` leaves uncompared."""
     checked = [_rate_gate(each, gates, complete) for each in variants] if gates.required_pass_rate else []
-    if gates.baseline:
-        checked += _baseline_gates(folder, variants, gates.baseline, complete)
+    left_over = None
+    if baseline := gates.baseline:
+        names = [each["variant"] for each in variants]
+        try:
+            sides, left_over = baselines_for(baseline, records)
+            checked += [
+                _baseline_gate(sides[name], VariantRef(folder, name), baseline, gates.max_drop, complete)
+                for name in names
+                if name in sides
+            ]
+        except UsageError as error:  # The baseline may be gone by now, and the summary is still wanted.
+            finding = f"the baseline cannot be compared. {error}"
+            checked += [
+                _baseline_state(name, baseline, gates.max_drop, None, None, finding) for name in names
+            ]
     if decision:
         for gate in checked:
             _apply(decision, gate)
-    return checked
+    return checked, left_over
 
 
 def _rate_gate(variant: VariantSummary, gates: GateSettings, complete: bool) -> GateSummary:
@@ -65,58 +86,74 @@ def _rate_gate(variant: VariantSummary, gates: GateSettings, complete: bool) -> 
     }
 
 
-def _baseline_gates(
-    folder: Path, variants: Sequence[VariantSummary], baseline: str, complete: bool
-) -> list[GateSummary]:
+def _baseline_gate(
+    base: VariantRef, side: VariantRef, baseline: str, max_drop: float, complete: bool
+) -> GateSummary:
     from evalmill.aggregate.compare import brief_comparison
 
-    checked: list[GateSummary] = []
-    for name in (each["variant"] for each in variants):
-        try:
-            comparison = brief_comparison(baseline_for(baseline, name), VariantRef(folder, name))
-            met, finding = _regression(comparison, complete)
-        except UsageError as error:  # The baseline may be gone by now, and the summary is still wanted.
-            comparison, met, finding = None, None, f"the baseline cannot be compared. {error}"
-        checked.append(
-            {
-                "gate": "baseline",
-                "variant": name,
-                "baseline": baseline,
-                "comparison": comparison,
-                "met": met,
-                "message": f"{name}: {finding}",
-            }
-        )
-    return checked
+    comparison = brief_comparison(base, side)
+    met, finding = _regression(comparison, max_drop, complete)
+    return _baseline_state(side.variant, baseline, max_drop, comparison, met, finding)
 
 
-def _regression(comparison: BriefComparison, complete: bool) -> tuple[bool | None, str]:
+def _baseline_state(
+    name: str,
+    baseline: str,
+    max_drop: float,
+    comparison: BriefComparison | None,
+    met: bool | None,
+    finding: str,
+) -> GateSummary:
+    return {
+        "gate": "baseline",
+        "variant": name,
+        "baseline": baseline,
+        "max_drop": max_drop,
+        "comparison": comparison,
+        "met": met,
+        "message": f"{name}: {finding}",
+    }
+
+
+def _regression(found: BriefComparison, max_drop: float, complete: bool) -> tuple[bool | None, str]:
     if not complete:
         return None, "--baseline is not settled while rows are missing."
-    if not comparison["paired"]:
-        return None, "no scored task has the same id and input in the baseline, so nothing was compared."
-    tasks = counted(comparison["paired"], "task")
-    change = f"{points(comparison['difference'])} points on {tasks}, p {p_value(comparison['p_value'])}"
-    if unpaired := sum(
-        comparison[key] for key in ("input_differs", "unscored", "absent_from_a", "absent_from_b")
-    ):
+    a, b = found["a"], found["b"]
+    base = "the baseline" + f"'s {a['variant']}" * (a["variant"] != b["variant"])
+    if not _is_comparable(found):
+        has_gaps = a["pending"] or found["unscored"]
+        fix = (
+            f"Finish it: {resume_command(Path(a['run']))}"
+            if has_gaps
+            else "Make a new baseline from these cases."
+        )
+        return None, (
+            f"no comparison with {base}, since only {found['paired']:,} of {counted(_tasks(found), 'task')} "
+            f"can be paired ({not_paired(found, 'the baseline', 'this run')}). {fix}"
+        )
+    tasks = counted(found["paired"], "task")
+    change = f"{points(found['difference'])} points on {tasks}, p {p_value(found['p_value'])}"
+    if unpaired := _tasks(found) - found["paired"] + found["absent_from_b"]:
         change += f"; {counted(unpaired, 'task')} not paired"
-    sides = (shlex.quote(f"{comparison[key]['run']}:{comparison[key]['variant']}") for key in ("a", "b"))
+    sides = (shlex.quote(f"{side['run']}:{side['variant']}") for side in (a, b))
     advice = f"See which tasks: evalmill compare {' '.join(sides)}"
-    is_behind = (comparison["difference"] or 0) < 0
-    if comparison["verdict"] == "worse":
-        return False, f"a regression from the baseline ({change}). {advice}"
-    if comparison["undecided_by_missing"] and is_behind:
-        return None, f"behind the baseline ({change}), whose missing rows could reverse that. Resume it."
-    if is_behind and _is_untestable(comparison):
-        return False, f"behind the baseline ({change}), on too few tasks to call that noise. {advice}"
-    return True, f"no significant regression from the baseline ({change})."
+    drop = -(found["difference"] or 0)
+    if found["verdict"] == "worse":
+        return False, f"a regression from {base} ({change}). {advice}"
+    if drop > max_drop + _ROUNDING:
+        return False, f"a fall from {base} ({change}) of more than --max-drop {max_drop:.10g}. {advice}"
+    if found["undecided_by_missing"] and drop > 0:
+        return None, f"behind {base} ({change}), whose missing rows could reverse that. Resume it."
+    return True, f"no significant regression from {base} ({change}), and within --max-drop {max_drop:.10g}."
 
 
-def _is_untestable(comparison: BriefComparison) -> bool:
-    """With repeats a few tasks can show a regression, but not if all fall alike, which leaves a sign test."""
-    by_signs = comparison["test"] == "exact McNemar" or comparison["only_a"] == comparison["paired"]
-    return by_signs and comparison["paired"] < _FEWEST_FOR_A_TEST
+def _tasks(found: BriefComparison) -> int:
+    """Those that B has rows for. A's others do not count, so that part of a data set can be gated."""
+    return found["paired"] + found["input_differs"] + found["unscored"] + found["absent_from_a"]
+
+
+def _is_comparable(found: BriefComparison) -> bool:
+    return 0 < _tasks(found) <= 2 * found["paired"]
 
 
 def _apply(decision: EarlyDecision, gate: GateSummary) -> None:
@@ -129,7 +166,7 @@ def _apply(decision: EarlyDecision, gate: GateSummary) -> None:
         return
     if kind == "min_pass_rate":
         finding = f"{'meets' if met else 'is below'} --min-pass-rate {gate['min_pass_rate']:.10g}"
-    elif gate["comparison"] and not gate["comparison"]["input_differs"]:
+    elif (found := gate["comparison"]) and _is_comparable(found) and not found["input_differs"]:
         finding = f"is {'better' if met else 'worse'} than the baseline"
     else:  # The decision paired tasks by id alone.
         return

@@ -1,12 +1,12 @@
 """A summary as sentences and tables of plain text, which the terminal, Markdown and HTML each render."""
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from datetime import date
 from typing import Any, Literal, NamedTuple
 
 from evalmill._util.jsonio import encode
-from evalmill.aggregate.types import PassRateEstimate, Summary
+from evalmill.aggregate.types import BriefComparison, PassRateEstimate, Summary, UnmatchedVariants
 
 Tone = Literal["good", "bad", "warning", "plain"]
 
@@ -129,6 +129,39 @@ def dollars(whole: float | None, known: float = 0.0) -> str:
 
 def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'s' * (count != 1)}"
+
+
+def served(models: Mapping[str, int]) -> str:
+    return "; ".join(f"{name}: {counted(count, 'row')}" for name, count in models.items())
+
+
+def served_note(found: BriefComparison, a: str, b: str) -> Iterator[Sentence]:
+    """A warning if the two sides, which the page calls `a` and `b`, had different models under one name."""
+    if found["served_model_differs"]:
+        one, other = (served(found[side]["served_models"]) for side in ("a", "b"))
+        yield Sentence(
+            f"Different models were served under one name to {a} ({one}) and {b} ({other}).", "warning"
+        )
+
+
+def unmatched_notes(found: UnmatchedVariants | None, a: str, b: str) -> Iterator[Sentence]:
+    """The variants that were not compared. The page calls the two runs `a` and `b`."""
+    for names, own, other in ((found["b"], b, a), (found["a"], a, b)) if found else ():
+        if names:
+            yield Sentence(
+                f"In {own} with no counterpart in {other}, so not compared: {'; '.join(names)}.", "warning"
+            )
+
+
+def not_paired(found: BriefComparison, a: str, b: str) -> str:
+    """The tasks that were not paired, by reason."""
+    reasons = {
+        "whose input differs": found["input_differs"],
+        "with an error in place of a verdict": found["unscored"],
+        f"with no row in {a}": found["absent_from_a"],
+        f"with no row in {b}": found["absent_from_b"],
+    }
+    return "; ".join(f"{counted(count, 'task')} {why}" for why, count in reasons.items() if count)
 
 
 def by_variant(summary: Summary, title: str, columns: Sequence[str], rows: Iterator[Sequence[str]]) -> Table:

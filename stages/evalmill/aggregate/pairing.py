@@ -7,7 +7,7 @@ from evalmill.aggregate.case_matching import case_digests
 from evalmill.aggregate.parts import retry_if_parts_changed
 from evalmill.aggregate.sql import Connection, connect, literal, source
 from evalmill.aggregate.types import FlippedTasks, MeasureChange, ToolChanges
-from evalmill.aggregate.variant_ref import VariantRef, baseline_for
+from evalmill.aggregate.variant_ref import VariantRef
 
 _TOOL_CHANGES_LISTED = 1000
 
@@ -177,17 +177,24 @@ def inputs_of(side: VariantRef, tasks: Sequence[str]) -> dict[str, str | None]:
     return retry_if_parts_changed([side.folder], read) if tasks else {}
 
 
-def baseline_rates(baseline: str, variants: Sequence[str]) -> dict[str, dict[str, float]]:
-    """For each variant, its baseline's pass rate on each task that has no error."""
-    sides = {variant: baseline_for(baseline, variant) for variant in variants}
+def task_rates(side: VariantRef) -> dict[str, float]:
+    """The variant's pass rate on each task that has no error."""
 
-    def rates(side: VariantRef) -> dict[str, float]:
+    def read() -> dict[str, float]:
         with connect() as db:
             query = f"""
                 SELECT task_id, avg((status = 'passed')::INT) FROM {rows_of(side)}
                 GROUP BY ALL HAVING count_if(status = 'error') = 0
             """
-            return dict(retry_if_parts_changed([side.folder], lambda: db.execute(query).fetchall()))
+            return dict(db.execute(query).fetchall())
 
-    found = {side: rates(side) for side in set(sides.values())}
-    return {variant: found[side] for variant, side in sides.items()}
+    return retry_if_parts_changed([side.folder], read)
+
+
+def served_models(db: Connection, side: VariantRef) -> dict[str, int]:
+    """How many of the variant's rows each model served, the commonest first."""
+    query = f"""
+        SELECT served_model, count(*) AS count FROM {rows_of(side)}
+        WHERE served_model <> '' GROUP BY ALL ORDER BY count DESC, served_model
+    """
+    return dict(db.execute(query).fetchall())

@@ -10,7 +10,7 @@ import pyarrow as pa
 from evalmill import registry
 from evalmill.aggregate.parts import SCHEMAS, read_table, retry_if_parts_changed
 from evalmill.aggregate.summary import summarize
-from evalmill.aggregate.types import Comparison, Summary
+from evalmill.aggregate.types import Comparison, Comparisons, Summary
 from evalmill.errors import UsageError
 from evalmill.store.manifest import read_manifest
 
@@ -81,11 +81,21 @@ class Run:
 
     def compare(self, other: "Run | str | os.PathLike[str]") -> Comparison:
         """What `evalmill compare` says of the other run, as B, against this one."""
-        from evalmill.aggregate.compare import compare
-        from evalmill.aggregate.variant_ref import choose_sides
+        from evalmill.aggregate.compare import as_single
+
+        if found := as_single(self.compare_variants(other)):
+            return found
+        raise UsageError(
+            "These runs have several pairs of variants. Call compare_variants() for all of them, "
+            "or name the other's variant, as RUN:VARIANT."
+        )
+
+    def compare_variants(self, other: "Run | str | os.PathLike[str]") -> Comparisons:
+        """Each variant of the other run, as B, against its counterpart in this one."""
+        from evalmill.aggregate.compare import compare_named
 
         names = [self._folder, other._folder if isinstance(other, Run) else other]
-        return compare(*choose_sides([os.fspath(name) for name in names]))
+        return compare_named([os.fspath(name) for name in names])
 
     def __repr__(self) -> str:
         return f"Run({str(self.path)!r})"

@@ -5,16 +5,18 @@ weight. An error counts against whichever conclusion is being tested.
 """
 
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from itertools import permutations
 from typing import Any, Literal, NamedTuple
 
 from evalmill.aggregate import stats
 from evalmill.aggregate.confidence_sequence import Bet, anytime_interval
 from evalmill.aggregate.types import EarlyDecision, PassRateEstimate
+from evalmill.aggregate.variant_ref import baselines_for
 from evalmill.config.gates import GateSettings
 from evalmill.errors import UsageError
 from evalmill.records import Status
+from evalmill.store.manifest import VariantRecord
 
 _GateKey = tuple[Literal["min_pass_rate", "baseline"], str]
 """A kind of gate, and a variant."""
@@ -65,22 +67,35 @@ class _BaselineGate:
 
     def __init__(self, rates: Mapping[str, float], tasks: int, alpha: float) -> None:
         self._rates = rates
+        self._seen = self._paired = 0
         self._better, self._worse = Bet(0.5, tasks, alpha), Bet(0.5, tasks, alpha)
 
     def add(self, outcome: _TaskOutcome, task_id: str) -> None:
         before = self._rates.get(task_id)
+        self._seen += 1
+        self._paired += before is not None
         self._better.add(0.5 if before is None else (1 + outcome.worst - before) / 2)
         self._worse.add(0.5 if before is None else (1 + before - outcome.best) / 2)
 
     @property
     def met(self) -> bool | None:
+        if self._seen > 2 * self._paired:  # With most tasks unpaired there is no comparison.
+            return None
         return False if self._worse.won else self._better.won or None
 
 
 class Decider:
     """Watches results until every gate is met or one is missed, and the best of several variants is known."""
 
-    def __init__(self, gates: GateSettings, variants: list[str], tasks: int, repeats: int) -> None:
+    def __init__(
+        self,
+        gates: GateSettings,
+        variants: list[str],
+        tasks: int,
+        repeats: int,
+        records: Sequence[VariantRecord] = (),
+    ) -> None:
+        """`records` let the baseline's variants be matched by more than their names."""
         self._settings, self._variants, self._tasks, self._repeats = gates, variants, tasks, repeats
         minimum = gates.required_pass_rate
         # A minimum of 1 is settled by the first failure, with no chance of error to share out.
@@ -95,10 +110,12 @@ class Decider:
         for variant in variants if minimum else ():
             self._gates["min_pass_rate", variant] = _RateGate(minimum, tasks, repeats, alpha)
         if gates.baseline:
-            from evalmill.aggregate.pairing import baseline_rates
+            from evalmill.aggregate.pairing import task_rates
 
-            for variant, rates in baseline_rates(gates.baseline, variants).items():
-                self._gates["baseline", variant] = _BaselineGate(rates, tasks, alpha)
+            sides, _ = baselines_for(gates.baseline, records or [VariantRecord(it, 0, {}) for it in variants])
+            rates = {side: task_rates(side) for side in set(sides.values())}
+            for variant, side in sides.items():
+                self._gates["baseline", variant] = _BaselineGate(rates[side], tasks, alpha)
         self._duels = {pair: Bet(0.5, tasks, alpha) for pair in permutations(variants, 2)}
         self._waiting: dict[int, list[tuple[str, str, Status]]] = {}
         self._seen: dict[str, Counter[_TaskOutcome]] = {variant: Counter() for variant in variants}

@@ -52,7 +52,11 @@ def _summarize(folder: Path, gates: GateSettings | None, by: Sequence[str]) -> S
     _rank(variants)
     if not decision:
         _test_against_best(folder, variants)
-    checked = check_gates(folder, variants, gates, complete=complete, decision=decision) if has_tasks else []
+    checked, left_over = (
+        check_gates(folder, variants, manifest.variants, gates, complete=complete, decision=decision)
+        if has_tasks
+        else ([], None)
+    )
     decided = bool(decision and (checked or decision["best"]))
     last = manifest.invocations[-1] if manifest.invocations else None
     summary: Summary = {
@@ -79,6 +83,8 @@ def _summarize(folder: Path, gates: GateSettings | None, by: Sequence[str]) -> S
     }
     if shard:
         summary["shard"] = shard
+    if left_over:
+        summary["no_counterpart"] = left_over
     return summary
 
 

@@ -18,7 +18,10 @@ from evalmill.aggregate.layout import (
     points_span,
     rate,
     seconds,
+    served,
+    served_note,
     span,
+    unmatched_notes,
 )
 from evalmill.aggregate.types import GroupSummary, Summary, VariantSummary
 
@@ -214,6 +217,9 @@ def _gate_lines(summary: Summary) -> Iterator[Sentence]:
             yield Sentence(gate["message"], "good" if gate["met"] else "bad")
         elif summary["complete"] or summary["stopped_early"]:
             yield Sentence(gate["message"], "warning")
+        if comparison := gate.get("comparison"):
+            yield from served_note(comparison, "the baseline", gate["variant"])
+    yield from unmatched_notes(summary.get("no_counterpart"), "the baseline", "this run")
 
 
 def _cautions(summary: Summary) -> Iterator[Sentence]:
@@ -230,12 +236,14 @@ def _cautions(summary: Summary) -> Iterator[Sentence]:
         )
     for each in summary["variants"]:
         rows = each["total"] - each["pending"]
-        if len(served := each["served_models"]) > 1:
+        if len(models := each["served_models"]) > 1:
             yield Sentence(
-                f"{each['variant']}: its rows were not all served by the same model ({'; '.join(served)}). "
+                f"{each['variant']}: its rows were not all served by the same model ({served(models)}). "
                 "--by served_model tells them apart.",
                 "warning",
             )
+        if versus := each.get("versus_best"):
+            yield from served_note(versus, versus["a"]["variant"], each["variant"])
         if count := each["cut_off"]:
             share = percent(count / rows)
             yield Sentence(

@@ -133,7 +133,7 @@ class VariantTotals:
         self.examples: dict[tuple[str, str | None, str | None], str] = {}
         self.cut_off = 0
         self.latencies_ms: Counter[float] = Counter()
-        self.served_models: set[str] = set()
+        self.served_models: Counter[str] = Counter()
         self.answers, self.judging = UsageTotals(), UsageTotals(["judge_cost_usd"])
         self.calls: dict[str, UsageTotals] = defaultdict(UsageTotals)
         self.models: dict[str, set[str]] = defaultdict(set)

@@ -64,6 +64,14 @@ class ComparedVariant(TypedDict):
     pass_rate: float | None
     pending: int
     stand_in: bool
+    served_models: dict[str, int]
+
+
+class UnmatchedVariants(TypedDict):
+    """The variants of each run that have no counterpart in the other. A baseline is A."""
+
+    a: list[str]
+    b: list[str]
 
 
 class BriefComparison(TypedDict):
@@ -84,6 +92,7 @@ class BriefComparison(TypedDict):
     unscored: int
     absent_from_a: int
     absent_from_b: int
+    served_model_differs: bool
 
 
 class MeasureChange(TypedDict):
@@ -127,6 +136,14 @@ class Comparison(BriefComparison):
     tools: ToolChanges
     flipped: FlippedTasks
     stopped_early: bool
+    no_counterpart: UnmatchedVariants
+
+
+class Comparisons(TypedDict):
+    """What `Run.compare_variants` returns, and `evalmill compare --json` prints for several pairs."""
+
+    comparisons: list[Comparison]
+    no_counterpart: UnmatchedVariants
 
 
 class VariantSummary(GroupSummary):
@@ -150,7 +167,7 @@ class VariantSummary(GroupSummary):
     judge_cost_usd: float | None
     total_cost_usd: float | None
     known_cost_usd: float
-    served_models: list[str]
+    served_models: dict[str, int]
     stand_in: bool
     rank: int | None
     by: NotRequired[dict[str, dict[str, GroupSummary]]]
@@ -171,6 +188,7 @@ class GateSummary(GateState):
     message: str
     min_pass_rate: NotRequired[float]
     baseline: NotRequired[str]
+    max_drop: NotRequired[float]
     comparison: NotRequired[BriefComparison | None]
 
 
@@ -241,6 +259,7 @@ class Summary(InvocationOutcome):
     stopped_early: bool
     decision: EarlyDecision | None
     gates: list[GateSummary]
+    no_counterpart: NotRequired[UnmatchedVariants]
     variants: list[VariantSummary]
     judge: JudgeSummary
     stand_in: bool

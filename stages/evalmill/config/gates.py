@@ -11,12 +11,20 @@ class GateSettings:
         None, "The pass rate below which the exit code is 1. Default: 1, or none with --baseline.", "X"
     )
     baseline: str | None = option(
-        None, "Exit 1 if the results are significantly worse than this run's.", "RUN[:VARIANT]", path=True
+        None,
+        "Exit 1 if the results fall from this run's, significantly or by more than --max-drop.",
+        "RUN[:VARIANT]",
+        path=True,
+    )
+    max_drop: Share = option(
+        0.1, "The fall in pass rate from --baseline beyond which the exit code is 1, significant or not.", "X"
     )
     until_decided: bool = option(
         False, "Take tasks in random order, and stop once the gate or the ranking is settled.", once=True
     )
-    by: tuple[str, ...] = option((), "Break the results down by this metadata key.", "KEY")
+    by: tuple[str, ...] = option(
+        (), "Break the results down by a metadata key, or a setting in which variants differ.", "KEY"
+    )
     outputs: tuple[str, ...] = option(
         (),
         "Write a report: .json, .md, .xml (JUnit), .csv or .html.",

@@ -38,6 +38,7 @@ class _Common(TypedDict, total=False):
     shard: str | None
     ray: bool | str | None
     baseline: _Path | None
+    max_drop: float | None
     by: _Texts | None
     output: _Paths | None
     outputs: _Paths | None

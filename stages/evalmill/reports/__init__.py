@@ -7,10 +7,10 @@ from pathlib import Path
 
 from evalmill.aggregate.parts import list_parts, read_batches
 from evalmill.aggregate.run import Run
-from evalmill.aggregate.variant_ref import baseline_for, parse_candidates
+from evalmill.aggregate.variant_ref import baselines_for, parse_candidates
 from evalmill.config.gates import GateSettings
 from evalmill.errors import UsageError
-from evalmill.store.manifest import MANIFEST, SUMMARY
+from evalmill.store.manifest import MANIFEST, SUMMARY, VariantRecord
 from evalmill_pipeline.checkpoint.files import replace_file
 
 _WRITERS = {
@@ -23,7 +23,9 @@ _WRITERS = {
 }
 
 
-def check_outputs(gates: GateSettings, variants: Sequence[str] = (), cases: Sequence[str] = ()) -> None:
+def check_outputs(
+    gates: GateSettings, variants: Sequence[VariantRecord | str] = (), cases: Sequence[str] = ()
+) -> None:
     """Refuse, before anything is spent, a report that could not be written or a baseline that is none."""
     for output in gates.outputs:
         _check_path(Path(output))
@@ -32,7 +34,9 @@ def check_outputs(gates: GateSettings, variants: Sequence[str] = (), cases: Sequ
                 f"--output {output} is the cases file, which it would replace. Choose another name."
             )
     if gates.baseline:
-        _check_baseline(gates.baseline, getattr(gates, "out", None), variants)
+        _check_baseline(
+            gates.baseline, getattr(gates, "out", None), [it for it in variants if not isinstance(it, str)]
+        )
 
 
 def write_outputs(run: Run, gates: GateSettings) -> None:
@@ -68,11 +72,10 @@ def _check_path(path: Path) -> None:
         )
 
 
-def _check_baseline(baseline: str, out: str | None, variants: Sequence[str]) -> None:
+def _check_baseline(baseline: str, out: str | None, variants: Sequence[VariantRecord]) -> None:
     try:
         folder = parse_candidates(baseline).folder
-        for variant in variants:
-            baseline_for(baseline, variant)
+        baselines_for(baseline, variants)
     except UsageError as error:
         raise UsageError(f"--baseline: {error}") from None
     if out and Path(out).resolve() == Path(baseline).resolve():

@@ -4,9 +4,9 @@ from collections.abc import Iterator
 from html import escape
 from typing import BinaryIO
 
-from evalmill.aggregate.layout import counted, one_line, printable
+from evalmill.aggregate.layout import counted, one_line, printable, served
 from evalmill.aggregate.run import Run
-from evalmill.aggregate.types import Summary, VariantSummary
+from evalmill.aggregate.types import GateSummary, Summary, VariantSummary
 from evalmill.aggregate.variant_ref import VariantRef
 from evalmill.reports.rows import Row, row_name, stream_rows, why
 
@@ -33,6 +33,10 @@ def _lines(run: Run) -> Iterator[str]:
             yield _case(row, summary)
         if variant["pending"]:
             yield _pending(variant, summary)
+        if gate := _unmet_baseline(variant, summary):
+            named = _attributes(name="(baseline)", classname=variant["variant"])
+            tag = "error" if gate["met"] is None else "failure"
+            yield f"<testcase {named}><{tag} {_attributes(message=gate['message'])} /></testcase>"
         yield "</testsuite>"
     yield "</testsuites>"
 
@@ -40,19 +44,34 @@ def _lines(run: Run) -> Iterator[str]:
 def _counts(variant: VariantSummary, summary: Summary) -> dict[str, int]:
     pending = int(variant["pending"] > 0)
     skipped = pending * summary["stopped_early"]
+    gate = _unmet_baseline(variant, summary)
+    missed, unsettled = (bool(gate and gate["met"] is met) for met in (False, None))
     return {
-        "tests": variant["total"] - variant["pending"] + pending,
-        "failures": variant["failed"],
-        "errors": variant["errors"] + pending - skipped,
+        "tests": variant["total"] - variant["pending"] + pending + missed + unsettled,
+        "failures": variant["failed"] + missed,
+        "errors": variant["errors"] + pending - skipped + unsettled,
         "skipped": skipped,
     }
 
 
+def _unmet_baseline(variant: VariantSummary, summary: Summary) -> GateSummary | None:
+    """The variant's baseline gate, if it needs a case: rows that all pass do not show that nothing was compared."""
+    for gate in summary["gates"]:
+        if (gate["gate"], gate["variant"]) == ("baseline", variant["variant"]) and not gate["met"]:
+            return gate if gate["met"] is False or summary["exit_code"] == 3 else None
+    return None
+
+
 def _properties(variant: VariantSummary, summary: Summary) -> str:
     values: Row = {key: variant[key] for key in ("pass_rate", "interval", "pending", "cost_usd", "stand_in")}
-    values |= {
-        gate["gate"]: gate["message"] for gate in summary["gates"] if gate["variant"] == variant["variant"]
-    }
+    if variant["served_models"]:
+        values["served_models"] = served(variant["served_models"])
+    if "no_counterpart" in summary and variant["variant"] in summary["no_counterpart"]["b"]:
+        values["baseline"] = "It has no counterpart in the baseline, so it was not compared."
+    for gate in (each for each in summary["gates"] if each["variant"] == variant["variant"]):
+        values[gate["gate"]] = gate["message"]
+        if (found := gate.get("comparison")) and found["served_model_differs"]:
+            values["baseline_served_models"] = served(found["a"]["served_models"])
     listed = (_attributes(name=name, value="unknown" if it is None else it) for name, it in values.items())
     return f"<properties>{''.join(f'<property {each} />' for each in listed)}</properties>"
 

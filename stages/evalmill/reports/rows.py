@@ -9,7 +9,7 @@ from evalmill.aggregate.pairing import PairedTasks, rows_of
 from evalmill.aggregate.parts import retry_if_parts_changed
 from evalmill.aggregate.sql import connect, literal
 from evalmill.aggregate.types import Summary
-from evalmill.aggregate.variant_ref import VariantRef, baseline_for
+from evalmill.aggregate.variant_ref import VariantRef
 from evalmill.records import Status
 
 Row = dict[str, Any]
@@ -58,7 +58,10 @@ def regressed_rows(folder: Path, summary: Summary, most: int) -> list[Row]:
     rows = []
     for gate in summary["gates"]:
         if (found := gate.get("comparison")) and found["only_a"]:
-            sides = baseline_for(gate["baseline"], gate["variant"]), VariantRef(folder, gate["variant"])
+            sides = (
+                VariantRef(Path(found["a"]["run"]), found["a"]["variant"]),
+                VariantRef(folder, gate["variant"]),
+            )
             rows += retry_if_parts_changed([side.folder for side in sides], partial(read, *sides))
     return rows
 

@@ -8,18 +8,18 @@ def command(names: tuple[str, ...], as_json: bool) -> None:
     """Tell whether B is better than A, on the tasks that both scored.
 
     \b
-    evalmill compare RUN_A RUN_B
+    evalmill compare RUN_A RUN_B                  each variant against its counterpart
     evalmill compare RUN                          the run's two variants
     evalmill compare RUN VARIANT_A VARIANT_B
     evalmill compare RUN_A:VARIANT RUN_B:VARIANT
     """
-    from evalmill.aggregate.compare import compare
-    from evalmill.aggregate.comparison_page import comparison_page
-    from evalmill.aggregate.variant_ref import choose_sides
+    from evalmill.aggregate.compare import as_single, compare_named
+    from evalmill.aggregate.comparison_page import comparison_page, comparisons_page
     from evalmill.cli.show import show_json, show_page
 
-    found = compare(*choose_sides(names))
+    found = compare_named(names)
+    single = as_single(found)
     if as_json:
-        show_json(found)
+        show_json(single or found)
     else:
-        show_page(comparison_page(found))
+        show_page(comparison_page(single) if single else comparisons_page(found))

@@ -26,7 +26,7 @@ def command(folder: str, as_json: bool, **flags: Any) -> int:
     values = {name: value for name, value in flags.items() if value is not None}
     given = build(GateSettings, values)
     manifest = read_manifest(path)
-    check_outputs(given, [variant.name for variant in manifest.variants], manifest.cases)
+    check_outputs(given, manifest.variants, manifest.cases)
     if given.by:
         from evalmill.aggregate.breakdown import check_keys
 

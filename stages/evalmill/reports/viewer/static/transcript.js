@@ -14,7 +14,7 @@ export function transcript(data, asked, side) {
     h("h3", side && h("span.letter", side.toUpperCase()), badge(result.status), h("span", name), data.stand_in && standIn()),
     tries(data, side),
     h("dl.facts", facts(figures(data))),
-    (result.error_kind || result.error_message) && trouble(result),
+    (result.error_kind || result.error_message) && errorDetails(result),
     section("Checks", result.scores.map(check)),
     result.expected != null && section("Expected", [h("pre.block", result.expected)]),
     section("Transcript", data.conversation.map((entry) => (entry.kind === "message" ? message : toolCall)(entry))),
@@ -61,7 +61,7 @@ function tries({ tries, result }, side) {
   return offered.length > 1 && h("nav.tries", { "aria-label": "Tries of this task" }, offered.map(link));
 }
 
-function trouble({ status, error_stage, error_kind, error_message }) {
+function errorDetails({ status, error_stage, error_kind, error_message }) {
   const title = [error_kind, error_stage && `in ${error_stage}`].filter(Boolean).join(" ");
   return h(`div.verdict.${toneOf(status)}`, h("strong", title), h("pre", error_message));
 }
