@@ -87,7 +87,8 @@ def check_values(group: type[Any], values: Mapping[str, Any]) -> None:
                 validated(field, each)
 
 
-def validated(field: dataclasses.Field[Any], value: Any, place: str = "") -> Any:
+def validated(field: dataclasses.Field[Any], value: Any, place: str = "", called: str = "") -> Any:
+    """The value as the field's type. An error names the flag, unless the setting is `called` something else."""
     kind = get_origin(field.type)
     if kind is tuple:
         value = [_as_text(item) for item in value] if isinstance(value, list | tuple) else [_as_text(value)]
@@ -102,7 +103,7 @@ def validated(field: dataclasses.Field[Any], value: Any, place: str = "") -> Any
     except msgspec.ValidationError as error:
         wanted = _in_words(msgspec.inspect.type_info(field.type))
         raise UsageError(
-            f"{place}--{flag_of(field)} takes {wanted}, not {value!r}. It means: {option_of(field).help}"
+            f"{place}{called or '--' + flag_of(field)} takes {wanted}, not {value!r}. It means: {option_of(field).help}"
         ) from error
 
 

@@ -1,7 +1,8 @@
 """Options from a YAML file."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -9,7 +10,7 @@ from evalmill._util.hooks import search_first
 from evalmill.config import Settings
 from evalmill.config.addresses import parse_headers
 from evalmill.config.build import canonical, fields_of, option_of, seen_from, validated
-from evalmill.config.variants import variant_keys
+from evalmill.config.variants import listed_variants, variant_keys
 from evalmill.errors import UsageError
 
 _MAX_BYTES = 1 << 20
@@ -54,16 +55,17 @@ def _contents(path: Path) -> tuple[list[Any], dict[str, Any]]:
     cases: list[Any] = []
     options: dict[str, Any] = {}
     for key, node, value in entries:
-        place = f"{path}, line {key.start_mark.line + 1}: "
+        place = _place(path, key)
         if str(key.value).lower() == "cases":
             cases = value if isinstance(value, list) else [value]
             continue
         for name, given in canonical(Settings, {key.value: value}, place).items():
             if name in options:
                 raise UsageError(f"{place}{key.value!r} is set a second time. Keep one of them.")
-            # As written, so that version 1.10 is not 1.1.
-            is_text = fields_of(Settings)[name].type == str | None and isinstance(node, yaml.ScalarNode)
-            options[name] = _setting(name, node.value if is_text else given, path.parent, place)
+            if name == "variants":
+                options[name] = _variants(given, node, path, place)
+            else:
+                options[name] = _setting(name, _as_written(name, given, node), path.parent, place)
     if cases and all(isinstance(case, dict) for case in cases):
         return [path], options | {"fields": {"rows": "cases"} | options.get("fields", {})}
     return [path.parent / Path(str(case)).expanduser() for case in filter(None, cases)], options
@@ -100,8 +102,6 @@ def _setting(name: str, value: Any, folder: Path, place: str) -> Any:
     field = fields_of(Settings)[name]
     if option_of(field).varies and isinstance(value, list):
         return [_setting(name, each, folder, place) for each in value]
-    if name == "variants":
-        return [_variant(each, folder, place) for each in (value if isinstance(value, list) else [value])]
     option, value = option_of(field), validated(field, value, place)
     if option.path:
         return seen_from(value, folder)
@@ -110,13 +110,46 @@ def _setting(name: str, value: Any, folder: Path, place: str) -> Any:
     return _with_files_beside(value, folder) if name == "checks" else value
 
 
-def _variant(given: Any, folder: Path, place: str) -> dict[str, Any]:
+def _place(path: Path, node: Any) -> str:
+    return f"{path}, line {node.start_mark.line + 1}: "
+
+
+@contextmanager
+def _located(place: str) -> Iterator[None]:
     try:
-        keys = variant_keys(given)
+        yield
     except UsageError as error:
         raise UsageError(f"{place}{error}") from None
-    own = keys.keys() & fields_of(Settings).keys()
-    return keys | {name: _setting(name, keys[name], folder, place) for name in own}
+
+
+def _as_written(name: str, value: Any, node: Any) -> Any:
+    """A text setting as the file spells it, so that version 1.10 is not 1.1."""
+    return node.value if node.id == "scalar" and fields_of(Settings)[name].type == str | None else value
+
+
+def _variants(given: Any, node: Any, path: Path, place: str) -> list[dict[str, Any]]:
+    with _located(place):
+        entries = listed_variants(given)
+    nodes = node.value if node.id == "sequence" else [node]
+    return [_variant(entry, its, path) for entry, its in zip(entries, nodes, strict=True)]
+
+
+def _variant(given: Any, node: Any, path: Path) -> dict[str, Any]:
+    if node.id != "mapping":
+        with _located(_place(path, node)):
+            return variant_keys(given)
+    keys = {}
+    for key, value_node in node.value:
+        with _located(place := _place(path, key)):
+            own = variant_keys({key.value: given.get(key.value, "")})
+        for name, value in own.items():
+            is_setting = name in fields_of(Settings)
+            keys[name] = (
+                _setting(name, _as_written(name, value, value_node), path.parent, place)
+                if is_setting
+                else value
+            )
+    return keys
 
 
 def _with_files_beside(checks: Any, folder: Path) -> Any:

@@ -52,7 +52,7 @@ def as_model(given: ModelLike) -> ModelLike:
 
 def model_spec(given: Mapping[str, Any]) -> ModelSpec:
     """The validated mapping. It is stored in the run folder, so it may hold no secret."""
-    keys = {str(key).lower().replace("-", "_"): value for key, value in given.items() if value is not None}
+    keys = given_keys(given)
     for key in keys.keys() - ModelSpec.__struct_fields__:
         fix = "Name the variable that holds it: api_key_env." if is_secret_name(key) else ""
         raise UsageError(f"A model has no {key!r}. {fix or did_you_mean(key, ModelSpec.__struct_fields__)}")
@@ -73,6 +73,24 @@ def model_spec(given: Mapping[str, Any]) -> ModelSpec:
         )
     refuse_secret_params(spec.params)
     return spec
+
+
+def given_keys(given: Mapping[str, Any]) -> dict[str, Any]:
+    """A model's or a variant's mapping, with its keys in their usual spelling and without those that are unset."""
+    _refuse_joined_pairs(given)
+    return {str(key).lower().replace("-", "_"): value for key, value in given.items() if value is not None}
+
+
+def _refuse_joined_pairs(given: Mapping[str, Any]) -> None:
+    """YAML reads `{name:x}` as one key with no value."""
+    for key, value in given.items():
+        if value is None and (joined := re.match(r"([\w-]+) ?[:=]", str(key))):
+            raise UsageError(
+                f"In a mapping, a colon and a space come after each key. Write `{joined[1]}: ...`, "
+                "as in {name: careful, model: openai/NAME}."
+            )
+        if isinstance(value, Mapping):
+            _refuse_joined_pairs(value)
 
 
 def refuse_secret_params(params: dict[str, Any]) -> None:
