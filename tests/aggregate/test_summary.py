@@ -12,7 +12,7 @@ import pytest
 from pytest import approx
 
 import evalmill as mill
-from evalmill.aggregate import parts
+from evalmill.aggregate import parts, totals
 from evalmill.aggregate.summary import summarize
 from evalmill.config.gates import GateSettings
 from evalmill.store.manifest import Invocation, Spend, read_manifest, write_manifest
@@ -137,6 +137,39 @@ def test_scattered_ragged_rows_give_pandas_figures(monkeypatch):
     assert found["checks"]["exact"]["passed"] == table.passed.sum()
     rates = {name: group["pass_rate"] for name, group in found["categories"].items()}
     assert rates == approx(scored.groupby("category").passed.mean().to_dict())
+
+
+@pytest.mark.parametrize("tries", [1, 3])
+def test_a_large_run_is_added_up_as_a_small_one_is(monkeypatch, tries):
+    pick = random.Random(tries).choice
+    results = [
+        row(task, pick("PPPFFE"), variant=variant, repeat=repeat)
+        | {
+            "category": pick([None, "x", "y"]) if variant == "few" else f"c{task}",
+            "latency_s": pick([None, 0.0005, 0.0015, task / 7]),
+            "finish_reason": pick([None, "stop", "length"]),
+            "served_model": pick([None, "", "m1", "m2"]),
+            "cost_usd": pick([None, 0.25]),
+            "input_tokens": 3,
+            "scores": pick([None, [], [{"name": "a", "passed": True, "score": 0.5}, {"name": "b"}]]),
+        }
+        | pick(
+            [{}, {}, {"error_kind": None}, {"error_kind": "no_answer", "error_message": f"none in {task}"}]
+        )
+        for task in range(500)
+        for variant in ("few", "many")
+        for repeat in range(tries)
+    ]
+    traces = [
+        {"variant": each["variant"], "kind": pick(["message", "model_call"]), "role": pick([None, "judge"])}
+        | {"name": pick([None, "j"]), "output_tokens": 2}
+        for each in results
+    ]
+    traces += [{"variant": "few", "kind": "message"}] * 1000
+    folder = write_run("run", results, traces=traces, part_rows=900)
+    small = summarize(folder)
+    monkeypatch.setattr(totals, "_LARGE_RUN", 0)
+    assert summarize(folder) == small
 
 
 def test_variants_are_ranked_and_tested_against_the_best():

@@ -11,6 +11,8 @@ from support.agent_servers import Server
 from support.driving import JUDGED, calls_made, rows, sum_cases, write_cases
 
 TEMPLATES = ["{input}", "Think first. {input}", "Be brief. {input}"]
+COLD = {"name": "cold", "model": "openai/m", "params": {"temperature": 0}}
+HOT = {"name": "hot", "model": "openai/m", "params": {"temperature": 1}}
 
 
 def flags(name, values):
@@ -149,7 +151,20 @@ def test_a_config_lists_variants_and_a_repeated_flag_multiplies_them(provider, e
         ({"model": "openai/a", "variants": [{"name": "x"}, {"name": "x"}]}, "both called 'x'"),
         ({"variants": [{"modle": "openai/a"}]}, "Did you mean 'model'"),
         ({"model": "openai/a", "variants": [{"model": "openai/b"}]}, "no effect"),
-        ({"variants": [{"model": "openai/a", "temperature": "hot"}]}, "takes a number"),
+        (
+            {"variants": [{"model": "openai/a", "temperature": "hot"}]},
+            "variant's `temperature` takes a number",
+        ),
+        ({"model": "openai/a", "variants": {"x": {"system": "s"}}}, "takes a list"),
+        ({"model": "openai/a", "variants": [{"temperature": [0, 1]}]}, "one `temperature`, not a list"),
+        ({"variants": [{"model": ["openai/a", "openai/b"]}]}, "one `model`, not a list"),
+        ({"model": "{name:careful,model:openai/x}"}, "Write `name: ...`"),
+        ({"model": "{model: openai/x, params: {seed:1}}"}, "Write `seed: ...`"),
+        ({"model": "{model=openai/x}"}, "Write `model: ...`"),
+        ({"model": [COLD, HOT], "temperature": 0.5}, "--temperature would have no effect"),
+        ({"model": COLD, "params": {"temperature": 0.5}}, "--param temperature would have no effect"),
+        ({"model": [COLD, HOT], "temperature": [0, 0.5]}, "cold sets `temperature` to 0 .* to 0.5"),
+        ({"variants": [{"model": HOT, "params": {"temperature": 0}}]}, "hot sets `temperature` to 1"),
         ({"agent": ["http://u:pw@127.0.0.1:9/a", "recorded"]}, r"\$\{NAME\}"),
         ({"model": {"model": "openai/a", "api_key": "sk-1"}}, "api_key_env"),
         ({"model": {"model": "openai/a", "api_key_env": "sk-abc123"}}, "not the key"),
@@ -164,6 +179,78 @@ def test_bad_variants_are_refused_with_nothing_written(provider, options, messag
     with pytest.raises(UsageError, match=message):
         Eval(sum_cases(1), checks="number", **options).run("run")
     assert not Path("run").exists()
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("  plain: {}\n  terse: {system: s}", "line 3: `variants` takes a list"),
+        ("- name: a\n- name: b\n  temperature: [0, 1]", "line 6: A variant has one `temperature`"),
+        ("- name: a\n- name: b\n  top_p: 7", "line 6: A variant's `top_p` takes"),
+        ("- name: a\n- modle: b", "line 5: A variant has no 'modle'"),
+        ("- name: a\n- {name:b}", "line 5: .* Write `name: ...`"),
+        ("- name: a\n- b", "line 5: Each of `variants`"),
+    ],
+)
+def test_a_mistake_in_a_configs_variants_is_given_its_line(text, message):
+    Path("eval.yaml").write_text(f"cases: c.jsonl\nmodel: openai/a\nvariants:\n{text}\n")
+    with pytest.raises(UsageError, match=f"eval.yaml, {message}"):
+        Eval("eval.yaml").run("run")
+
+
+@pytest.mark.parametrize("run_wide", [{"temperature": 0.5}, {"params": {"temperature": 0.5}}])
+@pytest.mark.parametrize(
+    "own",
+    [
+        {"models": [COLD, HOT, "openai/m"]},
+        {"models": [json.dumps(COLD), json.dumps(HOT), "openai/m"]},
+        {"model": "openai/m", "variants": [{"model": COLD}, {"model": HOT}, {}]},
+        {"model": "openai/m", "variants": [{"model": "cold"}, {"model": HOT}, {}], "judge_model": COLD},
+        {"model": "openai/m", "variants": [{"temperature": 0}, {"params": {"temperature": 1}}, {}]},
+    ],
+)
+def test_a_models_or_a_variants_own_parameter_overrides_the_runs(provider, own, run_wide):
+    server = provider()
+    Eval(sum_cases(1), checks="number", **own, **run_wide).run("run")
+    assert sorted(request["temperature"] for request in server.requests) == [0, 0.5, 1]
+    assert sorted(json.loads(row["settings"])["temperature"] for row in rows("run")) == [0, 0.5, 1]
+    assert resume("run").summary["complete"] and len(server.requests) == 3
+
+
+def test_a_repeated_option_does_not_multiply_a_variant_that_has_it_among_its_params(provider):
+    server = provider()
+    variants = [{"name": "own", "params": {"temperature": 2}}, {"name": "rest"}]
+    Eval(sum_cases(1), model="openai/m", checks="number", variants=variants, temperature=[0, 1]).run("run")
+    assert sorted(request["temperature"] for request in server.requests) == [0, 1, 2]
+
+
+def test_a_breakdown_by_a_setting_pools_the_other_settings_and_counts_each_task_once(provider, evalmill):
+    provider()
+    start = "You are a careful assistant who adds up numbers for a living. "
+    templates = [f"{start}{ending} {{input}}" for ending in ("Go.", "Think.", "Hurry.")]
+    options = {"model": ["openai/a", "openai/b"], "template": templates, "by": ["template", "model"]}
+    summary = Eval(sum_cases(10), checks="number", **options).run("run").summary
+    one = summary["variants"][0]
+    assert 0 < one["pass_rate"] < 1
+    for key, values, pooled in (("template", templates, 2), ("model", options["model"], 3)):
+        assert [*summary["by"][key]] == sorted(values)
+        for group in summary["by"][key].values():
+            assert (len(group["variants"]), group["total"]) == (pooled, 10 * pooled)
+            # Every variant gets the same tasks right, so more of them are no more evidence.
+            assert group["stderr"] == pytest.approx(one["stderr"])
+            assert group["interval"] == pytest.approx(one["interval"], abs=0.02)
+    shown = evalmill("report", "run", "--by", "template").stdout
+    assert "By template, pooled over variants" in shown and "... living. Hurry. {input}" in shown
+    assert "Did you mean 'template'" in evalmill("report", "run", "--by", "templat").stderr
+
+
+def test_a_cases_own_field_comes_before_a_setting_of_its_name(provider):
+    provider()
+    cases = [case | {"temperature": "mild"} for case in sum_cases(2)]
+    keys = ["temperature", "settings.temperature"]
+    summary = Eval(cases, model="openai/a", temperature=[0, 1], checks="number", by=keys).run("run").summary
+    assert {key: [*groups] for key, groups in summary["by"].items()} == {keys[1]: ["0.0", "1.0"]}
+    assert [*summary["variants"][0]["by"]["temperature"]] == ["mild"]
 
 
 @pytest.mark.parametrize(("model", "path"), [("openai/m", "/v1"), ("anthropic/claude-haiku-4-5", "")])

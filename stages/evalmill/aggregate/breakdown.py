@@ -1,59 +1,111 @@
-"""`--by`: verdicts by a key of the tasks' metadata, or by a column."""
+"""`--by`: verdicts by a key of the tasks' metadata, by a column, or by a setting in which variants differ."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from evalmill.aggregate.figures import group_summaries
+from evalmill._util.jsonio import encode
+from evalmill.aggregate.figures import NO_GROUP, group_summaries
 from evalmill.aggregate.parts import list_parts
+from evalmill.aggregate.row_groups import ArrowRowGroup, RowGroup
 from evalmill.aggregate.sql import Connection, connect, literal
-from evalmill.aggregate.totals import RowGroup, VerdictCounts, most_tries
-from evalmill.aggregate.types import VariantSummary
+from evalmill.aggregate.totals import VerdictCounts, most_tries
+from evalmill.aggregate.types import PooledSummary, Summary
 from evalmill.errors import UsageError, did_you_mean
+from evalmill.store.manifest import VariantRecord
 
 _COLUMNS = ("category", "task_id", "repeat", "finish_reason", "error_kind", "expected")
 _COLUMNS_AFTER_METADATA = ("dataset", "model", "served_model")
 """Cases often have fields of these names, and then mean their own."""
 
 
-def add_breakdowns(folder: Path, variants: Sequence[VariantSummary], keys: Sequence[str]) -> None:
-    """Give each variant its verdicts by each key, under `by`."""
-    tries = most_tries(list_parts(folder, "results"))
+def add_breakdowns(
+    folder: Path, summary: Summary, records: Sequence[VariantRecord], keys: Sequence[str]
+) -> None:
+    """Give each variant its verdicts by each key, under `by`. For a setting, the summary gets them pooled."""
+    tries = most_tries(list_parts(folder, "results"), ArrowRowGroup)
     with connect(folder) as db:
         for key in keys:
-            groups = _count(db, key, tries)
-            for variant in variants:
+            setting = _setting(db, key, records)
+            groups = _by_variant(db, setting or _value_of(key), tries)
+            for variant in summary["variants"]:
                 variant.setdefault("by", {})[key] = group_summaries(groups[variant["variant"]])
+            if setting and len(records) > 1:
+                summary.setdefault("by", {})[key] = _pooled(db, setting, groups, tries)
 
 
-def check_keys(folder: Path, keys: Sequence[str]) -> None:
+def check_keys(folder: Path, records: Sequence[VariantRecord], keys: Sequence[str]) -> None:
     """Refuse a key that no result has, since it is most likely misspelt."""
     with connect(folder) as db:
         for key in keys:
-            found = db.execute(f"SELECT 1 FROM results WHERE {_value_of(key)} IS NOT NULL LIMIT 1").fetchall()
-            if not found and db.execute("SELECT 1 FROM results LIMIT 1").fetchall():
+            if _has(db, "1") and not (_setting(db, key, records) or _has(db, _value_of(key))):
                 sample = "SELECT DISTINCT unnest(json_keys(metadata)) FROM (FROM results LIMIT 1000)"
                 known = {"category", *(name for (name,) in db.execute(sample).fetchall())}
+                known |= {name for each in records for name in each.settings}
                 raise UsageError(
-                    f"--by {key}: no result in {folder} has it. {did_you_mean(key, known - {key})}"
+                    f"--by {key}: no result in {folder} has it, and no variants differ in it. "
+                    f"{did_you_mean(key, known - {key})}"
                 )
 
 
-def _count(db: Connection, key: str, tries: int) -> dict[str, dict[str | None, VerdictCounts]]:
+def _has(db: Connection, value: str) -> bool:
+    return bool(db.execute(f"SELECT 1 FROM results WHERE {value} IS NOT NULL LIMIT 1").fetchall())
+
+
+def _setting(db: Connection, key: str, records: Sequence[VariantRecord]) -> str | None:
+    """SQL for the value of the variants' setting, if the key means one. A case's own field comes first."""
+    name = key.removeprefix("settings.").replace("-", "_")
+    is_setting = name == "model" or any(name in each.settings for each in records)
+    if not is_setting or key in _COLUMNS or _has(db, f"coalesce({', '.join(_in_metadata(key))})"):
+        return None
+    if name == "model":
+        return "model" if _has(db, "model") else None
+    cases = (
+        f"WHEN {literal(each.name)} THEN {literal(value if isinstance(value, str) else encode(value).decode())}"
+        for each in records
+        if (value := each.settings.get(name)) is not None
+    )
+    return f"CASE variant {' '.join(cases)} END"
+
+
+def _by_variant(db: Connection, value: str, tries: int) -> dict[str, dict[str | None, VerdictCounts]]:
     groups: dict[str, dict[str | None, VerdictCounts]]
     groups = defaultdict(lambda: defaultdict(lambda: VerdictCounts(tries)))
-    query = f"SELECT variant, task_id, status, score, {_value_of(key)} AS value FROM results"
-    for batch in db.sql(query).to_arrow_reader(16_384):
-        for variant, rows in RowGroup.of(batch).split("variant"):
-            for value, own in rows.split("value"):
-                groups[variant][value].add(own)
+    for variant, rows in (each for batch in _rows(db, value) for each in batch.split("variant")):
+        for name, own in rows.split("value"):
+            groups[variant][name].add(own)
     return groups
 
 
+def _pooled(
+    db: Connection, value: str, by_variant: dict[str, dict[str | None, VerdictCounts]], tries: int
+) -> dict[str, PooledSummary]:
+    """A task's rows in all of a group's variants are one cluster, as its repeats are."""
+    members = defaultdict(list)
+    for variant, own_groups in sorted(by_variant.items()):
+        for name in own_groups:
+            members[name].append(variant)
+    groups = {name: VerdictCounts(tries * len(variants)) for name, variants in members.items()}
+    for name, own in (each for batch in _rows(db, value) for each in batch.split("value")):
+        groups[name].add(own)
+    names = {NO_GROUP if name is None else name: variants for name, variants in members.items()}
+    return {name: {**each, "variants": names[name]} for name, each in group_summaries(groups).items()}
+
+
+def _rows(db: Connection, value: str) -> Iterator[RowGroup]:
+    query = f"SELECT variant, task_id, status, score, {value} AS value FROM results"
+    return map(ArrowRowGroup.of, db.sql(query).to_arrow_reader(16_384))
+
+
 def _value_of(key: str) -> str:
-    """SQL for a key's value. A key may itself hold dots, or be a dotted path, or name a column."""
+    """SQL for the value of a key that names a column or is in the metadata."""
+    column = [f"{key}::VARCHAR"]
+    places = column * (key in _COLUMNS) + _in_metadata(key) + column * (key in _COLUMNS_AFTER_METADATA)
+    return f"coalesce({', '.join(places)})"
+
+
+def _in_metadata(key: str) -> list[str]:
+    """SQL for each place that a key may mean. It may itself hold dots, or be a dotted path."""
     paths = dict.fromkeys([(key,), tuple(key.split(".")), tuple(key.removeprefix("metadata.").split("."))])
     pointers = ["".join("/" + step.replace("~", "~0").replace("/", "~1") for step in path) for path in paths]
-    places = [f"json_extract_string(metadata, {literal(pointer)})" for pointer in pointers]
-    column = [f"{key}::VARCHAR"]
-    return f"coalesce({', '.join(column * (key in _COLUMNS) + places + column * (key in _COLUMNS_AFTER_METADATA))})"
+    return [f"json_extract_string(metadata, {literal(pointer)})" for pointer in pointers]

@@ -81,13 +81,16 @@ def _stamps(folders: Sequence[Path]) -> set[tuple[Path, int, int]]:
 
 
 def read_batches(
-    parts: Sequence[Path], columns: Sequence[str], rows: int | None = None
+    parts: Sequence[Path], columns: Sequence[str], rows: int | None = None, encoded: Sequence[str] = ()
 ) -> Iterator[pa.RecordBatch]:
-    """The parts' columns, a few rows at a time. A column that is newer than a part is null in it."""
+    """The parts' columns, a few rows at a time. A column that is newer than a part is null in it.
+
+    Those named in `encoded` come as dictionary arrays, which are quicker to read and to group.
+    """
     for part in parts:
         schema = SCHEMAS[part.parent.name]
         fields = [schema.field(name) for name in dict.fromkeys(path.partition(".")[0] for path in columns)]
-        with _opened(part) as file:
+        with _opened(part, encoded) as file:
             for batch in file.iter_batches(rows or _BATCH_ROWS, columns=list(columns), use_threads=False):
                 found = dict(zip(batch.column_names, batch.columns, strict=True))
                 filled = [
@@ -103,10 +106,13 @@ def read_table(folder: Path, table: str) -> pa.Table:
 
 
 @contextmanager
-def _opened(part: Path) -> Iterator[pq.ParquetFile]:
+def _opened(part: Path, encoded: Sequence[str]) -> Iterator[pq.ParquetFile]:
     try:
         with pa.OSFile(str(part)) as source:
-            yield pq.ParquetFile(source, pre_buffer=False, page_checksum_verification=True)
+            held = [name for name in pq.read_schema(source).names if name in encoded] if encoded else None
+            yield pq.ParquetFile(
+                source, read_dictionary=held, pre_buffer=False, page_checksum_verification=True
+            )
     except (pa.ArrowException, OSError, UnicodeDecodeError) as error:
         raise UsageError(
             f"{part} cannot be read ({str(error).strip()}). To repair it: {resume_command(part.parent.parent)}"

@@ -45,10 +45,6 @@ def _summarize(folder: Path, gates: GateSettings | None, by: Sequence[str]) -> S
             if headline := decision["headlines"].get(variant["variant"]):
                 variant["pass_rate"], variant["interval"] = headline["pass_rate"], headline["interval"]
                 variant["stderr"] = headline["stderr"]
-    if keys := list(dict.fromkeys([*gates.by, *by])):
-        from evalmill.aggregate.breakdown import add_breakdowns
-
-        add_breakdowns(folder, variants, keys)
     _rank(variants)
     if not decision:
         _test_against_best(folder, variants)
@@ -83,13 +79,17 @@ def _summarize(folder: Path, gates: GateSettings | None, by: Sequence[str]) -> S
     }
     if shard:
         summary["shard"] = shard
+    if keys := list(dict.fromkeys([*gates.by, *by])):
+        from evalmill.aggregate.breakdown import add_breakdowns
+
+        add_breakdowns(folder, summary, manifest.variants, keys)
     if left_over:
         summary["no_counterpart"] = left_over
     return summary
 
 
 def _variants(folder: Path, manifest: Manifest) -> list[VariantSummary]:
-    totals = add_up(folder)
+    totals = add_up(folder, sum(each.total for each in manifest.variants))
     refuse_copies(folder)
     for each in manifest.variants:
         count_pending(folder, each.name, each.total, totals[each.name].verdicts.statuses.total())

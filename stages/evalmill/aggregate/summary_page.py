@@ -1,6 +1,7 @@
 """What a summary says, and in which order."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from itertools import takewhile
 from typing import Final
 
 from evalmill.aggregate.layout import (
@@ -12,6 +13,7 @@ from evalmill.aggregate.layout import (
     counted,
     dollars,
     number,
+    one_line,
     p_value,
     percent,
     points,
@@ -23,10 +25,12 @@ from evalmill.aggregate.layout import (
     span,
     unmatched_notes,
 )
-from evalmill.aggregate.types import GroupSummary, Summary, VariantSummary
+from evalmill.aggregate.types import GroupSummary, PooledSummary, Summary, VariantSummary
 
 _EXAMPLES_IN_FULL = 3
 _LONG_EXAMPLE = 100
+_LONG_VALUE = 48
+_GROUP_COLUMNS = ("pass rate:", "95% interval:", "passed:", "errors:")
 
 
 def summary_page(summary: Summary, most_groups: int) -> Page:
@@ -38,7 +42,9 @@ def summary_page(summary: Summary, most_groups: int) -> Page:
         _repeats(summary),
         _groups(summary, "category", [each["categories"] for each in summary["variants"]], most_groups),
         *(
-            _groups(summary, key, [each["by"][key] for each in summary["variants"]], most_groups)
+            _pooled(key, summary["by"][key])
+            if key in summary.get("by", ())
+            else _groups(summary, key, [each["by"][key] for each in summary["variants"]], most_groups)
             for key in keys
             if key != "category"
         ),
@@ -129,20 +135,39 @@ def _groups(summary: Summary, key: str, breakdowns: Sequence[dict[str, GroupSumm
             if len(shown) > most:
                 shown = sorted(shown, key=lambda item: item[1]["pass_rate"] or 0)[:most]
             for name, each in shown:
-                verdicts = f"{each['passed']:,}/{each['passed'] + each['failed']:,}"
-                yield (
-                    variant["variant"],
-                    name,
-                    rate(each),
-                    span(each["interval"]),
-                    verdicts,
-                    number(each["errors"]),
-                )
+                yield variant["variant"], name, *_group_cells(each)
 
-    columns = [key.rstrip(":"), "pass rate:", "95% interval:", "passed:", "errors:"]
-    table = by_variant(summary, f"By {key}", columns, rows())
+    table = by_variant(summary, f"By {key}", [key.rstrip(":"), *_GROUP_COLUMNS], rows())
     count = max(map(len, breakdowns), default=0)
     return table._replace(footnote=f"The lowest {most:,} of {count:,}; --json has all." * (count > most))
+
+
+def _pooled(key: str, groups: Mapping[str, PooledSummary]) -> Table:
+    # Long prompts often start alike, and a cell is cut short.
+    long = [name.split() for name in groups if len(name) > _LONG_VALUE]
+    shared = (
+        len([*takewhile(lambda words: len(set(words)) == 1, zip(*long, strict=False))]) if long[1:] else 0
+    )
+
+    def label(name: str) -> str:
+        if shared > 1 and len(name) > _LONG_VALUE:
+            name = " ".join(["...", *name.split()[shared - 1 :]])
+        return one_line(name, _LONG_VALUE)
+
+    rows = [
+        [
+            label(name),
+            number(len(each["variants"])),
+            *_group_cells(each),
+        ]
+        for name, each in groups.items()
+    ]
+    return Table(f"By {key}, pooled over variants", [key.rstrip(":"), "variants:", *_GROUP_COLUMNS], rows)
+
+
+def _group_cells(group: GroupSummary) -> list[str]:
+    verdicts = f"{group['passed']:,}/{group['passed'] + group['failed']:,}"
+    return [rate(group), span(group["interval"]), verdicts, number(group["errors"])]
 
 
 def _checks(summary: Summary) -> Table:

@@ -1,18 +1,20 @@
 """One pass over a run's tables in flat memory, which adds up all that a summary needs.
 
-It is plain Python because every run ends with it: loading DuckDB takes 0.1 s and 45 MB, and Arrow's grouping more.
+DuckDB is not used because every run ends with this, and loading it takes 0.1 s and 45 MB.
 """
 
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterator, Sequence
-from functools import cache
-from itertools import chain, pairwise, repeat
+from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
-import pyarrow as pa
-
 from evalmill.aggregate.parts import list_parts, read_batches
+from evalmill.aggregate.row_groups import ArrowRowGroup, RowGroup
+from evalmill.store.schemas import REPETITIVE
+
+_LARGE_RUN = 20_000
+_LARGE_BATCH = 32_768
 
 _USAGE = ("input_tokens", "output_tokens", "cached_tokens", "reasoning_tokens", "cost_usd")
 _OUTCOME = ("status", "error_stage", "error_kind", "error_message")
@@ -25,39 +27,6 @@ _RESULTS = (
 )
 
 
-class RowGroup:
-    """Some or all of a batch's rows. A column becomes a Python list when it is first asked for."""
-
-    def __init__(self, column: Callable[[str], list[Any]], places: list[int] | None = None) -> None:
-        self._column, self._places = column, places
-
-    @classmethod
-    def of(cls, batch: pa.RecordBatch) -> "RowGroup":
-        return cls(cache(lambda name: batch[name].to_pylist()))
-
-    def __getitem__(self, name: str) -> list[Any]:
-        values = self._column(name)
-        return values if self._places is None else [*map(values.__getitem__, self._places)]
-
-    def having(self, name: str, wanted: object) -> "RowGroup":
-        """The rows that have this value in a column."""
-        values = self._column(name)
-        places = range(len(values)) if self._places is None else self._places
-        return RowGroup(self._column, [at for at in places if values[at] == wanted])
-
-    def split(self, name: str) -> Iterator[tuple[Any, "RowGroup"]]:
-        """Each value of a column, with the rows that have it."""
-        values = self[name]
-        if values and values.count(values[0]) == len(values):
-            yield values[0], self
-            return
-        groups = defaultdict(list)
-        for at, value in zip(self._places or range(len(values)), values, strict=True):
-            groups[value].append(at)
-        for value, places in groups.items():
-            yield value, RowGroup(self._column, places)
-
-
 class Sum:
     """The sum of a column's known values."""
 
@@ -65,9 +34,12 @@ class Sum:
         self.value: Any = 0
         self.known = 0
 
-    def add(self, values: Sequence[float | None]) -> None:
-        self.value += sum(filter(None, values))
-        self.known += len(values) - values.count(None)
+    def add(self, rows: RowGroup, name: str) -> int:
+        """Add a column, and return its length."""
+        value, known, count = rows.total(name)
+        self.value += value
+        self.known += known
+        return count
 
     @property
     def mean(self) -> float | None:
@@ -83,8 +55,8 @@ class UsageTotals:
 
     def add(self, rows: RowGroup) -> None:
         for name, total in self.sums.items():
-            total.add(values := rows[name])
-        self.rows += len(values)
+            count = total.add(rows, name)
+        self.rows += count
 
     def whole(self, name: str) -> Any:
         """A column's sum, or None unless every row knows its part."""
@@ -102,10 +74,9 @@ class VerdictCounts:
         self._closed: Counter[tuple[int, int, int]] = Counter()
 
     def add(self, rows: RowGroup) -> None:
-        statuses, scores = rows["status"], rows["score"]
-        self.statuses.update(statuses)
-        self.scores.add(scores)  # An error has none.
-        for task, status in zip(rows["task_id"], statuses, strict=True) if self._tries > 1 else ():
+        self.statuses.update(rows.counts("status"))
+        self.scores.add(rows, "score")  # An error has none.
+        for task, status in zip(rows["task_id"], rows["status"], strict=True) if self._tries > 1 else ():
             seen, verdicts, passes = self._open.pop(task, (0, 0, 0))
             counts = seen + 1, verdicts + (status != "error"), passes + (status == "passed")
             if counts[0] < self._tries:
@@ -143,14 +114,17 @@ class VariantTotals:
         self.verdicts.add(rows)
         for category, own in rows.split("category"):
             self.categories[category].add(own)
-        self.cut_off += rows["finish_reason"].count("length")
+        self.cut_off += rows.counts("finish_reason").get("length", 0)
         # To the millisecond, so that there are few distinct values however many rows there are.
-        self.latencies_ms.update([(it * 1000 + 0.5) // 1 for it in rows["latency_s"] if it is not None])
-        self.served_models.update(filter(None, rows["served_model"]))
+        self.latencies_ms.update(rows.milliseconds("latency_s"))
+        self.served_models.update(
+            {name: count for name, count in rows.counts("served_model").items() if name}
+        )
         self.answers.add(rows)
         self.judging.add(rows)
-        if any(rows["error_kind"]) or "error" in rows["status"]:
-            self._add_causes(rows)
+        for kind, own in rows.split("error_kind"):
+            if kind or "error" in own.counts("status"):
+                self._add_causes(own)
 
     def _add_causes(self, rows: RowGroup) -> None:
         for status, stage, kind, message, *usage in zip(*(rows[it] for it in _OUTCOME + _USAGE), strict=True):
@@ -164,42 +138,35 @@ class VariantTotals:
 
     def add_checks(self, scores: RowGroup) -> None:
         for name, own in scores.split("name"):
-            self.check_verdicts[name].update(own["passed"])
-            self.check_scores[name].add(own["score"])
+            self.check_verdicts[name].update(own.counts("passed"))
+            self.check_scores[name].add(own, "score")
 
     def add_calls(self, calls: RowGroup) -> None:
         for role, own in calls.split("role"):
             self.calls[role].add(own)
-            self.models[role].update(filter(None, own["name"]))
+            self.models[role].update(filter(None, own.counts("name")))
 
 
-def most_tries(parts: Sequence[Path]) -> int:
+def most_tries(parts: Sequence[Path], kind: type[RowGroup]) -> int:
     """A bound on the rows that one task has. Recorded tries bring their own numbers, so no setting tells."""
-    return len({number for batch in read_batches(parts, ["repeat"]) for number in batch[0].to_pylist()})
+    batches = read_batches(parts, ["repeat"], _LARGE_BATCH)
+    return len({number for batch in batches for number in kind.of(batch).counts("repeat")})
 
 
-def add_up(folder: Path) -> dict[str, VariantTotals]:
+def add_up(folder: Path, expected_rows: int) -> dict[str, VariantTotals]:
     """The totals of each variant; empty ones for any other name."""
+    is_large = expected_rows > _LARGE_RUN
+    kind = ArrowRowGroup if is_large else RowGroup
+    read = partial(read_batches, rows=_LARGE_BATCH, encoded=REPETITIVE) if is_large else partial(read_batches)
     results = list_parts(folder, "results")
-    tries = most_tries(results)
+    tries = most_tries(results, kind)
     totals: dict[str, VariantTotals] = defaultdict(lambda: VariantTotals(tries))
-    for batch in read_batches(results, (*_RESULTS, "task_id") if tries > 1 else _RESULTS):
-        rows = RowGroup.of(batch)
-        for variant, own in rows.split("variant"):
+    for batch in read(results, (*_RESULTS, "task_id") if tries > 1 else _RESULTS):
+        for variant, own in kind.of(batch).split("variant"):
             totals[variant].add_results(own)
-        for variant, own in _scores(batch["scores"], rows["variant"]).split("variant"):
+        for variant, own in kind.of_items(batch["scores"], batch["variant"]).split("variant"):
             totals[variant].add_checks(own)
-    for batch in read_batches(list_parts(folder, "traces"), ("variant", "kind", "role", "name", *_USAGE)):
-        for variant, own in RowGroup.of(batch).having("kind", "model_call").split("variant"):
+    for batch in read(list_parts(folder, "traces"), ("variant", "kind", "role", "name", *_USAGE)):
+        for variant, own in kind.of(batch).having("kind", "model_call").split("variant"):
             totals[variant].add_calls(own)
     return totals
-
-
-def _scores(lists: pa.ListArray, variants: list[str]) -> RowGroup:
-    """A row for each check of each result."""
-    offsets = lists.offsets.to_pylist()
-    scores = lists.values[offsets[0] : offsets[-1]]
-    columns = {name: scores.field(name).to_pylist() for name in _CHECK_FIELDS}
-    lengths = [end - start for start, end in pairwise(offsets)]
-    columns["variant"] = list(chain.from_iterable(map(repeat, variants, lengths)))
-    return RowGroup(columns.__getitem__)

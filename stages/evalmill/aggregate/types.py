@@ -24,6 +24,12 @@ class GroupSummary(PassRateEstimate):
     mean_score: float | None
 
 
+class PooledSummary(GroupSummary):
+    """The verdicts of all the variants that share a setting's value."""
+
+    variants: list[str]
+
+
 class CheckSummary(TypedDict):
     """One check's verdicts."""
 
@@ -261,6 +267,7 @@ class Summary(InvocationOutcome):
     gates: list[GateSummary]
     no_counterpart: NotRequired[UnmatchedVariants]
     variants: list[VariantSummary]
+    by: NotRequired[dict[str, dict[str, PooledSummary]]]
     judge: JudgeSummary
     stand_in: bool
     spend: SpendSummary

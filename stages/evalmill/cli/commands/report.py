@@ -30,7 +30,7 @@ def command(folder: str, as_json: bool, **flags: Any) -> int:
     if given.by:
         from evalmill.aggregate.breakdown import check_keys
 
-        check_keys(path, given.by)
+        check_keys(path, manifest.variants, given.by)
     gates = replace(stored_gates(manifest), **{name: getattr(given, name) for name in values})
     run = Run(path, summarize(path, gates))
     write_outputs(run, gates)
