@@ -5,6 +5,7 @@ import shlex
 from pathlib import Path
 from xml.etree import ElementTree
 
+import pyarrow.parquet as pq
 import pytest
 from click.testing import CliRunner
 
@@ -100,10 +101,16 @@ def test_with_most_of_the_runs_tasks_unpaired_there_is_no_comparison(base, now, 
     assert junit_cases().get("(baseline)") == (["error"] if code else None)
 
 
-def test_a_baseline_that_was_stopped_is_to_be_finished():
-    write_run("base", rows("PP"), total=8)
-    [gate] = summarize(write_run("now", rows("PPFFFFFF")), GateSettings(baseline="base"))["gates"]
-    assert gate["met"] is None and gate["message"].endswith("evalmill resume base")
+def test_a_baseline_with_few_verdicts_is_finished_by_the_command_that_the_gate_names(provider, evalmill):
+    provider()
+    sums = Eval(sum_cases(8), model="openai/a", checks="number")
+    sums.run("base")
+    [part] = Path("base/results").glob("*.parquet")
+    pq.write_table(pq.read_table(part)[:2], part)
+    [gate] = sums.run("now", baseline="base").summary["gates"]
+    assert gate["met"] is None
+    evalmill(*shlex.split(gate["message"].partition("Finish it: evalmill ")[2]))
+    assert load("now").exit_code == 0
 
 
 @pytest.mark.parametrize("part", [{"limit": 2}, {"sample": 3}, {"category": "c1"}, {"shard": "1/3"}])

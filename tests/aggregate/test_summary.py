@@ -17,6 +17,7 @@ from evalmill.aggregate.summary import summarize
 from evalmill.config.gates import GateSettings
 from evalmill.store.manifest import Invocation, Spend, read_manifest, write_manifest
 from evalmill.store.schemas import RESULTS, TRACES
+from support.hints import suggested
 from support.runs import row, rows, write_run
 
 
@@ -329,6 +330,8 @@ def test_rows_served_by_different_models_are_pointed_out(evalmill):
     results = [row(task, served_model=name, model="gpt", dataset="sums") for task, name in enumerate(served)]
     write_run("run", [*results, row(0, variant="steady", served_model="gpt-1, small")])
     shown = evalmill("report", "run", "--by", "served_model", "--output", "rows.csv").stdout
+    [advice] = suggested(evalmill("report", "run").stdout, "--by")
+    assert "By served_model" in evalmill("report", "run", *advice).stdout
     assert shown.count("not all served by the same model") == 1 and "(gpt-1: 2 rows; gpt-2: 1 row)" in shown
     mixed, steady = summarize(Path("run"), by=["served_model", "model", "dataset"])["variants"]
     assert (mixed["served_models"], steady["served_models"]) == (

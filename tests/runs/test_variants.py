@@ -4,6 +4,7 @@ import json
 from pathlib import Path
 
 import pytest
+import yaml
 
 from evalmill import Eval, SimulatedUser, Task, UsageError, Variant, judge, rejudge, resume
 from evalmill.standin import Response, StandIn
@@ -215,6 +216,23 @@ def test_a_models_or_a_variants_own_parameter_overrides_the_runs(provider, own, 
     assert sorted(request["temperature"] for request in server.requests) == [0, 0.5, 1]
     assert sorted(json.loads(row["settings"])["temperature"] for row in rows("run")) == [0, 0.5, 1]
     assert resume("run").summary["complete"] and len(server.requests) == 3
+
+
+def test_what_a_refusal_of_variants_advises_gives_the_rows_that_were_meant(provider):
+    server = provider()
+    sums = Eval(sum_cases(1), model="openai/m", checks="number")
+    with pytest.raises(UsageError, match="takes a list") as refused:
+        sums.run("listed", variants={"plain": {}})
+    sums.run("listed", variants=yaml.safe_load(str(refused.value).partition("keys: ")[2].rstrip(".")))
+    assert names("listed") == ["plain", "terse"]
+    with pytest.raises(UsageError, match="the run's own `temperature`"):
+        sums.run("outside", variants=[{"name": "x", "temperature": [0, 1]}])
+    sums.run("outside", variants=[{"name": "x"}], temperature=[0, 1])
+    assert sorted(request["temperature"] for request in server.requests[2:]) == [0, 1]
+    with pytest.raises(UsageError, match="given twice") as refused:
+        sums.run("twice", temperature=[1, 1])
+    sums.run("twice", temperature=1, **{str(refused.value).rpartition("--")[2].rstrip("."): 2})
+    assert [row["repeat"] for row in rows("twice")] == [0, 1]
 
 
 def test_a_repeated_option_does_not_multiply_a_variant_that_has_it_among_its_params(provider):

@@ -26,15 +26,14 @@ class RowGroup:
     def of(cls, batch: pa.RecordBatch) -> "RowGroup":
         return cls(cache(lambda name: batch[name].to_pylist()))
 
-    @classmethod
-    def of_items(cls, lists: pa.ListArray, variants: pa.Array) -> "RowGroup":
-        """A row for each record in a column of lists, with its `variant`."""
+    def unnest(self, lists: pa.ListArray, kept: str) -> "RowGroup":
+        """A row for each record in these rows' lists, with the column `kept` beside its fields."""
         offsets = lists.offsets.to_pylist()
         items = lists.values[offsets[0] : offsets[-1]]
         columns = {field.name: items.field(field.name).to_pylist() for field in items.type}
         lengths = [end - start for start, end in pairwise(offsets)]
-        columns["variant"] = list(chain.from_iterable(map(repeat, variants.to_pylist(), lengths)))
-        return cls(columns.__getitem__)
+        columns[kept] = list(chain.from_iterable(map(repeat, self[kept], lengths)))
+        return RowGroup(columns.__getitem__)
 
     def __getitem__(self, name: str) -> list[Any]:
         values = self._column(name)
@@ -42,11 +41,12 @@ class RowGroup:
 
     def counts(self, name: str) -> Mapping[Any, int]:
         """How many rows have each value, None included."""
-        return Counter(self[name])
+        values = self[name]
+        return {values[0]: len(values)} if _is_constant(values) else Counter(values)
 
-    def milliseconds(self, name: str) -> Mapping[float, int]:
-        """How many rows have each known time, in whole milliseconds."""
-        return Counter([(it * 1000 + 0.5) // 1 for it in self[name] if it is not None])
+    def count_milliseconds(self, name: str, counts: Counter[float]) -> None:
+        """Add the known times to `counts`, in whole milliseconds."""
+        counts.update([(it * 1000 + 0.5) // 1 for it in self[name] if it is not None])
 
     def total(self, name: str) -> tuple[Any, int, int]:
         """The sum of the known values, their number, and the number of rows."""
@@ -62,7 +62,7 @@ class RowGroup:
     def split(self, name: str) -> Iterator[tuple[Any, "RowGroup"]]:
         """Each value of a column, with the rows that have it."""
         values = self[name]
-        if values and values.count(values[0]) == len(values):
+        if _is_constant(values):
             yield values[0], self
             return
         groups = defaultdict(list)
@@ -85,17 +85,17 @@ class ArrowRowGroup(RowGroup):
     def of(cls, batch: pa.RecordBatch) -> RowGroup:
         return cls(batch.column)
 
-    @classmethod
-    def of_items(cls, lists: pa.ListArray, variants: pa.Array) -> RowGroup:
+    def unnest(self, lists: pa.ListArray, kept: str) -> RowGroup:
         items = pa.RecordBatch.from_struct_array(lists.flatten())
-        return cls.of(items.append_column("variant", variants.take(lists.value_parent_indices())))
+        return self.of(items.append_column(kept, self._take(lists.value_parent_indices(), kept)))
 
     def counts(self, name: str) -> Mapping[Any, int]:
         return _counts(self._array(name))
 
-    def milliseconds(self, name: str) -> Mapping[float, int]:
+    def count_milliseconds(self, name: str, counts: Counter[float]) -> None:
         rounded = self._pc.round(self._array(name).drop_null(), 3, "half_up")
-        return {(seconds * 1000 + 0.5) // 1: count for seconds, count in _counts(rounded).items()}
+        for seconds, count in _counts(rounded).items():
+            counts[(seconds * 1000 + 0.5) // 1] += count
 
     def total(self, name: str) -> tuple[Any, int, int]:
         values = self._array(name)
@@ -122,6 +122,10 @@ class ArrowRowGroup(RowGroup):
 
     def _take(self, places: pa.Array, name: str) -> pa.Array:
         return self._array(name).take(places)
+
+
+def _is_constant(values: list[Any]) -> bool:
+    return bool(values) and values.count(values[0]) == len(values)
 
 
 def _counts(values: pa.Array) -> dict[Any, int]:

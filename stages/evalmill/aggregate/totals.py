@@ -116,7 +116,7 @@ class VariantTotals:
             self.categories[category].add(own)
         self.cut_off += rows.counts("finish_reason").get("length", 0)
         # To the millisecond, so that there are few distinct values however many rows there are.
-        self.latencies_ms.update(rows.milliseconds("latency_s"))
+        rows.count_milliseconds("latency_s", self.latencies_ms)
         self.served_models.update(
             {name: count for name, count in rows.counts("served_model").items() if name}
         )
@@ -162,9 +162,10 @@ def add_up(folder: Path, expected_rows: int) -> dict[str, VariantTotals]:
     tries = most_tries(results, kind)
     totals: dict[str, VariantTotals] = defaultdict(lambda: VariantTotals(tries))
     for batch in read(results, (*_RESULTS, "task_id") if tries > 1 else _RESULTS):
-        for variant, own in kind.of(batch).split("variant"):
+        rows = kind.of(batch)
+        for variant, own in rows.split("variant"):
             totals[variant].add_results(own)
-        for variant, own in kind.of_items(batch["scores"], batch["variant"]).split("variant"):
+        for variant, own in rows.unnest(batch["scores"], "variant").split("variant"):
             totals[variant].add_checks(own)
     for batch in read(list_parts(folder, "traces"), ("variant", "kind", "role", "name", *_USAGE)):
         for variant, own in kind.of(batch).having("kind", "model_call").split("variant"):
