@@ -4,5 +4,5 @@ template: |-
   {input}
 
   Work it out step by step. End your reply with "The answer is N", where N is the number alone.
-# `number` compares the last number on each side, which in a worked solution is the one after ####.
+# `number` compares the final answer on each side, which in a worked solution follows ####.
 check: number

@@ -1,21 +1,35 @@
 """What models write: verdicts, numbers, choices and JSON in prose."""
 
 import json
+import re
 from contextlib import suppress
 from decimal import Decimal
 from fractions import Fraction
 
 from evalmill.judge.answers import without_reasoning
-from evalmill.judge.choices import chosen_letters
+from evalmill.judge.choices import Options
+from evalmill.judge.expressions import numeral
 from evalmill.judge.jsontext import embedded_json, same_json, whole_json
-from evalmill.judge.numbers import Number, agree, last_number
+from evalmill.judge.numbers import agree, final_expression
 from evalmill.judge.prompts import fenced
 from evalmill.judge.verdicts import Unreadable, read_verdict
-from evalmill.records import Task, Trace
+from evalmill.records import Task
 from fuzz.targets import target
 
 JSON_WORDS = r'{" ": "} [{ }] ```json ``` \u \ud800 true null NaN 1e999'
 THINKING = "<think> </think> [THINK] [/THINK] <|channel|>final<|message|> <|end_of_thought|>"
+
+
+chosen_letters = Options(Task("Which?")).picked
+
+
+def working(text):
+    """The text with nothing in it that could start another question."""
+    return re.sub(r"[\n.。<]", " ", text)
+
+
+def last_number(text):
+    return numeral(final_expression(text) or "")
 
 
 def text_of(data):
@@ -74,11 +88,9 @@ def numbers(data):
         assert found.value.is_finite() and str(found)
         assert agree(found, found, 0, 0)
         agree(found, last_number("1.5 million"), 0.01, 0.01)
-        assert Number().find(text, Task("", text), Trace()) == (1, None)
-        assert last_number(f"So,\n{text}\nThat is all.") == found
-    # Whatever comes before, a plainly written last number is the one.
+    # Whatever working comes before, the final answer is the one.
     written, value = SPELLINGS[len(data) % len(SPELLINGS)](int.from_bytes(data[:5]))
-    last = last_number(f"{text} so it is {written}.")
+    last = last_number(f"{working(text)}\n\nThe final answer is {written}.")
     assert last.scale == 0 and last.value == Decimal(value.numerator) / value.denominator, (written, last)
 
 
@@ -97,10 +109,8 @@ def choices(data):
     text = text_of(data)
     if letters := chosen_letters(text):
         assert letters.isascii() and letters.isupper() and list(letters) == sorted(set(letters))
-        assert set(letters) <= set(text.upper())
-        assert chosen_letters(f"\n{text}\n") == letters
-    assert chosen_letters(f"{text}\n\nAnswer: C") == "C"
-    assert chosen_letters(f"{text}\n\nAnswer: I cannot tell") is None
+    assert chosen_letters(f"{working(text)}\n\nAnswer: C") == "C"
+    assert chosen_letters(f"{working(text)}\n\nAnswer: I cannot tell") is None
 
 
 @target(

@@ -14,13 +14,63 @@ def repeated(unit):
 
 
 @pytest.mark.parametrize(
-    "unit", ["1", "1,", "111,", "111 ", "1.", "1/", "1 ", "-", "9^", "\\frac{1", "m^2", " ", "½"]
+    "unit",
+    [
+        "1",
+        "1,",
+        "111,",
+        "111 ",
+        "1.",
+        "1/",
+        "1 ",
+        "-",
+        "9^",
+        "\\frac{1",
+        "m^2",
+        " ",
+        "½",
+        "(",
+        "(1 ",
+        "1万",
+        "<<",
+        "\\boxed{",
+        "\\begin{a}",
+        "answer: 1 x ",
+        "**1** ",
+        "\nQ: ",
+        "1, ",
+        "*",
+        "\\text{",
+        "x=",
+        "1. ",
+        "1\n",
+    ],
 )
 def test_numbers(unit):
     assert grade("number:tolerance=1", f"{repeated(unit)}7777", "5").status == "failed"
 
 
-@pytest.mark.parametrize("unit", ["answer: ", "C, ", " ", "\n", "(", "answer is C,", "C.\n", "<think>", "."])
+@pytest.mark.parametrize(
+    "unit",
+    [
+        "answer: ",
+        "C, ",
+        " ",
+        "\n",
+        "(",
+        "answer is C,",
+        "C.\n",
+        "<think>",
+        ".",
+        "**C** ",
+        "(C) x ",
+        "\\boxed{",
+        "\nQ: ",
+        "_",
+        "<|end|> ",
+        "C ",
+    ],
+)
 def test_letters(unit):
     assert grade("choice", f"C{repeated(unit)}?", "B").status == "failed"
 
@@ -31,7 +81,24 @@ def test_personal_data(unit):
 
 
 @pytest.mark.parametrize(
-    "unit", ["{", '{"', '{"a":', "[", "[{", '{"a":1', "{ ", "```", "\\", "1", "</think>"]
+    "unit",
+    [
+        "{",
+        '{"',
+        '{"a":',
+        "[",
+        "[{",
+        '{"a":1',
+        "{ ",
+        "```",
+        "\\",
+        "1",
+        "</think>",
+        '" //',
+        '{"a":"",',
+        "{'a':' ",
+        '"}',
+    ],
 )
 def test_json(unit):
     assert grade("json:embedded=true", f"x{repeated(unit)}").status == "failed"
@@ -65,3 +132,8 @@ def test_ordinary_repeats_are_within_the_limit():
     assert (
         grade(f"regex=({uuid} ){{20}}.{{0,9999999}}", "12345678-1234-1234-1234-123456789abc " * 20).score == 1
     )
+
+
+def test_a_loose_verdict_with_endless_places_to_end():
+    with pytest.raises(Unreadable):
+        read_verdict("{'a': '" + repeated("'}") + '"', "", 0.8)

@@ -44,44 +44,60 @@ def test_text(check, output, expected, status):
 
 
 @pytest.mark.parametrize(
-    "output",
+    ("expected", "within", "whole"),
     [
-        *("ANSWER: $B$", "ANSWER: **B**", "ANSWER: (B)", "ANSWER: b", "**Answer:**\nB", "B", "b.", "(b)"),
-        *("ANSWER: A\nNo, wait.\nANSWER: B", "A is wrong, so the answer is (B).", r"\boxed{\text{B}}"),
-        *("B. A dog", "B) A dog", "Option B", "B is correct.", "A cat cannot bark.\n\nB", "答案是B"),
-        *("Answer: B, a dog", "Answer: B. This answer is a good one.", "The correct option is B"),
-        *("The answer is B because A is not.", '{"answer": "B"}', "<answer>B</answer>", "I choose B"),
-        *("Answer: B, and C is wrong", "So option B is correct.", "Final answer B", "Answer - B.Paris"),
-        "B\n\nA. A cat cannot bark.\nC. Nor can a cow.",
+        ("No", "Yes, as far as I know.", "No, it isn't."),
+        ("male", "The patient is female.", "A female, then a male."),
+        ("correct", "That is incorrect.", "**Correct**"),
+        ("can", "I can't.", "I can."),
+        ("Ann", "Anna", "_Ann_'s"),
+        ("caf", "café", "caf"),
+        ("да", "Никогда", "Да!"),
+        ("कम", "कमी", "यह कम है"),
+        ("5 days", "25 days", "In 5 days."),
+        ("Apollo 1", "Apollo 11", "Apollo 1."),
+        ("B", "B12", "(B)"),
+        ("$5", "$50", "US$5"),
     ],
 )
-def test_choice_finds_the_letter(output):
-    assert [outcome("choice", output, letter) for letter in ("B", "(b)", "A")] == [
-        "passed",
-        "passed",
-        "failed",
-    ]
+def test_an_expected_text_is_found_only_as_whole_words(expected, within, whole):
+    assert [outcome("contains", text, expected) for text in (within, whole)] == ["failed", "passed"]
+    assert [outcome("not_contains", text, expected) for text in (within, whole)] == ["passed", "failed"]
 
 
 @pytest.mark.parametrize(
-    "output",
+    ("expected", "output"),
     [
-        *("ANSWER: Don't know", "ANSWER: B\nANSWER: Don't know", "Answer: I don't know", "Answer: N/A"),
-        *("The answer is a dog", "A dog barks.", "The answer is (A) or (B).", "The answer is not B", ""),
-        *("A. cat\nB. dog", "Answer: I'm unsure", "Answer: e.g. none", "Both", "7"),
+        ("北京", "首都是北京市"),
+        ("서울", "서울입니다"),
+        ("ไทย", "ประเทศไทยคือ"),
+        ("Paris", "是Paris吧"),
+        ("مصر", "في سوريا ومصر"),
     ],
 )
-def test_choice_counts_no_letter_apart(output):
-    assert outcome("choice", output, "D") == "no_answer"
+def test_a_script_that_joins_its_words_is_searched_anywhere(expected, output):
+    assert outcome("contains", output, expected) == "passed"
 
 
-def test_choice_takes_several_letters_and_numbered_options():
-    assert outcome("choice", "Answer: C and A", "A, C") == "passed"
-    assert outcome("choice", "Answer: A, C", "A") == "failed"
-    assert outcome("choice:first=0", "B", "1") == "passed"
-    assert outcome("choice:first=1", "B", "1") == "failed"
-    with pytest.raises(UsageError, match="choice:first=0"):
-        grade("choice", "B", "1")
+@pytest.mark.parametrize(
+    ("output", "status"),
+    [
+        ("analysisOne word is wanted.assistantfinalfour", "passed"),
+        ("analysisHm.assistantcommentary to=f json{}assistantanalysisSo.assistantfinal four", "passed"),
+        ("We need one word.assistantfinalfour", "passed"),
+        (
+            "<|channel|>analysis<|message|>Hm.<|end|><|start|>assistant<|channel|>final<|message|>four<|return|>",
+            "passed",
+        ),
+        ("<|start|>assistant<|channel|>final <|constrain|>text<|message|>four<|end|>", "passed"),
+        ("<|channel|>commentary<|message|>Hm.<|end|><|channel|>final<|message|>four", "passed"),
+        ("<|channel|>analysis<|message|>four<|end|>", "no_answer"),
+        ("analysisWe need to say four", "no_answer"),
+        ("analysis of four", "failed"),
+    ],
+)
+def test_only_the_final_channel_is_the_answer(output, status):
+    assert outcome("exact", output, "four") == status
 
 
 SCHEMA = {"type": "object", "properties": {"id": {"type": "integer"}}, "required": ["id"]}

@@ -5,12 +5,20 @@ from collections.abc import Iterator
 
 _TAG = (
     r"(?i)<(/)?(?:think|thinking|thought|reasoning|scratchpad|seed:think)>"
-    r"|\[(/)?THINK\]|<\|(?:begin|(end))_of_thought\|>|<\|channel\|>(?:analysis|(final))<\|message\|>"
+    r"|\[(/)?THINK\]|<\|(?:begin|(end))_of_thought\|>"
+    r"|(?:<\|start\|>assistant)?<\|channel\|>(?:(final)|analysis|commentary)(?:[^<]|<\|constrain\|>){0,200}<\|message\|>"
 )
 
 
 def without_reasoning(output: str, gap: str = "") -> str:
     """The output with a `gap` for each reasoning block. One that is never closed runs to the end."""
+    # Where a server drops gpt-oss's special tokens, only the names of its channels are left.
+    if "assistantfinal" in output and (channels := re.match(r"(?s).*(?<!`)assistantfinal", output)):
+        output = output[channels.end() :].strip()
+    elif output.startswith("analysis") and re.match(r"analysis[A-Z][a-z]* [a-z]", output):
+        return ""
+    if "<|" in output:
+        output = re.sub(r"<\|(?:return|end)\|>(?=\s*+\Z)", "", output)
     if "<" not in output and "THINK]" not in output:
         return output
     kept: list[str] = []

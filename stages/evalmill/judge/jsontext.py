@@ -13,6 +13,16 @@ MAX_DEPTH = 100
 _TOO_DEEP = f"It is nested more than {MAX_DEPTH} levels deep"
 _MAX_FALSE_STARTS = 100  # Each costs a pass over the text.
 
+_BLANK = r"(?:\s++|(?://|\#)[^\n}]{0,300}+|/\*[^*]{0,300}+\*/){0,9}+"
+_KEY = r"""["'][\w ]{1,40}["']\s*+:"""
+# A string ends at the quote before the next key, or at the text's last one.
+_MEMBER = rf"""(?sx)
+    {_BLANK} ["'](?P<key>[\w ]{{1,40}})["']\s*+: {_BLANK}
+    (?: (?P<quote>["'])(?P<text>.*?)(?P=quote) (?={_BLANK} (?:,{_BLANK}{_KEY} | ,?{_BLANK}\}}[^"]{{0,500}}+\Z))
+      | (?P<word>[-+.\w]++) )
+    {_BLANK} (?: ,?{_BLANK}(?P<last>\}}) | , )
+"""
+
 
 def _refuse(constant: str) -> None:
     raise ValueError(f"{constant} is not JSON")
@@ -53,6 +63,26 @@ def embedded_json(text: str) -> Iterator[tuple[Any, int]]:
             return
         else:
             yield value, position
+
+
+def loose_object(text: str) -> tuple[dict[str, str], int] | None:
+    """The last outermost object, if it is flat, and where it ends. Its values are left as they are written.
+
+    It may have what JSON forbids: stray backslashes and quotes, single quotes, comments and a last comma.
+    """
+    position = depth = 0
+    for brace in re.finditer("[{}]", text):
+        if brace[0] == "{" and not depth:
+            position = brace.end()
+        depth = max(depth + (1 if brace[0] == "{" else -1), 0)
+    members: dict[str, str] = {}
+    while position and (member := re.compile(_MEMBER).match(text, position)):
+        if (key := member["key"].lower()) in members:
+            break
+        members[key], position = member["word"] or member["text"], member.end()
+        if member["last"]:
+            return members, position
+    return None
 
 
 def _bounded(value: Any) -> Any:

@@ -1,206 +1,262 @@
-"""The `number` check: the last number in a text, as people and models write numbers. Takes linear time."""
+"""The `number` check: a reply's final number, or an expression that it must give whole. Takes linear time."""
 
 import re
-import unicodedata
-from decimal import Context, Decimal
+from decimal import Decimal
 from typing import Annotated, NamedTuple
 
 from msgspec import Meta
 
 from evalmill.errors import UsageError
-from evalmill.judge.base import MET, Finding, NoAnswer, Rule, expected_of, listed, quoted
+from evalmill.judge.base import MET, Finding, NoAnswer, Rule, listed, quoted
+from evalmill.judge.expressions import (
+    MATH,
+    MYRIADS,
+    SCALE,
+    Numeral,
+    expressions,
+    numeral,
+    simplified,
+    spelling,
+)
+from evalmill.judge.stated import Statement, final_answer, question_of
 from evalmill.judge.textual import differs
 from evalmill.records import Task, Trace
 
 Margin = Annotated[float, Meta(ge=0, le=1e300)]
+Value = Numeral | str
+"""A plain number, or the spelling of anything else."""
 
-# Nothing traps: what overflows or divides by zero is not finite, and so no number.
-_MATH = Context(prec=60, traps=[])
-
-_VULGAR = "¼-¾⅐-⅞"
-# The 2 of m^2, m^{2} or \text{m}^2 belongs to the unit.
-_LAST_DIGIT = re.compile(
-    rf".*[\d{_VULGAR}](?<![a-zA-Z]\^.)(?<![a-zA-Z]\^[{{-].)(?<![a-zA-Z]\}}\^.)(?<![a-zA-Z]\}}\^\{{.)",
-    re.DOTALL,
+_HAS_NUMBER = re.compile(r"[\d¼-¾⅐-⅞π∞]|\\pi|\\infty")
+_SENTENCE_END = re.compile(r"(?<=[.!?])(?<!\b(?:Rs|Mr|Ms|Dr|vs)\.)(?<!approx\.)(?<!\\!) |[。\n]")
+_CLAUSE_END = re.compile(r"[,;:(]| - |\b(?:because|since|as|which|when|if|after)\b")
+_LEADS_IN = re.compile(
+    r"(?i)[\s:\"'{~≈=]*(?:(?:about|approximately|around|roughly|exactly|total:|(?-i:[A-Z]{3}|\([A-Z]\))|Rs\.?) ?)?"
 )
-_CURRENCY = "$€£¥₹"
-_IN_A_NUMBER = f"0123456789 .,'/^{{}}()\\!*+-×·{_CURRENCY}Exfracdotimes"
-_JOINED_BY_SPACE = frozenset(f"0123456789/-c{_CURRENCY}")  # The c of \frac 12
-_RESPELT = re.compile(
-    r"[^\0-\x7f](?:(?P<gap>(?<=\d[’\u00a0\u2009\u202f])(?=\d{3}))"
-    rf"|(?<=[\d{_VULGAR}−–－⁄．\u00a0\u2009\u202f]))"
+_LISTS = re.compile(
+    r"(?P<comma> ?[,;] ?)|,? (?:and|und|et|y) | ?[和、] ?|(?: \w+)?,? (?:or|oder|ou|o) (?:maybe )?| ?或 ?"
+    r"| ?(?:hours?|hrs?|h|minutes?|min|feet|foot|ft|years?)(?: and)? "
 )
-_SPELLINGS = str.maketrans("−–⁄", "--/")
-# 12 500 and 150 000 are one number each, but 100 200 may well be two.
-_SPACED = re.compile(r"(?<![\d.,])(?<!\d )(?!0)(?:\d\d?|\d{3}(?=(?: \d{3}){0,5} 0))(?: \d{3}){1,6}(?! ?\d|/)")
-_LATEX_COMMA = re.compile(r"\{,\}|,\\!|\\,(?=\d{3})")
-_EMPHASIS = r"[*_`]{1,3}|<(?:b|i|em|strong)>|\\(?:boxed|text[a-z]{0,2}|math[a-z]{2})\{|\\\(|\{"
-_SIGN_APART = re.compile(
-    rf"(?:(?<=\d)[*_`]{{1,3}}(?=-[*_`]))?-(?:\$?(?:{_EMPHASIS})){{1,4}}(?=\\?[{_CURRENCY}]|\.?\d|\\[dt]?frac)"
-)
-# Digits that belong to a name or a unit. Those after a currency, a LaTeX command or the x of 3 x5 do not.
-_NAME = re.compile(
-    r"""
-    (?:(?<![A-Za-z\d\\])|(?<=\d)(?=[A-DF-WYZ]|[kcm]?m[23]\b))
-    (?!(?:USD|EUR|GBP|INR|CHF|JPY|CNY|RMB|[CA][AU]D|PHP|Php|R[sMp]|kr)\d|(?<=\d\ )[xX]\d)
-    [A-Za-z]++\d[A-Za-z\d]*+(?:\.\d++)*+
-    | (?<=[A-Za-z})$])_(?:\d++(?!_)|\{\d++\}) | <sub>\d++ | (?<=[A-Z]\))\d++
-    """,
-    re.VERBOSE,
+_OUTSIDE_BOX = re.compile(rf"(?:\$|\\\))? ?(\\%|\\pi\b|(?:{SCALE})(?![a-z])|[万萬亿億])")
+_UNITS = r"(?! [ixyz]\b)(?:[\w\s.,;°/'’%]|(?<=[a-z])-|\^\{?-?\d\}?|\([^\W\d][\w ]*+\))*+"
+_ASIDE = re.compile(r"(?i)[\s*_#]*+(?:\([A-Za-z]{2}|(?:check|verification|verify|note|proof)\**:)")
+# A last remark in brackets, as in "36 (3 * 12)", "18 (out of 20)" and "18 [1]".
+_GLOSS = re.compile(r"(?<![-+*/=,]) (?:\((?=[^()]*(?:[a-z]{2}|\d ?[*+] ?\d))[^()=]*+\)|(?:\[\d++\])++)\.?\Z")
+_CALCULATES = re.compile(r" (?:plus|minus|times|divided by|multiplied by) \d")
+_BOLD = re.compile(r"\*\*(?=\S)(?!\d\d?[.)](?: |\*\*))([^*\n]{1,80})(?<![\s:])\*\*(?!:)")
+_WORKS_ON = re.compile(r"(?i)(?:=|\b(?:so|therefore|thus|hence|then|total|finally)\b)[^\d\n]{0,100}\d")
+# Where these words are used, 1.250 may be a thousand and more.
+_GROUPS_BY_DOTS = re.compile(
+    r"(?i)\b(?:ist|sind|und|beträgt|antwort|es|los|respuesta|é|são|resposta|è|sono|risposta|het|adalah|euros?)\b|€"
 )
 
-_PLAIN = r"(?:\d{1,3}(?:,\d\d){0,8}(?:[,']\d{3}(?!\d))++|\d++)(?:\.\d++)?|(?<![\w.)])\.\d++"
-_NUMBER = re.compile(
-    rf"""
-    (?P<minus>(?<![\w)\]}}%-])-(?:\\?[{_CURRENCY}]\ ?)?|(?<=[={{(])\ ?-\ )?
-    (?:
-        (?:(?P<units>\d++)\ ?)?\\[dt]?frac\ ?
-            (?:\{{(?P<over>-?(?:{_PLAIN}))\}}\{{(?P<under>-?(?:{_PLAIN}))|(?P<up>\d)(?P<down>\d))
-      | (?<![\d,])(?P<comma>(?:\d{{1,3}}(?:\.\d{{3}}){{1,8}}|\d++),\d\d?|0,\d++)(?!\d|[,.]\d)
-      | (?<![\d/])(?:(?P<whole>\d++)\ (?=\d++/))?(?P<top>{_PLAIN})(?:/|\ /\ )(?P<bottom>{_PLAIN})(?!/\d)
-      | (?P<plain>{_PLAIN})
-        (?:
-            (?:[eE]|\ ?(?:[x×*·]|\\times|\\cdot)\ ?10\^[{{(]?)(?P<exponent>[-+]?\d{{1,4}})(?!\d)
-          | \^[{{(]?(?P<power>-?\d{{1,4}})(?!\d)
-        )?
-    )
-    """,
-    re.VERBOSE | re.ASCII,
-)
-_SCALE = re.compile(
-    r"[}*_`]{0,3}\s?\\?(%|％|(?:per ?cent|thousand|million|billion|trillion)\b)", re.IGNORECASE
-)
-_COMPOSITE = re.compile(r"\d++(?:(?:[:-]\d++)++|(?:[./]\d++){2,}+|π)|\d*+(?:\\sqrt\{?|√)\d++")
-_SIGNS = {".": r"\.", "-": "[-–]", "√": r"(?:√|\\sqrt)", "π": r"(?:π|\\pi)"}
-_POWERS = {"thousand": 3, "million": 6, "billion": 9, "trillion": 12}
 
-
-class Numeral(NamedTuple):
-    """A number as read from a text."""
-
-    value: Decimal
-    scale: int = 0
-    """The power of ten that follows it: -2 for a percentage, 6 for "million"."""
-
-    def __str__(self) -> str:
-        return f"{self.value:.30g}" + {0: "", -2: "%"}.get(self.scale, f"e{self.scale}")
+class _Found(NamedTuple):
+    start: int
+    end: int
+    text: str
 
 
 class Number(Rule, frozen=True, kw_only=True):
-    """Checks that the answer's last number is the expected text's last number."""
+    """Checks that the reply's final answer is the expected number."""
 
     kind = "number"
     tolerance: Margin = 0.0
     relative: Margin = 0.0
 
     def admit(self, task: Task) -> None:
-        for text in expected_of(task, self):
-            if text.isdecimal() or last_number(text):
-                return
-        raise UsageError(
-            f"The check 'number' finds no number in the expected value {quoted(text)}. "
-            "Correct it, or choose another check."
-        )
+        if not any(map(_expected, listed(task.expected))):
+            text = listed(task.expected)[0]
+            raise UsageError(
+                f"The check 'number' finds {'several numbers' if _HAS_NUMBER.search(text) else 'no number'} "
+                f"in the expected value {quoted(text)}. "
+                "Give the answer alone, or after '####', or choose another check."
+            )
 
     def find(self, answer: str, task: Task, trace: Trace) -> Finding:
-        found = last_number(answer)
-        if found is None:
+        question = question_of(task)
+        if not (found := final_expression(answer, question)):
             raise NoAnswer("The answer holds no number.")
-        missed = []
-        for text in listed(task.expected):
-            if wanted := last_number(text):
-                whole = _composite(text)
-                if agree(found, wanted, self.tolerance, self.relative) and (
-                    not whole or _contains(answer, whole)
-                ):
-                    return MET
-                missed.append(quoted(whole) if whole else str(wanted))
-        return differs(str(found), missed)
+        if found == task.expected:
+            return MET
+        values = _values(found)
+        if re.search(r"(?<![\d.,])[1-9]\d{0,2}\.\d{3}\Z", found) and _GROUPS_BY_DOTS.search(answer):
+            values += _values(found.replace(".", ""))
+        if found[-1] in MYRIADS and re.search(f"(?:多少|[几幾何몇]) ?{found[-1]}", question):
+            values += _values(found[:-1])  # The question asks how many ten thousands.
+        accepted = [value for value in map(_expected, listed(task.expected)) if value]
+        if any(self._same(value, wanted) for value in values for wanted in accepted):
+            return MET
+        return differs(_shown(values[0]), list(map(_shown, accepted)))
+
+    def _same(self, found: Value, wanted: Value) -> bool:
+        if isinstance(found, str) or isinstance(wanted, str):
+            return found == wanted
+        return agree(found, wanted, self.tolerance, self.relative)
 
 
-def _composite(expected: str) -> str | None:
-    """The time, date, range or root of which the last number is only a part. 4:30 must not pass for 3:30."""
-    if expected.isdecimal():
-        return None
-    head = _through_last_digit(expected)
-    word = "".join(head.rsplit(None, 1)[-1:]).rpartition("=")[2].lstrip("$*_`#([\"'")
-    if expected.startswith(("π", "\\pi"), len(head)):
-        word += "π"
-    return word if _COMPOSITE.fullmatch(word) else None
+def _shown(value: Value) -> str:
+    return quoted(value) if isinstance(value, str) else str(value)
 
 
-def _contains(answer: str, composite: str) -> bool:
-    parts = re.findall(r"\d+|[^{]", composite.replace("\\sqrt", "√"))
-    spelt = [f"0*{part.lstrip('0') or 0}" if part.isdecimal() else _SIGNS.get(part, part) for part in parts]
-    return re.search(r"(?<!\d)" + r"[ {]*+".join(spelt) + r"(?!\d)", answer) is not None
+def final_expression(reply: str, question: str = "") -> str | None:
+    """The number or expression that is a reply's final answer, simplified."""
+    return reply if reply.isdecimal() else final_answer(reply, question, _stated, _unstated)
 
 
-def last_number(text: str) -> Numeral | None:
+def _values(expression: str) -> list[Value]:
+    """What an answer may be taken as, its result first. 1/3 ≈ 0.33 is either, but 2x + y = 5 is not 5."""
+    if plain := numeral(expression):
+        return [plain]
+    sides = [side.strip() for side in re.split("[=≈∈]", expression)]
+    if (
+        len(sides) == 1
+        or any("," in side and not numeral(side) for side in sides[1:-1])
+        or _is_equation(sides)
+    ):
+        return [spelling(expression)]
+    results = [side for side in sides[:-3:-1] if side is sides[-1] or not side.isdecimal()]
+    return [*(numeral(side) or spelling(side) for side in results), spelling(expression)]
+
+
+def _is_equation(sides: list[str]) -> bool:
+    """Whether these sides relate several variables, as 2x + y = 5 does, and so have no result."""
+    variables = set(re.findall(r"(?<![A-Za-z\\])[xyz](?![A-Za-z])", sides[0]))
+    return len(sides) == 2 and len(variables) > 1 and re.search(r"\d", sides[0]) is not None
+
+
+def _expected(text: str) -> Value | None:
+    """An expected value: all of it, or the answer that it states if it is a worked solution."""
     if text.isdecimal():
         return Numeral(Decimal(text))
-    if not text.isascii():
-        text = _RESPELT.sub(_respell, text)
-    if "-" in text:
-        text = _SIGN_APART.sub("-", text)
-    head = _through_last_digit(text)
-    if (before := head.rstrip("0123456789.")[-1:]).isalpha() or before in ("_", "{", ">", ")"):
-        text = _NAME.sub("?", text)
-        head = _through_last_digit(text)
-    if not head:
+    if not (expression := final_answer(text, text, _stated, _only_expression)):
         return None
-    value = _last_value(head)
-    if not value.is_finite():
+    values = _values(expression)
+    left = re.split("[=≈∈]", expression)[0]
+    is_equation = re.search(r"(?<![A-Za-z\\])[a-z]\b", left) and re.search(r"[-+^\d]", left)
+    return values[-1] if is_equation else values[0]
+
+
+def _only_expression(expected: str) -> str | None:
+    text = simplified(expected).removesuffix(".")
+    has_words = re.search(r"(?<![\\{A-Za-z])[^\W\d_]{3}", expected)
+    if not has_words and "\n" not in text and re.search(r"[\dπ∞\\+^-]", expected + text):
+        return _whole(text)
+    found = _answers(text)
+    return found[-1].text if len(found) == 1 or (found and "=" in found[-1].text) else None
+
+
+def _whole(text: str) -> str:
+    """The one expression in a box, less any words and units around it, or else all that the box holds."""
+    if len(found := _answers(text)) != 1:
+        return text
+    start, end, expression = found[0]
+    is_alone = re.fullmatch(r"[\w\s.,:;=≈]*", text[:start]) and re.fullmatch(_UNITS, text[end:])
+    return expression if is_alone else text
+
+
+def _stated(statement: Statement, reply: str) -> str | None:
+    if statement.kind == "pick":
         return None
-    scale = _SCALE.match(text, len(head))
-    return Numeral(value, _POWERS.get(scale[1].lower(), -2) if scale else 0)
-
-
-def _through_last_digit(text: str) -> str:
-    return match[0] if (match := _LAST_DIGIT.match(text)) else ""
-
-
-def _respell(match: re.Match[str]) -> str:
-    character = match[0]
-    if match["gap"] is not None:
-        return "'"
-    if character.isdecimal():
-        return str(int(character))
-    spelt = unicodedata.normalize("NFKC", character).translate(_SPELLINGS)
-    is_mixed = character.isnumeric() and match.string[match.start() - 1 : match.start()].isdecimal()
-    return f" {spelt}" if is_mixed else spelt
-
-
-def _last_value(head: str) -> Decimal:
-    """The number that this text ends with."""
-    before, _, word = head.rpartition(" ")
-    if word.isdecimal() and before[-1:] not in _JOINED_BY_SPACE:
-        return Decimal(word)
-    # One more character than the number could span, for the sign to look behind at.
-    tail = head[max(len(head.rstrip(_IN_A_NUMBER)) - 1, 0) :]
-    tail = _SPACED.sub(lambda groups: groups[0].replace(" ", ","), _LATEX_COMMA.sub(",", tail))
-    for match in _NUMBER.finditer(tail):
-        last = match
-    value = _magnitude(last)
-    return value.copy_negate() if last["minus"] else value
-
-
-def _magnitude(match: re.Match[str]) -> Decimal:
-    if plain := match["plain"]:
-        if match["power"]:
-            return _MATH.power(_MATH.plus(_decimal(plain)), int(match["power"]))
-        return _decimal(f"{plain}e{match['exponent']}" if match["exponent"] else plain)
-    if match["comma"]:
-        return Decimal(match["comma"].replace(".", "").replace(",", "."))
-    top, bottom = (
-        match["top"] or match["over"] or match["up"],
-        match["bottom"] or match["under"] or match["down"],
+    if statement.kind == "box":
+        # A sign or a scale may be left outside it.
+        sign = "-" if re.search(r"(?<![\d)}])-\\boxed\Z", reply[: statement.start][-8:]) else ""
+        scale = _OUTSIDE_BOX.match(reply, statement.end)
+        return _whole(simplified(f"{sign}{statement.text} {scale[1] if scale else ''}")) or None
+    line = statement.text.lstrip(" \t\r\n*$").removeprefix("\\[").lstrip().partition("\n")[0]
+    if line.rstrip(" .\r").isdecimal():
+        return line.rstrip(" .\r")
+    if re.match(r"[\s*]*\n[\s*]*1[.)] ", statement.text):  # The first of a list of steps.
+        return None
+    sentence = _SENTENCE_END.split(line, maxsplit=1)[0]
+    text = simplified(sentence)
+    if not (found := _answers(text)) or text.startswith("not "):
+        return None
+    start, end, expression = found[0]
+    is_sum = _CALCULATES.match(text, end) or (
+        text.startswith(", which ", end) and re.search(r"\d [-+*] \d", expression)
     )
-    whole, divisor = Decimal(match["whole"] or match["units"] or 0), _MATH.plus(_decimal(bottom))
-    return _MATH.divide(_MATH.fma(_MATH.plus(whole), divisor, _decimal(top)), divisor)
+    if is_sum or not _LEADS_IN.fullmatch(text, 0, start):
+        expression = _unstated(sentence) or expression
+    else:
+        clause_end = match.start() if (match := _CLAUSE_END.search(text, end)) else len(text)
+        results = [each for at, _, each in found if at < clause_end and "=" in text[at - 2 : at] + each]
+        if not results and (statement.kind == "phrase" or len(text[end:clause_end].split()) < 4):
+            return expression
+        expression = results[-1] if results else expression
+    # A label may head the working as well as the answer.
+    after = reply.find(sentence, statement.start) + len(sentence)
+    return None if _WORKS_ON.search(_without_asides(reply), after) else expression
 
 
-def _decimal(digits: str) -> Decimal:
-    return Decimal(digits.replace(",", "").replace("'", ""))
+def _unstated(reply: str) -> str | None:
+    """A number that is the first paragraph, else one in bold that no working follows, else the last."""
+    reply = _without_asides(reply)
+    lines = reply.splitlines() or [""]
+    is_apart = len(lines) > 1 and len(lines[0]) < 40 and not lines[1].strip()
+    if is_apart and numeral(opening := simplified(lines[0])) and not numeral(simplified(lines[-1])):
+        return opening
+    if "**" in reply and (bold := _in_bold(reply)):
+        return bold
+    for line in filter(_HAS_NUMBER.search, reversed(lines)):
+        for text in map(simplified, reversed(_SENTENCE_END.split(line))):
+            if found := _answers(_GLOSS.sub("", text)) or _answers(text):
+                return found[-1].text
+    return None
+
+
+def _in_bold(reply: str) -> str | None:
+    bold = next((each for each in reversed([*_BOLD.finditer(reply)]) if _HAS_NUMBER.search(each[1])), None)
+    if not bold or _WORKS_ON.search(reply, bold.end()):
+        return None
+    text = simplified(bold[1])
+    if len(found := _answers(text)) != 1 or not _LEADS_IN.fullmatch(text, 0, found[0].start):
+        return None
+    # What is beside it may belong to it, as in **1.5** million.
+    through = reply[: bold.end()].rpartition("\n")[2]
+    around = _answers(simplified(through + reply[bold.end() :].partition("\n")[0]))
+    end = len(simplified(through))
+    return next((each.text for each in reversed(around) if each.start < end), None)
+
+
+def _without_asides(reply: str) -> str:
+    """The reply less a last line that only checks or remarks on what came before."""
+    rest, _, last = reply.strip().rpartition("\n")
+    return rest.rstrip() if _ASIDE.match(last) and _HAS_NUMBER.search(rest) else reply.strip()
+
+
+def _answers(text: str) -> list[_Found]:
+    """Each expression in a simplified text. A list such as "3, 5 or 7" is one."""
+    groups: list[list[tuple[int, int]]] = []
+    for start, end in expressions(text):
+        if text.endswith((" not ", "n't "), 0, start):  # As in "36, not 3".
+            continue
+        if groups and _continues(text, groups[-1][-1], start, end):
+            groups[-1].append((start, end))
+        else:
+            groups.append([(start, end)])
+    return [
+        _Found(group[0][0], group[-1][1], _joined([text[a:b].strip() for a, b in group])) for group in groups
+    ]
+
+
+def _joined(items: list[str]) -> str:
+    """The items as a list, unless they are one number written in several ways: 1/2 or 0.5."""
+    results = [item.rpartition("=")[2].strip() for item in items]
+    if len(items) == 1 or (len(set(results)) > 1 and len({numeral(each) or each for each in results}) == 1):
+        return items[0]
+    return ", ".join(results)
+
+
+def _continues(text: str, previous: tuple[int, int], start: int, end: int) -> bool:
+    """Whether an expression is the next item of a list, and not a new clause as in "of 100, 20 are red"."""
+    if not (gap := _LISTS.fullmatch(text, previous[1], start)):
+        return False
+    left, right = text[previous[0] : previous[1]], text[start:end]
+    if "=" in right and left.partition("=")[0].strip() != right.partition("=")[0].strip():
+        return False
+    if left.endswith("%") != right.endswith("%"):
+        return False
+    return not (gap["comma"] and re.match(r" (?!and |or )\w", text[end : end + 5]))
 
 
 def agree(found: Numeral, wanted: Numeral, tolerance: float, relative: float) -> bool:
@@ -215,11 +271,11 @@ def agree(found: Numeral, wanted: Numeral, tolerance: float, relative: float) ->
     bare = wanted if found.scale else found
     if alike or (min(found.scale, wanted.scale) < 0 and bare.value.as_tuple().exponent == 0):
         return False  # A whole number is a count, not a share: 200% is not 2.
-    return _near(_MATH.scaleb(found.value, found.scale - wanted.scale), wanted.value, tolerance, relative)
+    return _near(MATH.scaleb(found.value, found.scale - wanted.scale), wanted.value, tolerance, relative)
 
 
 def _near(found: Decimal, wanted: Decimal, tolerance: float, relative: float) -> bool:
     if not (tolerance or relative):
         return found == wanted
-    allowed = _MATH.max(Decimal(str(tolerance)), _MATH.multiply(Decimal(str(relative)), wanted.copy_abs()))
-    return _MATH.subtract(found, wanted).copy_abs() <= allowed
+    allowed = MATH.max(Decimal(str(tolerance)), MATH.multiply(Decimal(str(relative)), wanted.copy_abs()))
+    return MATH.subtract(found, wanted).copy_abs() <= allowed

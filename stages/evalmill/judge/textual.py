@@ -2,6 +2,7 @@
 
 import re
 from typing import Self
+from unicodedata import category
 
 from evalmill._util.patterns import compiled, occurs
 from evalmill._util.texts import composed
@@ -12,7 +13,6 @@ from evalmill.judge.base import (
     Finding,
     Rule,
     Texts,
-    expected_of,
     listed,
     quoted,
     require_text,
@@ -21,7 +21,13 @@ from evalmill.judge.base import (
 from evalmill.records import Task, Trace
 
 # Compiled on first use, since every judged run imports this module.
-_BARE_NUMBER = r"-?\d[\d,.]*"
+# Thai, Lao, Tibetan, Myanmar, Khmer, Chinese and Japanese put no spaces between words.
+_UNSPACED = (
+    r"[\u0e00-\u109f\u1780-\u17ff\u2e80-\u9fff\uf900-\ufaff\ufe00-\ufe0f\uff66-\uff9f\U00020000-\U0003ffff]"
+)
+# Short words that are written as one with the next in Arabic and Hebrew, and with the last in Korean.
+_PREFIXES = r"(?<!\w)(?:[وف]?[بلك]?(?:ال)?|[ובלמשהכ]{1,3})\Z"
+_SUFFIX = r"[가-힣]"
 _NUMBER_STARTS = r"(?<!\d)(?<!\d\.)(?<![\s(=:]\.)(?<!^\.)(?<!(?<![\w)])[-−])(?!(?<=\d,)\d{3})"
 _NUMBER_ENDS = r"(?!\d|\.0*+[1-9]|,\d{3})"
 
@@ -52,10 +58,6 @@ class Exact(Rule, frozen=True):
     value: Texts | None = None
     ignore_case: bool = False
 
-    def admit(self, task: Task) -> None:
-        if self.value is None:
-            expected_of(task, self)
-
     def find(self, answer: str, task: Task, trace: Trace) -> Finding:
         accepted = listed(task.expected if self.value is None else self.value)
         if matches_exactly(answer, accepted, self.ignore_case):
@@ -76,7 +78,7 @@ class _Search(Rule, frozen=True):
 
     def admit(self, task: Task) -> None:
         if self.value is None:
-            self._validate(expected_of(task, self))
+            self._validate(listed(task.expected))
 
     def _validate(self, values: list[str]) -> None:
         if "" in values:
@@ -106,16 +108,36 @@ class Contains(_Search, frozen=True):
         return [value for value in values if self._contains(answer, _comparable(value, self.ignore_case))]
 
     def _contains(self, answer: str, value: str) -> bool:
-        """Whether the answer holds the value. An expected number must stand whole: 5 is not in 25, -5 or 5.5."""
-        if self.value is not None or not re.fullmatch(_BARE_NUMBER, value):
+        """Whether the answer holds the value. An expected one must stand whole: 5 is not in 25, nor No in know."""
+        if self.value is not None:
             return value in answer
-        starts, ends = re.compile(_NUMBER_STARTS).match, re.compile(_NUMBER_ENDS).match
+        value = value.strip() or value
+        starts = re.compile(_NUMBER_STARTS if re.match(r"-?\d", value) else "").match
+        ends = re.compile(_NUMBER_ENDS if value[-1].isdecimal() else "").match
         end = 0
         while (start := answer.find(value, end)) >= 0:
             end = start + len(value)
-            if starts(answer, start) and ends(answer, end):
+            before, after = answer[max(start - 5, 0) : start], answer[end : end + 3]
+            if starts(answer, start) and ends(answer, end) and not _is_within_word(before, value, after):
                 return True
+            end = start + max(
+                len(value) // 8, 1
+            )  # Places may overlap, but a long value is not tried at each.
         return False
+
+
+def _is_within_word(before: str, value: str, after: str) -> bool:
+    if _is_letter(value[0]) and _is_letter(before[-1:]) and not re.search(_PREFIXES, before):
+        return True
+    goes_on = _is_letter(after[:1]) or re.match(r"[0-9]|['’]t\b", after)
+    return bool(_is_letter(value[-1]) and goes_on and not re.match(_SUFFIX, after))
+
+
+def _is_letter(character: str) -> bool:
+    """Whether it is a letter or a mark of a script that puts spaces between words."""
+    if character.isascii():
+        return character.isalpha()
+    return category(character)[0] in "LM" and not re.match(_UNSPACED, character)
 
 
 class NotContains(Contains, frozen=True):

@@ -7,12 +7,13 @@ from typing import Any
 
 from evalmill._util.jsonio import loads, well_formed
 from evalmill.judge.answers import without_reasoning
-from evalmill.judge.jsontext import embedded_json
+from evalmill.judge.jsontext import embedded_json, loose_object
 
 # Compiled on first use, since a plain verdict needs none of them.
 _TRAILING_VERDICT = r"(?i)[{}\d]|score|verdict|grade"
 _NUMBER = r"[-+]?(?:[0-9]++(?:\.[0-9]*+)?|\.[0-9]++)(?:[eE][-+]?[0-9]++)?"
 _STATED_SCORE = rf"score[\"'\s]*+[:=][\"'\s]*+({_NUMBER})"
+_SCORE_KEY = r"(?i)score[\"']"
 _ESCAPED = r"\\++(?:u([0-9a-fA-F]{4})|[bfnrt])?"
 _NOT_WORDS = r"[\W_\U00010000-\U0010ffff]+"
 
@@ -36,7 +37,7 @@ class Unreadable(Exception):
 
 def read_verdict(reply: str, graded: str, threshold: float) -> tuple[float, str | None]:
     """Return a reply's score and reasoning. `graded` is the untrusted text that the judge was shown."""
-    verdict = _last_object(reply)
+    verdict = _last_object(reply, graded)
     if "score" not in verdict or "reasoning" not in verdict:
         verdict = {key.lower(): value for key, value in verdict.items()}
     score = _score(verdict.get("score"))
@@ -53,7 +54,7 @@ def read_verdict(reply: str, graded: str, threshold: float) -> tuple[float, str 
     return score, reasoning
 
 
-def _last_object(reply: str) -> dict[str, Any]:
+def _last_object(reply: str, graded: str) -> dict[str, Any]:
     try:
         value = loads(reply)
     except ValueError:
@@ -62,11 +63,21 @@ def _last_object(reply: str) -> dict[str, Any]:
             raise Unreadable("it ends within its reasoning") from None
         last = deque(embedded_json(reply), maxlen=1)
         value, end = last[0] if last else (None, len(reply))
-        if re.search(_TRAILING_VERDICT, reply[end:]):
-            raise Unreadable("its last word is not a JSON verdict") from None
+        if value is None or re.search(_TRAILING_VERDICT, reply[end:]):
+            value = _loose_verdict(reply, graded)
     if not isinstance(value, dict):
         raise Unreadable("it holds no JSON verdict")
     return value
+
+
+def _loose_verdict(reply: str, graded: str) -> dict[str, str]:
+    """A last verdict that is not quite JSON. Where its strings end is a guess, so none may be there to quote."""
+    verdict, end = loose_object(reply) or ({}, 0)
+    if not verdict or re.search(_TRAILING_VERDICT, reply[end:]):
+        raise Unreadable("its last word is not a JSON verdict")
+    if any(re.search(_SCORE_KEY, _unescaped(text)) for text in (graded, *verdict.values())):
+        raise Unreadable("its verdict is not valid JSON, and may be quoted")
+    return verdict
 
 
 def _score(score: Any) -> float:
@@ -74,9 +85,14 @@ def _score(score: Any) -> float:
         score = float(score.strip())
     if isinstance(score, bool) or not isinstance(score, int | float):
         raise Unreadable("it has no numeric score")
-    if not 0 <= score <= 1:
+    if not 0 <= (score := _in_range(score)) <= 1:
         raise Unreadable("its score is not between 0 and 1")
     return float(score)
+
+
+def _in_range(score: float) -> float:
+    """The score, less a rounding error that takes it just past 0 or 1."""
+    return min(max(score, 0), 1) if -1e-9 < score < 1 + 1e-9 else score
 
 
 def _outcome(key: str, value: Any) -> bool | None:
@@ -99,7 +115,7 @@ def _outcome_in(name: str, word: str) -> bool | None:
 def _is_quoted(score: float, reasoning: str | None, graded: str) -> bool:
     """Whether the graded text states this very score, and the reasoning adds nothing to that text."""
     graded = _unescaped(graded)
-    stated = map(float, re.findall(_STATED_SCORE, graded.lower()))
+    stated = (_in_range(float(each)) for each in re.findall(_STATED_SCORE, graded.lower()))
     return score in stated and _words(_unescaped(reasoning or "")) in _words(graded)
 
 
