@@ -388,21 +388,3 @@ def batch_replies(data):
             assert [*map(type, status[:5])] == [str, float, int, int, bool]
         with suppress(TaskError, *UNREADABLE):
             api.read_result(reply, "{}")
-
-
-@target(
-    [json.dumps(MESSAGE), json.dumps(MESSAGE).replace('"a": "b"', '"stop_reason": "error"')],
-    f'{WORDS} "stop_reason" "refusal"',
-)
-def stop_reasons(data):
-    """It is the message's own, whatever its content holds."""
-    from evalmill.models.litellm_transport import load_litellm
-
-    load_litellm()  # Imported any other way, litellm fetches its price file.
-    from evalmill.models.litellm_http import Exchange
-
-    exchange = Exchange()
-    exchange.content = data
-    found, message = exchange.stop_reason(), decoded(data)
-    if isinstance(message, dict) and found is not None:
-        assert found == message.get("stop_reason")

@@ -136,6 +136,6 @@ class Anthropic(BatchApi):
 
         if tools := hints.pop("json_tools", None):
             hints |= {"json_mode": True, "response_format_schema": JsonModeRequest(tools=tools).tool_schema()}
-        reason, raw = message.get("stop_reason"), httpx.Response(200)
+        raw = httpx.Response(200)
         response = self._config.transform_parsed_response(message, raw, litellm.ModelResponse(), **hints)
-        return as_completion(response, reason)
+        return as_completion(response, message)

@@ -20,7 +20,7 @@ from evalmill.batch.support import BatchModel, no_batch_api
 from evalmill.errors import Halted, TaskError
 from evalmill.models.faults import Throttled, TransientError, Unreachable
 from evalmill.models.replies import read_completion, read_usage
-from evalmill.records import Reply
+from evalmill.records import Reply, Usage
 from evalmill_pipeline.log import logger
 
 _KEPT_FOR_S = 28 * 86400
@@ -195,8 +195,9 @@ class Batch:
             call.usage = read_usage(data, self._price)
             reply = read_completion(data, call.usage, record.cap, api.transport.secrets)
         except TaskError as fault:
-            if call.usage and call.usage.input_tokens is not None:
-                keep(Reply({}, None, call.usage), is_answer=False)
+            usage = call.usage or Usage()
+            if usage.input_tokens is not None or (isinstance(fault, TransientError) and fault.maybe_billed):
+                keep(Reply({}, None, usage), is_answer=False)
             self._failures.append((call, fault))
             return
         keep(reply, is_answer=record.is_answer(reply))

@@ -23,6 +23,7 @@ from evalmill.context.attempt import Attempt
 from evalmill.context.callers import Caller, LiveCaller, ModelRequest
 from evalmill.errors import Halted, Rejected, TaskError, UsageError
 from evalmill.models.faults import TransientError
+from evalmill.models.rate_limited import MAX_TIMEOUTS
 from evalmill.models.reservation import Reservation
 from evalmill.models.tokens import Chat, TokenEstimator
 from evalmill.records import Reply
@@ -170,6 +171,7 @@ class BatchCaller(Caller):
 
     async def _run(self, attempt: Callable[[Chat], Awaitable[Reply]], chat: Chat) -> Reply:
         """Make attempts until one succeeds. A failed call joins the next batch, which is backoff enough."""
+        unfinished = 0
         while True:
             if chat.prepare:
                 await chat.prepare()
@@ -180,8 +182,10 @@ class BatchCaller(Caller):
                 chat.attempts -= 1
             except TaskError as fault:
                 chat.failures += 1
-                chat.timeouts += isinstance(fault, Unfinished)
-                is_spent = chat.failures > self._settings.retries or chat.timeouts >= MAX_UNFINISHED
+                unfinished += isinstance(fault, Unfinished)
+                chat.timeouts += isinstance(fault, TransientError) and fault.timed_out
+                is_spent = chat.failures > self._settings.retries or chat.timeouts >= MAX_TIMEOUTS
+                is_spent |= unfinished >= MAX_UNFINISHED
                 if is_spent or not isinstance(fault, TransientError):
                     fault.attempts = chat.attempts
                     raise

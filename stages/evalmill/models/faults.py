@@ -9,6 +9,8 @@ from evalmill._util.jsonio import loads, well_formed
 from evalmill.errors import Fault, Halted, Rejected, TaskError
 from evalmill.models.headers import NO_HEADERS, retry_after
 
+NOT_FOUND = "not_found"
+"""The kind of a proxy's 404: a server that is being replaced, or a wrong address."""
 _SHOWN = 600
 _READ = 20_000
 
@@ -22,11 +24,10 @@ class TransientError(Fault):
         """Seconds that the server asked for."""
         self.maybe_done = done
         """The request may have been carried out."""
-
-    @property
-    def maybe_billed(self) -> bool:
-        """Whether the request may be billed: an error status is not, but a reply that was lost may be."""
-        return self.maybe_done and not self.message.startswith("HTTP ")
+        self.maybe_billed = done
+        """A provider may bill it. It does not bill an error that it states itself."""
+        self.timed_out = kind == "timeout"
+        """evalmill or a proxy gave up waiting, while the model may have worked on to its longest reply."""
 
 
 class Unreachable(TransientError):
@@ -67,6 +68,9 @@ _TOO_LONG = _any_of(
     r"(prompt|input) is too long|string_above_max_length|maximum number of tokens",
 )
 _FILTERED = _any_of(r"content[_ ]?(filter|policy|management)|moderation|invalid_prompt|flagged")
+_TIMED_OUT = _any_of(
+    r"(request|read|upstream|gateway|operation|first byte)[ _]?(was )?time(d |-)?out", r"deadline[ _]exceeded"
+)
 _OVER_LIMIT = re.compile(r"Limit:? (\d[\d,]{0,20})\b.{0,40}?Requested:? ~?(\d[\d,]{0,20})", re.I)
 
 
@@ -84,11 +88,38 @@ def sort_status(
         throttled = Throttled("rate_limit", message, wait=retry_after(headers), done=False)
         throttled.headers = headers
         return throttled
-    if headers.get("x-should-retry") == "false":
+    timed_out = _proxy_timed_out(status, body)
+    is_lost = timed_out or (status in (502, 520) and not _is_json(body))  # a proxy's broken connection
+    if headers.get("x-should-retry") == "false" and not is_lost:
         return Fault("provider_error", message)
-    return TransientError(
-        "provider_error", message, wait=retry_after(headers), done=status not in (408, 503, 529)
-    )
+    done = is_lost or status not in (408, 503, 529)
+    fault = TransientError("provider_error", message, wait=retry_after(headers), done=done)
+    fault.maybe_billed, fault.timed_out = is_lost, timed_out
+    return fault
+
+
+def sort_model_status(
+    status: int, body: str, headers: Mapping[str, str], secrets: Iterable[str]
+) -> TaskError:
+    """`sort_status` for a model's API. That speaks JSON, so a page is a proxy's, and says nothing of the request."""
+    fault = sort_status(status, body, headers, secrets)
+    if status in (404, 405) and not _is_json(body):
+        return TransientError(NOT_FOUND, fault.message, done=False)
+    if isinstance(fault, Rejected) and body.lstrip().startswith("<"):
+        return TransientError("bad_reply", fault.message, done=False)
+    return fault
+
+
+def _is_json(body: str) -> bool:
+    return body.lstrip().startswith(("{", "["))
+
+
+def _proxy_timed_out(status: int, body: str) -> bool:
+    if status in (504, 524, 598):
+        return True
+    # A 408 that is not a gateway's JSON means that the request itself never arrived whole.
+    may_say_so = status in (500, 502, 503) or (status == 408 and _is_json(body))
+    return may_say_so and bool(_TIMED_OUT.search(body))
 
 
 def _run_fault(status: int, body: str) -> str | None:
@@ -99,7 +130,7 @@ def _run_fault(status: int, body: str) -> str | None:
     if status in (401, 407) or (status == 400 and _BAD_KEY.search(body)):
         return "bad_key"
     # A firewall's page about one prompt is a 403 too, but not in JSON.
-    if status == 403 and body.lstrip().startswith(("{", "[")) and not _FILTERED.search(body):
+    if status == 403 and _is_json(body) and not _FILTERED.search(body):
         return "bad_key"
     return "bad_endpoint" if status < 400 or status == 405 else None
 

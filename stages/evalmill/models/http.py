@@ -15,7 +15,7 @@ from pyreqwest.response import Response
 
 from evalmill._version import __version__
 from evalmill.errors import Fault, Halted, TaskError
-from evalmill.models.faults import TransientError, Unreachable, excerpt, sort_status
+from evalmill.models.faults import TransientError, Unreachable, excerpt, sort_model_status
 
 MAX_REPLY_BYTES = 32 << 20
 _CONNECT_SECONDS = 10
@@ -113,7 +113,7 @@ def check_status(response: Response, content: bytes, secrets: Iterable[str] = ()
     text = content.decode(errors="replace")
     if 300 <= response.status < 400:
         text = f"Redirected to {response.get_header('location')}, and redirects are not followed."
-    raise sort_status(response.status, text, response.headers, secrets)
+    raise sort_model_status(response.status, text, response.headers, secrets)
 
 
 def usable_sockets() -> int:

@@ -8,7 +8,6 @@ import httpx
 from litellm.llms.custom_httpx.http_handler import AsyncHTTPHandler
 
 from evalmill.errors import TaskError
-from evalmill.models.decoding import decoded
 from evalmill.models.faults import CarriedFault
 from evalmill.models.http import Http, check_status
 
@@ -20,12 +19,6 @@ class Exchange:
 
     headers: Mapping[str, str] | None = None
     content = b""
-
-    def stop_reason(self) -> str | None:
-        """Anthropic's stop reason, as it was sent."""
-        data = decoded(self.content)
-        reason = data.get("stop_reason") if isinstance(data, dict) else None
-        return reason if isinstance(reason, str) else None
 
 
 _exchange: ContextVar[Exchange | None] = ContextVar("exchange", default=None)

@@ -3,6 +3,7 @@
 import asyncio
 import os
 from collections.abc import Mapping
+from contextlib import suppress
 from datetime import datetime
 from functools import cache
 from typing import TYPE_CHECKING, Any
@@ -10,9 +11,17 @@ from uuid import uuid4
 
 from evalmill._util.jsonio import encode, loads, plain
 from evalmill.errors import Halted, Rejected, TaskError, UsageError, causes_of, did_you_mean
-from evalmill.models.faults import CarriedFault, TransientError, Unreachable, excerpt, sort_status
+from evalmill.models.decoding import decoded
+from evalmill.models.faults import (
+    CarriedFault,
+    TransientError,
+    Unreachable,
+    excerpt,
+    sort_model_status,
+    sort_status,
+)
 from evalmill.models.http import timed_out
-from evalmill.models.replies import BROKEN
+from evalmill.models.replies import is_broken
 from evalmill.models.transport import Transport
 
 if TYPE_CHECKING:
@@ -131,7 +140,7 @@ class LitellmTransport(Transport):
                 shown = excerpt(exchange.content.decode(errors="replace"), self.secrets)
                 raise TransientError("bad_reply", f"The reply holds no answer: {shown}") from None
             raise self._sort(error) from None
-        data = as_completion(response, exchange.stop_reason() if exchange else None)
+        data = as_completion(response, decoded(exchange.content) if exchange else None)
         if exchange and exchange.headers is not None:
             return data, exchange.headers
         raw = response.hidden_params.get("additional_headers") or {}
@@ -163,21 +172,34 @@ class LitellmTransport(Transport):
             response: Any = getattr(link, "response", None)
             # litellm's own exceptions carry made-up responses.
             if hasattr(response, "text") and not type(link).__module__.startswith("litellm"):
-                return sort_status(response.status_code, response.text, response.headers, self.secrets)
+                return sort_model_status(response.status_code, response.text, response.headers, self.secrets)
         status = getattr(error, "status_code", None)
+        # For an error under HTTP 200 that has no code, litellm makes up a 422, on a bare Exception.
+        if status == 422 and type(chain[-1]) is Exception:
+            return TransientError("provider_error", f"An error under HTTP 200: {text}")
         if isinstance(status, int) and 400 <= status < 500:
             headers = getattr(error, "litellm_response_headers", None) or {}
             return sort_status(status, str(error), headers, self.secrets)
         return TransientError("connection", text)
 
 
-def as_completion(response: Any, stop_reason: str | None) -> Any:
-    """litellm's response as plain data. `stop_reason` is the provider's own, where it is known."""
+def as_completion(response: Any, sent: Any) -> Any:
+    """litellm's response as plain data, with the signs of failure that it drops from what the provider `sent`."""
     data = plain(response.model_dump(include={"choices", "model", "usage", "service_tier"}, warnings=False))
-    for choice in data["choices"]:  # litellm reports an unknown reason as a normal stop
-        native = (choice.get("provider_specific_fields") or {}).get("native_finish_reason") or stop_reason
-        if str(native).lower() in BROKEN:
-            choice["finish_reason"] = native
+    sent = sent if isinstance(sent, dict) else {}
+    data["error"] = sent.get("error")
+    for choice in data["choices"]:
+        originals = [sent, choice.get("provider_specific_fields") or {}]
+        with suppress(LookupError, TypeError):
+            originals.append({**sent["choices"][0]})
+        for original in originals:
+            choice["error"] = choice.get("error") or original.get("error")
+        # litellm reports an unknown reason as a normal stop.
+        reasons = [sent.get("stop_reason"), sent.get("stopReason")]
+        reasons += [
+            each.get(name) for each in originals for name in ("finish_reason", "native_finish_reason")
+        ]
+        choice["finish_reason"] = next(filter(is_broken, reasons), choice["finish_reason"])
     return data
 
 

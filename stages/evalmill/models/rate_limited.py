@@ -7,7 +7,7 @@ from typing import TypeVar
 from evalmill._util.halt import Halt
 from evalmill.config.limits import LimitSettings
 from evalmill.errors import Halted, Rejected, TaskError
-from evalmill.models.faults import Throttled, TransientError, Unreachable
+from evalmill.models.faults import NOT_FOUND, Throttled, TransientError, Unreachable
 from evalmill.models.headers import NO_HEADERS, read_quotas
 from evalmill.records import Role
 from evalmill_pipeline.log import logger
@@ -20,7 +20,8 @@ T = TypeVar("T")
 FIRST_CONTACT_SECONDS = 10.0
 """How long to wait for an endpoint that has never answered: it is more likely wrong than down."""
 MAX_TIMEOUTS = 3
-"""A request that timed out may have been billed, and took long; so it is sent only this often."""
+"""A request that timed out, here or at a proxy, may have been billed; so it is sent only this often."""
+_TRIES_AT_NEW_ADDRESS = 3
 _BAD_REQUESTS = 50
 _VERDICT_STEPS, _VERDICT_STEP = 10, 0.05
 _REQUEUE_STEP = 0.25
@@ -155,6 +156,8 @@ class Channel:
         self._reached |= failure.kind == "provider_error"
         outage.failed(request, first=not request.has_failed, unreachable=isinstance(failure, Unreachable))
         request.has_failed = True
+        if failure.kind == NOT_FOUND and not self._answers and request.attempts >= _TRIES_AT_NEW_ADDRESS:
+            return self._halt("unknown_model", f"{self.name} {_STOPPED['unknown_model']}. {failure}")
         patience = self._settings.max_outage
         if failure.wait:
             self.pacer.pause(min(failure.wait, patience))
@@ -179,7 +182,7 @@ class Channel:
             while self._outage.is_on and self.pacer.has_waiters:
                 await self._halt.alarm.sleep(_REQUEUE_STEP)
             return True
-        timeouts = request.timeouts + (failure.kind == "timeout")
+        timeouts = request.timeouts + failure.timed_out
         if request.failures < self._settings.retries and timeouts < MAX_TIMEOUTS:
             request.failures, request.timeouts = request.failures + 1, timeouts
             return True

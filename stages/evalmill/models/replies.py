@@ -1,5 +1,6 @@
 """Reads a chat completion in OpenAI's form, whichever transport brought it."""
 
+import re
 from collections.abc import Iterable
 from typing import Any
 
@@ -17,7 +18,11 @@ FINISH = {
     **dict.fromkeys(("model_length", "model_context_window_exceeded"), "length"),
     **dict.fromkeys(("content_filter", "refusal", "safety", "recitation"), "content_filter"),
 }
-BROKEN = ("error", "abort", "network_error", "insufficient_system_resource", "schema_enforcement_failed")
+_BROKEN = re.compile(
+    "error|exception|fail|abort|cancel|interrupt|disconnect|time.{0,2}out|deadline|overload|unavailable"
+    "|insufficient|rate.?limit",
+    re.I,
+)
 # Reasoning is kept, since some providers want it sent back with a tool's result.
 _KEPT = ("tool_calls", "refusal", "reasoning_content", "thinking_blocks", "reasoning_details")
 _UNKNOWN = Usage()
@@ -33,7 +38,7 @@ def decode(body: bytes, secrets: Iterable[str]) -> Any:
 
 
 def read_choice(data: Any, secrets: Iterable[str]) -> tuple[Message, str | None]:
-    """The reply's message and its finish reason."""
+    """The reply's message and its finish reason. Raises the fault that it stands for, if it is no answer."""
     try:
         choice = data["choices"][0]
         given, reason = choice["message"], choice.get("finish_reason")
@@ -47,13 +52,34 @@ def read_choice(data: Any, secrets: Iterable[str]) -> tuple[Message, str | None]
         reason = reason.lower() if reason else None
     except (LookupError, TypeError, AttributeError):
         raise _no_answer(data, secrets) from None
-    if reason in BROKEN or choice.get("error"):
+    if _states_error(data):
+        raise _no_answer(data, secrets)
+    if is_broken(reason) or is_broken(choice.get("native_finish_reason")) or _states_error(choice):
         shown = excerpt(encode(choice).decode(), secrets)
         raise TransientError("provider_error", f"The provider broke off its reply: {shown}")
     if "refusal" in message:
         return message, "content_filter"
     reason = FINISH.get(reason or "", reason)
+    is_empty = len(message) == 2 and (not message["content"] or message["content"].isspace())
+    if is_empty and reason != "content_filter" and not _has_worked(data, given):
+        raise _no_answer(data, secrets)
     return message, "tool_calls" if "tool_calls" in message and reason in ("stop", None) else reason
+
+
+def is_broken(reason: Any) -> bool:
+    """Whether a finish reason says that the provider, and not the model, ended the reply."""
+    return isinstance(reason, str) and reason not in FINISH and bool(_BROKEN.search(reason))
+
+
+def _states_error(part: dict[str, Any]) -> bool:
+    error = part.get("error")
+    return any(error.values()) if isinstance(error, dict) else bool(error)
+
+
+def _has_worked(data: Any, message: dict[str, Any]) -> bool:
+    """Whether a reply with no text shows that the model ran. Even its choice to say nothing takes a token."""
+    other_output = ("reasoning", "function_call", "audio", "images")
+    return bool(read_usage(data, None).output_tokens) or any(map(message.get, other_output))
 
 
 def read_completion(data: Any, usage: Usage, cap: int | None, secrets: Iterable[str]) -> Reply:
@@ -66,12 +92,11 @@ def read_completion(data: Any, usage: Usage, cap: int | None, secrets: Iterable[
 
 
 def _no_answer(data: Any, secrets: Iterable[str]) -> TaskError:
-    """The error for a reply with no message. Gateways put their upstream's status inside an HTTP 200."""
+    """The error for a reply that is no answer. Gateways put their upstream's status inside an HTTP 200."""
     text = encode(data).decode()
-    error = data.get("error") if isinstance(data, dict) else None
-    if not error:
+    if not (isinstance(data, dict) and _states_error(data)):
         return TransientError("bad_reply", f"The reply holds no answer: {excerpt(text, secrets)}")
-    code = error.get("code") if isinstance(error, dict) else None
+    code = data["error"].get("code") if isinstance(data["error"], dict) else None
     if isinstance(code, int) and 400 <= code < 600:
         return sort_status(code, text, secrets=secrets)
     return TransientError("provider_error", f"An error under HTTP 200: {excerpt(text, secrets)}")

@@ -129,7 +129,7 @@ class Reservation:
             self._spending.learn(usage, self._tokens_in, self._chat.guess)
             self._settle(usage.cost_usd, recorded=True)
         elif isinstance(fault, TransientError) and fault.maybe_billed:
-            likely = None if fault.kind == "timeout" else self._spending.dearest
+            likely = None if fault.timed_out else self._spending.dearest
             self._settle(likely or None, recorded=False)
         elif self._first_call_lock:  # Another call may go first while this one backs off.
             self._settle(0, recorded=False)
