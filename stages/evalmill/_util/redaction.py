@@ -2,84 +2,134 @@
 
 import os
 import re
-from urllib.parse import parse_qsl, unquote, urlsplit
+import threading
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
+from functools import cache
+from itertools import chain
+from pathlib import Path
+from typing import Any
+from urllib.parse import quote, quote_plus
 from zlib import crc32
+
+from evalmill._util import credentials
+from evalmill._util.credentials import Secret
+from evalmill._util.credentials import is_secret_name as is_secret_name
 
 MASK = "[secret]"
 
-_SECRET_NAME = re.compile(
-    r"key$|token$|secret|passw|passphrase|[_-](pass|pwd|pat)$|credentials?$|authorization$|auth$|cookie$"
-    r"|sig(nature)?$",
-    re.I,
+_TAG = rb"\[secret:[0-9a-f]{6}]"
+_ESCAPES = {"\\": "\\\\", '"': '\\"', "\n": "\\n", "\r": "\\r", "\t": "\\t"}
+_STRING = rb'"(?:[^"\\]++|\\.)*+"?'
+_SIGNS_OF_A_KEY = (b"uthorization", b"API key")
+_STARTS_AS_ERROR = r"\W{0,9}(?i:\w{0,40}(error|exception)|failed|traceback)\b"
+_ERROR_BEFORE = (
+    r"(Error|ERROR|Exception)( code)?[:(]|(Client|Server) [Ee]rror|HttpError|retries exceeded"
+    r"|, url=|\b[45]\d\d:? (Unauthorized|Forbidden)"
 )
-_PLAIN_KEY = re.compile(r"(?!.*(api|access|secret|private|auth|licen)).*key", re.I)
-_WORDS = re.compile(r"[a-z]{1,14}\d{0,2}([_./-][a-z]{1,14}\d{0,2})*", re.I)
-_TAG = re.compile(rb"\[secret:[0-9a-f]{6}]")
-_URL_USER = re.compile(r"(?<=://)[^/@\s\"]+@")
-_URL_PARAMETER = re.compile(r"(?<=[?&])([\w.-]+)=([^&#\s\"'\\]*)")
+_MOST_QUOTED = 64
+_KEY_BYTES = bytes(byte < 128 and (chr(byte).isalnum() or chr(byte) in "_-+/%") for byte in range(256))
+_LONG_RUN = b"\1" * 32
 
-_known: dict[str, bytes] = {}
-
-
-def is_secret_name(name: str) -> bool:
-    """Whether a variable, header or parameter of this name is taken to hold a secret."""
-    return _SECRET_NAME.search(name) is not None
+_known: dict[bytes, tuple[bytes, bytes, bytes]] = {}
+"""Each spelling of a secret in JSON text, longest first, split into its context and itself. Never changed in place."""
+_short: list[bytes] = []
+"""The spellings that have no long run of a key's characters. Most data has none, and so can hold only these."""
+_quoted: dict[bytes, bytes] = {}
+"""By their tags, keys that errors have quoted. They are not looked for elsewhere."""
+_seen: dict[Any, Any] = {}
+_adding = threading.RLock()
 
 
 def register(secret: str) -> None:
     """Mask this value wherever it turns up. A placeholder that could be an ordinary word is left alone."""
-    secret = secret.strip().rsplit(" ", 1)[-1]  # "Bearer x" is echoed as x
-    wordlike = secret.isdigit() or (len(secret) < 14 and not any(map(str.isdigit, secret)))
-    if len(secret) >= 8 and secret.isprintable() and (secret.startswith("sk-") or not wordlike):
-        _known[secret] = secret.replace("\\", "\\\\").replace('"', '\\"').encode()
+    _add(credentials.in_key(secret))
 
 
 def register_url(url: str) -> None:
-    parts = urlsplit(url)
-    for secret in (parts.password or parts.username or "", unquote(parts.password or "")):
-        register(secret)
-    for name, value in parse_qsl(parts.query):
-        if is_secret_name(name):
-            register(value)
+    _add(credentials.in_url(url))
 
 
 def register_environment() -> None:
-    for name, value in os.environ.items():
-        if value.startswith(("http://", "https://")):
-            register_url(value)
-        elif is_secret_name(name) and not value.startswith(("/", "~", ".")) and not _is_data_key(name, value):
-            register(value)
+    """Mask the secrets of the environment, and of the working folder's .env file."""
+    _read_variables({})
+    with suppress(OSError):
+        _add(credentials.in_dotenv(dotenv) if (dotenv := Path(".env")).is_file() else ())
 
 
-def _is_data_key(name: str, value: str) -> bool:
-    """Whether a variable names data, as PARTITION_KEY=customer_id does, and so may turn up in answers."""
-    return bool(_PLAIN_KEY.fullmatch(name) and _WORDS.fullmatch(value)) and not value.startswith("sk-")
+def _current() -> dict[bytes, tuple[bytes, bytes, bytes]]:
+    """The known secrets, with those of variables that were set since the last call, as by load_dotenv()."""
+    # os.environ itself decodes every name and value, which would take a hundred times as long.
+    if getattr(os.environ, "_data", os.environ) != _seen:
+        _read_variables(_seen)
+    return _known
+
+
+def _read_variables(but: dict[Any, Any]) -> None:
+    global _seen
+    now = dict(getattr(os.environ, "_data", os.environ))
+    new = (map(os.fsdecode, pair) for pair in now.items() - but.items())
+    _add(chain.from_iterable(credentials.in_variable(name, value) for name, value in new))
+    _seen = now
+
+
+def _add(secrets: Iterable[Secret]) -> None:
+    global _known, _short
+    found = {b"".join(parts): parts for secret in set(secrets) for parts in _spellings(secret)}
+    with _adding:
+        if not found.keys() <= _known.keys():
+            # A value's own entry spares it one with a context.
+            needed = (
+                item for item in (_known | found).items() if item[1][1] not in found or item[0] == item[1][1]
+            )
+            known = dict(sorted(needed, key=lambda item: -len(item[0])))
+            _short, _known = [spelling for spelling in known if not _has_long_run(spelling)], known
+
+
+def _has_long_run(data: bytes) -> bool:
+    return data.translate(_KEY_BYTES).find(_LONG_RUN) >= 0
+
+
+def _spellings(secret: Secret) -> Iterator[tuple[bytes, bytes, bytes]]:
+    """The secret as JSON text holds it: as it is, in a URL, and in JSON or a repr inside a string."""
+    value, before, after = secret
+    if not re.sub("[\n\r\t]", "", before + value).isprintable():
+        return
+    once = _escaped(value)
+    in_ascii = re.sub("[^\0-\x7f]", lambda found: f"\\u{ord(found[0]):04x}", once)
+    nested = (once, _escaped(once), once.replace("/", "\\/"), in_ascii, _escaped(in_ascii), repr(value)[1:-1])
+    for text in {value, *nested, quote(value), quote(value, safe=""), quote_plus(value)}:
+        yield _escaped(before).encode(), _escaped(text).encode(), after.encode()
+
+
+def _escaped(text: str) -> str:
+    for character, escape in _ESCAPES.items():
+        text = text.replace(character, escape)
+    return text
 
 
 def redact_json(data: bytes) -> bytes:
-    """JSON text with every registered secret masked."""
-    for secret in _known.values():
-        if secret in data:
-            data = data.replace(secret, MASK.encode())
-    return data
+    """JSON text with every secret masked."""
+    return _without_quoted(_without_known(data, _mask), _mask)
 
 
 def conceal(data: bytes) -> bytes:
     """Mask the secrets in JSON that will be read back. Each mask says which secret it stands for."""
-    for secret in _known.values():
-        if secret in data:
-            data = data.replace(secret, _tag(secret))
-    return data
+    return _without_quoted(_without_known(data, _tag), _tag)
 
 
 def reveal(data: bytes) -> bytes | None:
     """Undo `conceal`. Returns None if one of its secrets is no longer known."""
     if b"[secret:" not in data:
         return data
-    secrets = {_tag(secret): secret for secret in _known.values()}
-    if all(tag in secrets for tag in _TAG.findall(data)):
-        return _TAG.sub(lambda tag: secrets[tag[0]], data)
+    secrets = _quoted | {_tag(secret): secret for _, secret, _ in _current().values()}
+    if all(tag in secrets for tag in re.findall(_TAG, data)):
+        return re.sub(_TAG, lambda tag: secrets[tag[0]], data)
     return None
+
+
+def _mask(_: bytes) -> bytes:
+    return MASK.encode()
 
 
 def _tag(secret: bytes) -> bytes:
@@ -87,12 +137,80 @@ def _tag(secret: bytes) -> bytes:
     return b"[secret:%06x]" % (crc32(secret) & 0xFFFFFF)
 
 
-def redact(text: str) -> str:
-    """A message with registered secrets masked, and its URLs without their credentials."""
-    for secret in _known:
-        text = text.replace(secret, MASK)
-    if "://" not in text:
+def _without_known(data: bytes, mask: Callable[[bytes], bytes]) -> bytes:
+    known = _current()
+    sought = known if len(known) < 4 or _has_long_run(data) else _short
+    if not sought or max(map(data.find, sought)) < 0:
+        return data
+    for spelling, (before, secret, after) in known.items():
+        data = _replaced(data, spelling, before + mask(secret) + after)
+    return data
+
+
+def _replaced(data: bytes, old: bytes, new: bytes) -> bytes:
+    parts = data.split(old)
+    for at, part in enumerate(parts[:-1]):
+        # After a backslash, its first letter is the end of an escape, and masking it would break the JSON.
+        parts[at] += old if (len(part) - len(part.rstrip(b"\\"))) % 2 else new
+    return b"".join(parts)
+
+
+def _without_quoted(data: bytes, mask: Callable[[bytes], bytes]) -> bytes:
+    """Mask the keys in HTTP clients' errors that a tool or an agent has returned as its result."""
+    if not _may_quote_a_key(data):
+        return data
+
+    def masked(found: re.Match[bytes]) -> bytes:
+        string = found[0]
+        if _may_quote_a_key(string):
+            for key in sorted(set(_keys_in_errors(string.decode(errors="replace"))))[:_MOST_QUOTED]:
+                string = _replaced(string, key, mask(key))
+                if len(_quoted) < _MOST_QUOTED:
+                    _quoted[_tag(key)] = key
+        return string
+
+    lines = data.split(b"\n")
+    return b"\n".join(re.sub(_STRING, masked, line) if _may_quote_a_key(line) else line for line in lines)
+
+
+def _may_quote_a_key(data: bytes) -> bool:
+    """A quick first look. A search that starts with one fixed byte is the fastest that `re` has."""
+    return bool(_key_in_query().search(data)) or max(map(data.find, _SIGNS_OF_A_KEY)) >= 0
+
+
+@cache
+def _key_in_query() -> re.Pattern[bytes]:
+    names = b"key token secret sig signature password auth appid code".split()
+    return re.compile(rb"=(?=[\w%%.~+/-]{12})(?i:%b)" % b"|".join(b"(?<=%b=)" % name for name in names))
+
+
+def _keys_in_errors(text: str) -> Iterator[bytes]:
+    """Keys in a text that is an error, or after one on their line. Answers about APIs hold others, and placeholders."""
+    is_error = re.match(_STARTS_AS_ERROR, text)
+    for found in credentials.in_error(text):
+        key, line = (
+            found[found.re.groups],
+            text[max(0, found.start() - 500) : found.start()].rpartition("\\n")[2],
+        )
+        is_random = re.fullmatch(r"(?i)(?!.*(your|example|xxxx))(?=.*\d)(?=.*[a-z])[\w.~+/%=-]{12,}", key)
+        if is_random and (is_error or re.search(_ERROR_BEFORE, line)):
+            yield key.encode()
+
+
+def redact_known(text: str) -> str:
+    """Any text with the known secrets masked."""
+    escaped = _escaped(text).encode(errors="surrogatepass")
+    if (masked := _without_known(escaped, _mask)) == escaped:
         return text
-    return _URL_PARAMETER.sub(
-        lambda found: f"{found[1]}={MASK}" if is_secret_name(found[1]) else found[0], _URL_USER.sub("", text)
-    )
+    plain = {escape: character for character, escape in _ESCAPES.items()}
+    return re.sub(r"\\.", lambda found: plain.get(found[0], found[0]), masked.decode(errors="surrogatepass"))
+
+
+def redact(text: str) -> str:
+    """A message with no known secret, and none of the credentials that it quotes."""
+    text = redact_known(re.sub(r'(?<=://)[^/\s"]+@', "", text))
+    parts, done = [], 0
+    for start, end in sorted(found.span(found.re.groups) for found in credentials.in_error(text)):
+        parts += [text[done:start], MASK] if start >= done else []
+        done = max(done, end)
+    return "".join(parts) + text[done:]
