@@ -8,9 +8,8 @@ from typing import BinaryIO
 
 
 @contextmanager
-def replace_file(path: Path) -> Iterator[BinaryIO]:
-    # Both the dot and the suffix are needed: pandas skips the first, DuckDB's glob the second.
-    draft = path.with_name(f".{path.name}.tmp")
+def replace_file(path: Path, draft: Path | None = None) -> Iterator[BinaryIO]:
+    draft = draft or path.with_name(f".{path.name}.tmp")
     try:
         with draft.open("wb") as file:
             yield file

@@ -4,6 +4,7 @@ New rows join the last part, which is replaced whole under the same name until i
 ever vanishes under a reader, no row shows twice, and there is nothing to compact afterwards.
 """
 
+import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from itertools import chain
@@ -114,8 +115,8 @@ class Parts:
     def open_for_append(self) -> None:
         """Take up the last part. There is always one, since DuckDB refuses an empty folder."""
         self.folder.mkdir(parents=True, exist_ok=True)
-        for draft in self.folder.glob(".*.tmp"):
-            draft.unlink()
+        for draft in [self._draft_path(), *self.folder.glob(".*.tmp")]:
+            draft.unlink(missing_ok=True)
         paths = self.paths()
         while len(paths) > 1 and not pq.read_metadata(paths[-1]).num_rows:
             paths.pop().unlink()
@@ -150,6 +151,11 @@ class Parts:
     def _tail_path(self) -> Path:
         return self.folder / f"part-{self._tail_number:06}.parquet"
 
+    def _draft_path(self) -> Path:
+        """Beside the folder, since polars reads hidden files too. A linked folder may be on a disk of its own."""
+        home = self.folder if self.folder.is_symlink() or os.path.ismount(self.folder) else self.folder.parent
+        return home / f".{self.folder.name}.tmp"
+
     def _write(self, path: Path, groups: Iterable[pa.Table], schema: pa.Schema | None = None) -> None:
         options = {
             "compression": "zstd",
@@ -162,7 +168,7 @@ class Parts:
         with pq.ParquetWriter(encoded, schema or self.schema, **options) as writer:
             for group in groups:
                 writer.write_table(group)
-        with replace_file(path) as file:
+        with replace_file(path, self._draft_path()) as file:
             file.write(encoded.getvalue())
 
     def _sound_groups(self, path: Path) -> list[pa.Table]:

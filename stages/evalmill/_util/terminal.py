@@ -2,6 +2,7 @@
 
 import re
 import sys
+from contextlib import suppress
 
 from evalmill._util.redaction import redact
 
@@ -14,4 +15,5 @@ def printable(text: str) -> str:
 
 
 def say(text: str) -> None:
-    print(printable(redact(text)), file=sys.stderr, flush=True)
+    with suppress(OSError):  # The terminal may be gone.
+        print(printable(redact(text)), file=sys.stderr, flush=True)

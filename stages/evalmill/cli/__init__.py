@@ -5,6 +5,7 @@ import os
 import pkgutil
 import sys
 import threading
+from contextlib import suppress
 from importlib import import_module
 
 import click
@@ -12,8 +13,12 @@ import click
 from evalmill._util.terminal import say
 from evalmill._version import __version__
 from evalmill.cli import commands
+from evalmill.cli.streams import guard_streams
 from evalmill.cli.tuning import tune_process
 from evalmill.errors import UsageError
+
+_RUNS = {"run", "resume", "rejudge", "merge"}
+"""Commands whose product is a run folder, so that their exit code is the run's whatever becomes of their output."""
 
 
 class _Commands(click.Group):
@@ -37,12 +42,17 @@ def cli() -> None:
 
 def main() -> None:
     tune_process()
+    output = guard_streams()
     code = _exit_code()
+    with suppress(OSError, ValueError):  # Users' code may have closed or replaced it.
+        sys.stdout.flush()
+    if output.has_lost_output and _RUNS.isdisjoint(sys.argv[1:2]):
+        say(f"Error: cannot write to standard output: {output.error}")
+        code = 3
     if any(not thread.daemon for thread in threading.enumerate() if thread is not threading.current_thread()):
         # Python would wait for these, and one may be an agent's that timed out and is stuck for good.
         leave = threading.Timer(1, os._exit, [code])
         leave.daemon = True
-        sys.stdout.flush()
         leave.start()
     gc.freeze()  # Spares the exit a last collection over every module.
     sys.exit(code)

@@ -4,10 +4,11 @@ import os
 import re
 from base64 import b64encode
 from collections.abc import Callable, Mapping
+from pathlib import Path
 from typing import Any
 from urllib.parse import unquote, urlsplit
 
-from evalmill._util.jsonio import encode, fingerprint
+from evalmill._util.jsonio import encode, fingerprint, well_formed
 from evalmill._util.redaction import MASK, is_secret_name, register
 from evalmill.errors import UsageError
 
@@ -25,6 +26,20 @@ _HEADER = re.compile(r"\s*([^:=\s]+)\s*[:=](.*)", re.S)
 
 def is_url(spec: Any) -> bool:
     return isinstance(spec, str) and spec.lower().startswith(("http://", "https://", "${"))
+
+
+def local_path(given: str | os.PathLike[str]) -> Path:
+    """The path of a run or a report. A URL is refused, also once Path has dropped one of its slashes."""
+    text = os.path.expanduser(given)  # noqa: PTH111, since Path's own raises for an unknown user
+    url = re.search(r"(?i)(?:^|[/\\])([a-z][a-z\d+.-]+):(//|[/\\])(.*)", text)
+    if url and (url[2] == "//" or not Path(text).exists()):
+        raise UsageError(
+            f"{without_credentials(f'{url[1]}://{url[3]}')} is a URL, and runs and reports are kept on a "
+            "local disk. Give a local path, and copy to or from the URL with your storage's own tool."
+        )
+    if well_formed(text) != text:
+        raise UsageError(f"The path {text!r} is not UTF-8, which readers of Parquet need. Choose another.")
+    return Path(text)
 
 
 def expand(text: str) -> str:

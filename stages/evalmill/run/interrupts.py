@@ -1,4 +1,4 @@
-"""Running a coroutine from sync code, with Ctrl-C and SIGTERM turned into an orderly stop."""
+"""Running a coroutine from sync code, with Ctrl-C, SIGTERM and SIGHUP turned into an orderly stop."""
 
 import asyncio
 import os
@@ -17,6 +17,7 @@ GRACE_S = 5.0
 """How long calls in flight have to land after the first signal."""
 
 _LAST_WRITE_S = 1.5
+_HANG_UP: signal.Signals | None = getattr(signal, "SIGHUP", None)
 
 
 class Interrupts:
@@ -29,15 +30,21 @@ class Interrupts:
     @contextmanager
     def listening(self) -> Iterator[None]:
         in_main_thread = threading.current_thread() is threading.main_thread()
-        numbers = (signal.SIGINT, signal.SIGTERM) if in_main_thread else ()
-        previous = {number: signal.signal(number, self._on_signal) for number in numbers}
+        numbers = [signal.SIGINT, signal.SIGTERM]
+        # Not where nohup ignores it, or the host program has a use of its own for it.
+        numbers += [_HANG_UP] if _HANG_UP and signal.getsignal(_HANG_UP) == signal.SIG_DFL else []
+        previous = {number: signal.signal(number, self._on_signal) for number in numbers if in_main_thread}
         try:
             yield
         finally:
             for number, handler in previous.items():
-                signal.signal(number, handler)
+                # The second hang-up may come late, and the summary is still to be printed.
+                is_ending = self._owns_process and number == _HANG_UP and self.signals
+                signal.signal(number, signal.SIG_IGN if is_ending else handler)
 
     def _on_signal(self, number: int, frame: FrameType | None) -> None:
+        if number == _HANG_UP and self.signals:  # A terminal that closes sends one, and its shell another.
+            return
         self.signals.append(number)
         if self._owns_process and len(self.signals) == 2:
             # An agent may be blocking the event loop. The journal and the parts are sound at any instant.

@@ -11,6 +11,7 @@ from pathlib import Path
 import pyarrow as pa
 from msgspec.structs import replace
 
+from evalmill.config.addresses import local_path
 from evalmill.errors import UsageError
 from evalmill.store import schemas
 from evalmill.store.keys import row_keys
@@ -52,7 +53,7 @@ class RunFolder:
 
     @classmethod
     def at(cls, out: str | None) -> "RunFolder":
-        return cls(Path(out).expanduser() if out else _unused_folder(Path("runs")))
+        return cls(local_path(out) if out else _unused_folder(Path("runs")))
 
     def manifest(self) -> Manifest | None:
         """None for a folder that a run may start in. Any other that is not a run is refused."""

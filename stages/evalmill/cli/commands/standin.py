@@ -1,4 +1,5 @@
 import signal
+import sys
 import threading
 from contextlib import ExitStack
 from dataclasses import fields
@@ -32,7 +33,7 @@ def command(**options: Any) -> None:
 
     It is not a model. It prints its URL, serves until it is stopped, and then prints its count of calls.
     """
-    import orjson
+    from evalmill._util.jsonio import dumps
 
     stop = threading.Event()
     for number in (signal.SIGINT, signal.SIGTERM):
@@ -44,7 +45,8 @@ def command(**options: Any) -> None:
             raise UsageError(f"Cannot start the stand-in: {error}") from None
         print(standin.url, flush=True)
         say("This is a stand-in, not a model. Ctrl-C stops it. To use it from another shell:")
-        say("export " + " ".join(f"{name}={value}" for name, value in standin.env.items()))
+        exports = " ".join(f"{name}={value}" for name, value in standin.env.items())
+        print(f"export {exports}", file=sys.__stderr__, flush=True)  # Unmasked, since its key is no secret.
         while not stop.wait(0.2):  # A signal that lands in the server's thread does not end a wait.
             pass
-    say(orjson.dumps(standin.stats()).decode())
+    say(dumps(standin.stats()).decode())
