@@ -12,10 +12,11 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from evalmill import Eval, rejudge, resume
+from evalmill import Eval, UsageError, rejudge, resume
 from evalmill._util import redaction
 from evalmill.standin import Response
 from support.driving import rows, sum_cases, write_cases
+from support.hints import suggested
 
 PEM = "-----BEGIN PRIVATE KEY-----\nZq01MIIEvQIBADAN+BgkqhkiG/9w0BAQEF\nZq02AASCBKcwggSj==\n-----END PRIVATE KEY-----\n"
 SECRET = {
@@ -187,6 +188,21 @@ def test_a_dotenv_file_is_masked_unloaded_and_its_answers_can_be_judged_again(fo
     forget()
     assert rejudge("out/run", check="regex=Zq4[1]dotenv").exit_code == resume("out/run").exit_code == 0
     assert (leaks(), "A_API_KEY" in os.environ) == ([], False)
+
+
+@pytest.mark.parametrize(
+    "option", [{"check": "contains=Zq45check0key"}, {"system": "Keep Zq45check0key safe."}]
+)
+def test_a_setting_that_was_masked_is_never_resumed_with(provider, monkeypatch, option):
+    monkeypatch.setenv("MY_TOKEN", "Zq45check0key")
+    replies = iter([Response(500), *["Zq45check0key"] * 2])
+    server = provider(script=lambda _: next(replies))
+    evaluation = Eval(sum_cases(2), **{"model": "openai/m", "check": "regex=Zq", "retries": 0} | option)
+    assert evaluation.run("out/run").exit_code == 3
+    with pytest.raises(UsageError, match="--reuse") as refusal:
+        resume("out/run")
+    [[_, folder]] = suggested(str(refusal.value), "--out")
+    assert (evaluation.run(folder, reuse=True).exit_code, len(server.requests), leaks()) == (0, 3, [])
 
 
 def test_the_command_shows_no_secret_that_an_agent_loads_and_prints(evalmill):

@@ -61,6 +61,7 @@ def restored(stored: Options, given: Options, read: Callable[[Path], Options], r
     """The agent's settings in full. What is given again may differ from the run's own only in its secrets."""
     if usual_name(given.get("adapter", stored.get("adapter"))) != stored.get("adapter"):
         raise _cannot_change("--adapter", run)
+    refuse_masked(stored, stored.keys() - given.keys(), run)
     items, again, sources = _items(stored), _items(given), stored.get("secret_sources", {})
     for item, value in again.items():
         if not item.startswith("headers.") and not _is_same(item, value, items.get(item)):
@@ -82,6 +83,15 @@ def restored(stored: Options, given: Options, read: Callable[[Path], Options], r
         options[group] = options[group] | {name: value} if name else value
     kept = {item: path for item, path in sources.items() if item not in _items(given)}
     return options | {"secret_sources": kept}
+
+
+def refuse_masked(stored: Options, needed: Iterable[str], run: Path) -> None:
+    """Raise UsageError if a needed check, prompt or other setting was stored with a secret masked in it."""
+    if masked := [name for name in needed if name not in _SEALS and is_sealed(stored.get(name))]:
+        raise UsageError(
+            f"A secret in this run's setting {masked[0]!r} was not stored. Give the options again: "
+            f"evalmill run CASES... --out {shlex.quote(str(run))} --reuse. Finished work is reused."
+        )
 
 
 def _items(options: Options) -> dict[str, Any]:
