@@ -94,11 +94,12 @@ def test_a_finished_run_is_read_unchanged_and_then_upgraded_with_no_call(provide
     assert evalmill("query", "run", "SELECT model, dataset FROM results").returncode == 0
     assert "0 agent, 0 judge" in evalmill("plan", *command[1:], "--out", "run").stdout
     assert contents("run") == files
-    assert "10 reused" in evalmill("resume", "run").stderr
-    assert rows("run") == [
+    assert "10 to judge again" in evalmill("resume", "run").stderr
+    upgraded = [
         row | {"dataset": None, "model": "openai/agent", "served_model": None, "settings": "{}"}
         for row in before
     ]
+    assert rows("run") == upgraded
     assert old("resume", "run") == 2
     assert evalmill(*command, "--template", "Then: {input}", "--out", "run").returncode == 1
     assert (len(rows("run")), server.stats()["agent_ok"], server.stats()["judge_ok"]) == (20, 20, 20)
@@ -177,8 +178,10 @@ def test_a_shard_merges_with_a_new_one_and_the_rest_is_resumed(provider, old, ev
     command = ["run", write_cases("c.jsonl", sum_cases(30)), *JUDGED]
     old(*command, "--shard", "1/3", "--out", "one")
     evalmill(*command, "--shard", "2/3", "--out", "two")
+    assert "Run one of them again" in evalmill("merge", "one", "two", "--out", "run").stderr
+    assert evalmill(*command, "--shard", "1/3", "--out", "one").returncode == 1
     assert evalmill("merge", "one", "two", "--out", "run").returncode == 3
-    assert evalmill("resume", "run").returncode == evalmill("resume", "one").returncode == 1
+    assert evalmill("resume", "run").returncode == 1
     assert_whole("run", 30)
     assert (server.stats()["ok"], repeats(server)) == (60, 0)
 
@@ -192,7 +195,7 @@ evalmill.resume("run")
 """
 
 
-@pytest.mark.parametrize("renames", range(5))
+@pytest.mark.parametrize("renames", range(0, 12, 2))
 def test_an_upgrade_that_is_killed_halfway_loses_nothing(renames):
     shutil.copytree(ROOT / "tests/fixtures/format-1", "run")
     results = pq.read_table("run/results")
@@ -201,8 +204,10 @@ def test_an_upgrade_that_is_killed_halfway_loses_nothing(renames):
     before, spend = rows("run"), read_manifest(Path("run")).spend
     assert subprocess.run([sys.executable, "-c", KILLED_AT_A_RENAME, str(renames)]).returncode == -9
     halfway = evalmill.load("run")
-    assert (halfway.summary["variants"][0]["passed"], len(halfway.to_arrow())) == (8, 10)
-    assert evalmill.resume("run").summary["reuse"]["kept"] == 10
+    assert halfway.summary["variants"][0]["pending"] == 10 - len(halfway.to_arrow())
+    superseded = rows("run", "history") if list(Path("run").glob("history/part*")) else []
+    assert len({row["task_id"] for row in rows("run") + superseded}) == 10
+    evalmill.resume("run")
     assert_whole("run", 10)
     assert [{name: row[name] for name in before[0]} for row in rows("run")] == before
     assert read_manifest(Path("run")).spend == spend

@@ -39,6 +39,7 @@ if TYPE_CHECKING:
     from evalmill.run.callbacks import Callback as Callback
     from evalmill.run.user_stages import Stage as Stage
     from evalmill.tools.tool import Tool as Tool
+    from evalmill.tools.tool import ToolError as ToolError
 else:
     # Resolved on first use, so that `evalmill --help` loads neither Arrow nor an event loop.
     _EXPORTS = {
@@ -55,7 +56,7 @@ else:
         "records": "Call Event Message Reply Result Score Task ToolCall Trace Usage Verdict",
         "run.callbacks": "Callback",
         "run.user_stages": "Stage",
-        "tools.tool": "Tool",
+        "tools.tool": "Tool ToolError",
     }
     _MODULES = {name: module for module, names in _EXPORTS.items() for name in names.split()}
     __all__ = sorted(["__version__", "judge", *_MODULES])

@@ -142,6 +142,8 @@ class Call(Record, frozen=True):
     """The agent made it and says so, rather than making it through evalmill."""
     served_model: str | None = None
     is_batched: bool = False
+    has_receipt: bool = False
+    """It was reported, and the run's spend has it already."""
 
 
 class ToolCall(Record, frozen=True):

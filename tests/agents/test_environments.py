@@ -119,7 +119,9 @@ def test_each_task_has_its_own_state_which_is_stored_for_a_rejudge(provider):
     EVENTS.clear()
     for run in (
         rejudge("run", checks=[lambda state: state[0] < 5]),
-        Eval(tasks, model=MODEL, environment=Ledger, checks=[lambda state: state[0] < 5]).run("run"),
+        Eval(tasks, model=MODEL, environment=Ledger, checks=[lambda state: state[0] < 5]).run(
+            "run", reuse=True
+        ),
     ):
         assert run.summary["variants"][0]["passed"] == 5
     assert EVENTS == []
@@ -234,10 +236,12 @@ def test_a_check_of_the_live_environment_is_never_answered_by_a_guess(provider, 
     evaluation = Eval([asking(("knock", {}))], model=MODEL, environment=Door, checks=[knocked])
     assert evaluation.run("run").exit_code == 0
     shutil.rmtree("run/results")  # As after a kill between the verdict and its row.
-    assert (evaluation.run("run").exit_code, EVENTS) == (0, ["open"])
+    assert (evaluation.run("run", reuse=True).exit_code, EVENTS) == (0, ["open"])
     with pytest.raises(UsageError, match="only its final state is stored"):
         rejudge("run", checks=[knocked])
-    assert evaluation.run("run", checks=[lambda environment: environment.knocks == 1]).exit_code == 0
+    assert (
+        evaluation.run("run", reuse=True, checks=[lambda environment: environment.knocks == 1]).exit_code == 0
+    )
     assert "needs the live environment" in capsys.readouterr().err
     assert (EVENTS, len(server.requests)) == (["open", "open"], 2)
 

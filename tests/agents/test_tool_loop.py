@@ -155,7 +155,7 @@ def test_a_retry_repeats_neither_a_model_call_nor_a_tool_call(provider):
     server = provider(script=(model := DownAfterTools()))
     assert run_tools([asking(("charge", {}))], [charge], retries=0, max_outage=0.1).exit_code == 3
     model.is_down, before = False, len(server.requests)
-    assert results(run_tools([asking(("charge", {}))], [charge]))[0]["output"] == "1"
+    assert results(run_tools([asking(("charge", {}))], [charge], reuse=True))[0]["output"] == "1"
     assert (len(charged), len(server.requests) - before) == (1, 1)
 
 

@@ -200,8 +200,21 @@ def test_identity_comes_before_a_name():
     assert pairs(run("now", variants=swapped, baseline="base").summary) == {"y": "x", "x": "y"}
 
 
+def test_an_early_decision_is_against_the_same_counterparts():
+    cases = [{"id": n, "question": f"Why {n}?", "expected": "yes"} for n in range(200)]
+    kind, rude = {"template": "A {question}"}, {"template": "rudely {question}"}
+    run("base", cases, variants=[{"name": "x", **kind}, {"name": "y", **rude}])
+    swapped = [{"name": "y", **kind}, {"name": "x", **rude}]
+    assert (
+        run("now", cases, variants=swapped, baseline="base", until_decided=True).summary["decision"] is None
+    )
+
+
 def test_a_counterpart_is_never_guessed(models):
     models("r0", "ab", ())
+    with pytest.raises(UsageError, match="any of openai/a, openai/b"):
+        models("r1", "cd", (), baseline="r0")
+    assert not Path("r1").exists()
     models("r1", "cd", ())
     assert summarize(Path("r1"), GateSettings(baseline="r0"))["exit_code"] == 3
     with pytest.raises(UsageError, match="any of openai/a, openai/b") as refused:

@@ -232,7 +232,12 @@ def test_a_simulator_refuses_an_empty_reply_and_pauses_between_tries(monkeypatch
     benchmark = bench(lambda query: b.ToolLLMSimulator(model, "t", "A tool.", {})(query=query)[0])
     assert benchmark.run(tasks(1), out="run")[0]["status"] == "environment_error"
     assert (len(model.prompts), pauses, rows(benchmark)[0]["status"]) == (3, [0.1, 0.2], "error")
-    assert (benchmark.run(tasks(1), out="run")[0]["final_answer"], len(model.prompts)) == ("fine", 4)
+    with pytest.raises(UsageError, match="reuse=True"):
+        benchmark.run(tasks(1), out="run")
+    assert (benchmark.run(tasks(1), out="run", reuse=True)[0]["final_answer"], len(model.prompts)) == (
+        "fine",
+        4,
+    )
 
 
 def test_a_users_crash_is_an_error():
@@ -257,7 +262,8 @@ def test_a_model_adapters_failure_is_an_error_and_a_resume_pays_only_for_the_res
         lambda query: model.generate(model.generate(query)), callbacks=[b.FileResultLogger("logs")]
     )
     assert benchmark.run(tasks(1), out="run")[0]["status"] == "environment_error"
-    assert benchmark.run(tasks(1), out="run")[0]["final_answer"] == "second"
+    assert benchmark.run(tasks(1), out="run", reuse=True)[0]["final_answer"] == "second"
+    assert benchmark.last_run.summary["spend"]["roles"]["agent"]["calls"] == 2
     assert model.prompts == ["What is 1 + 7?", "first", "first"]
     assert len(list(Path("logs").glob("*.jsonl"))) == 2
 
@@ -444,7 +450,7 @@ class Dying(Benchmark):
         if query == "1001" and "die" in sys.argv:
             os._exit(9)
 
-Dying().run([Task(str(number)) for number in range(1100)], out="run")
+Dying().run([Task(str(number)) for number in range(1100)], out="run", reuse=True)
 """
 
 

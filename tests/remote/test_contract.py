@@ -166,16 +166,16 @@ def test_an_agent_that_hangs_runs_out_of_time(start, protocol):
     release = threading.Event()
     agent = start(lambda said: Deed("Paris") if said[-1] == "fine" or release.wait(30) else None)
     try:
-        agent.run(cases("hangs"), timeout=0.3, retries=0)
+        agent.run(cases("fine", "hangs"), timeout=1, retries=0, concurrency=1)
     finally:
         release.set()
 
-    [row] = rows("run")
+    [row] = [row for row in rows("run") if row["input"] == "hangs"]
     assert (row["status"], row["error_kind"]) == (
         "error" if issubclass(protocol, Responses) else "failed",
         "timeout",
     )
-    assert len(agent.heard) == 1
+    assert len(agent.heard) == 2
 
 
 def test_an_unreachable_agent_leaves_its_tasks_pending(protocol):

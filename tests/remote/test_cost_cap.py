@@ -76,5 +76,5 @@ def test_a_cap_that_cannot_be_kept_stops_the_run_until_a_cost_is_stated(serve, e
     assert (run(server, 9, 1).exit_code, len(server.posts)) == (3, 1)
     assert "max_turn_cost=USD" in evalmill("resume", "run").stdout
 
-    assert run(server, 9, 1, adapter_options={"max_turn_cost": 0}).exit_code == 0
+    assert run(server, 9, 1, reuse=True, adapter_options={"max_turn_cost": 0}).exit_code == 0
     assert (len(rows("run")), len(server.posts)) == (9, 9)

@@ -12,7 +12,7 @@ from pathlib import Path
 import anyio
 import pytest
 
-from evalmill import Eval, Task, Usage, UsageError
+from evalmill import Eval, Task, UsageError
 from evalmill._util.code_fingerprint import source_fingerprint
 from evalmill._util.hooks import resolve
 from evalmill.standin import Response
@@ -180,21 +180,6 @@ def test_a_sync_agent_that_forgets_to_wait_is_told_how():
     assert "ctx.chat_sync" in only_row(lambda input, ctx: ctx.chat("openai/a", input).text)["error_message"]
 
 
-@pytest.mark.parametrize("also_chats", [False, True])
-def test_what_an_agent_says_it_spent_is_held_to_the_budget(provider, also_chats):
-    provider()
-
-    async def agent(task, ctx):
-        await (ctx.chat("openai/agent", task.input) if also_chats else asyncio.sleep(0.01))
-        ctx.record(Usage(1, 1, cost_usd=1.0), model="own")
-        return task.expected
-
-    evaluation = Eval(sum_cases(20), agent=agent, check="exact", prices={"openai/agent": "1,1"})
-    for cap, done, exit_code in [(3.5, 3, 3), (10.5, 10, 3), (21, 20, 0)]:
-        run = evaluation.run("run", max_cost=cap)
-        assert (len(rows(run.path)), run.exit_code) == (done, exit_code)
-
-
 def test_a_sync_agent_may_run_an_event_loop_of_its_own():
     async def echo(text):
         return text
@@ -270,15 +255,12 @@ def project(evalmill, provider, sums, monkeypatch):
     return run
 
 
-def test_a_finished_run_is_reused_only_when_asked(project, evalmill):
+def test_an_agent_runs_again_for_free_unless_the_user_says_that_it_is_the_same(project, evalmill):
     assert project()[1:] == (3, 3)
-    refused, ran, _ = project()
-    assert (refused.returncode, ran) == (2, 0)
-    assert "--reuse" in refused.stderr
-    assert "--fresh" in refused.stderr
+    assert project()[1:] == (3, 0)
     assert project("--reuse")[1:] == (0, 0)
     assert evalmill("resume", "run").returncode == evalmill("rejudge", "run").returncode == 0
-    assert project()[0].returncode == 2
+    assert Path("ran").read_text() == ""
     assert project("--fresh")[1:] == (3, 3)
 
 

@@ -346,3 +346,18 @@ def test_a_case_cannot_define_a_model(provider):
     own = Expectation("quality", {"model": {"model": "openai/j", "api_key_env": "HOME"}})
     with pytest.raises(UsageError, match="can only name its judge"):
         Eval([Task("q", expectations=(own,))], model="openai/a").run("run")
+
+
+@pytest.mark.parametrize(
+    ("repeated", "advice"),
+    [
+        (["--max-tokens", "1", "--max-tokens", "100"], "variants:"),
+        (["--timeout=5", "--timeout", "9"], "Keep one"),
+        (["--rubric", "Strict.", "--rubric", "Kind."], "Keep one"),
+    ],
+)
+def test_a_repeated_flag_that_makes_no_variants_is_refused(evalmill, sums, repeated, advice):
+    done = evalmill("run", sums(2), "--model", "standin/agent", *repeated, "--out", "run")
+    assert (done.returncode, Path("run").exists()) == (2, False)
+    assert "is given 2 times" in done.stderr
+    assert advice in done.stderr

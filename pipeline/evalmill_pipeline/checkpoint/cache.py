@@ -79,6 +79,15 @@ class Cache:
         except OSError as error:
             self.disk_error = error
 
+    def drop(self, keys: pa.Array) -> None:
+        """Delete the values that have these keys."""
+        import pyarrow.compute as pc
+
+        self.take_batch()()
+        self.parts.retain(["key"], lambda part: pc.invert(pc.is_in(pa.concat_arrays(part[0].chunks), keys)))
+        if self._index:
+            self._index.executemany("DELETE FROM memory WHERE key = ?", ([key.as_py()] for key in keys))
+
     def take_batch(self) -> Callable[[], None]:
         """Cut off what is unsaved. The function returned saves it, and may run in another thread."""
         entries, segments = self._unsaved, self.journal.seal()

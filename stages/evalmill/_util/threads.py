@@ -16,6 +16,7 @@ from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from contextvars import ContextVar, copy_context
 from queue import Empty, SimpleQueue
+from traceback import walk_stack
 from typing import Any, TypeVar
 
 T = TypeVar("T")
@@ -30,6 +31,14 @@ _Outcome = tuple[Any, BaseException | None]
 
 _awaited: ContextVar[set[asyncio.Task[Any]] | None] = ContextVar("awaited", default=None)
 _local = threading.local()
+
+
+class Abandoned(Exception):
+    """The cause of a cancellation that left a thread behind. `stack` shows where that thread was."""
+
+    def __init__(self, thread_id: int | None) -> None:
+        frame = sys._current_frames().get(thread_id or 0)
+        self.stack = [each for each, _ in walk_stack(frame)] if frame else []
 
 
 class _ThreadCall:
@@ -87,10 +96,11 @@ class Pool:
         self._new.append(call := _ThreadCall(function, self.loop))
         try:
             value: T = _value_of(await call.future)
-        except asyncio.CancelledError:
+        except asyncio.CancelledError as cancellation:
             call.abandon()
             if stuck := self._busy.pop(call, None):
                 self._threads.discard(stuck)
+                cancellation.__cause__ = Abandoned(stuck.ident)
             raise
         return value
 

@@ -137,7 +137,7 @@ class BenchmarkRun:
             if missing := variant["total"] - len(benchmark.reports) if loads_reports else variant["pending"]:
                 raise IncompleteRunError(
                     f"The run ended with {missing:,} of its tasks not done. {self._agent.halted or ''} "
-                    f"To finish it, call run() again with out={str(run.path)!r}."
+                    f"To finish it, call run() again with out={str(run.path)!r} and reuse=True."
                 )
         return benchmark.reports
 

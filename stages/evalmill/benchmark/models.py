@@ -8,6 +8,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+from msgspec.structs import replace
+
 from evalmill._util.jsonio import fingerprint, plain
 from evalmill._util.threads import in_thread
 from evalmill.benchmark import scope
@@ -16,8 +18,8 @@ from evalmill.benchmark.digests import digest
 from evalmill.benchmark.history import MessageHistory, now
 from evalmill.benchmark.usage import CostCalculator, TokenUsage, Usage, as_record, costed, counts_of, total_of
 from evalmill.context import Context
+from evalmill.context.pricing import priced
 from evalmill.errors import UsageError
-from evalmill.frameworks.reported_calls import priced
 from evalmill.models.providers import provider_named
 from evalmill.models.replies import read_choice, read_usage
 from evalmill.records import Call, Message, Reply, Role
@@ -143,6 +145,9 @@ class ModelAdapter(TraceableMixin, ConfigurableMixin, UsageTrackableMixin, ABC):
         def ask() -> Any:
             return scope.resolved(self._chat_impl(messages, **options))
 
+        async def count() -> None:  # At once, since a reply that is replayed after a kill is not counted.
+            ctx.count_reported()
+
         if not (current := self._scope()):
             for repetition in scope.possible_callers(
                 self
@@ -158,12 +163,13 @@ class ModelAdapter(TraceableMixin, ConfigurableMixin, UsageTrackableMixin, ABC):
         call = Call(
             ctx.role, self.model_id, as_record(usage), seconds, 1, response.stop_reason, ctx.agent, text
         )
-        [call] = priced([call], ctx)
+        call = replace(priced(call, ctx.models), has_receipt=current.last_from_cache)
         usage.cost = usage.cost if call.usage.cost_usd is None else call.usage.cost_usd
         if ctx.role == "agent":
             ctx.events.add_conversation(ctx.agent, [*messages, response.to_message()], call)
         else:
             ctx.record(call)
+        ctx.wait_for(count)
         return response, usage
 
 

@@ -14,7 +14,7 @@ from evalmill.benchmark.callbacks import Report
 from evalmill.benchmark.repetition import TaskRepetition
 from evalmill.benchmark.tasks import Task
 from evalmill.benchmark.verdicts import unreadable
-from evalmill.frameworks.reported_calls import priced, untraced
+from evalmill.frameworks.reported_calls import untraced
 from evalmill.frameworks.runners.base import Transcript, as_text
 from evalmill.records import Call, Event, Message, ToolCall, Trace, Usage
 
@@ -125,4 +125,4 @@ def _reported_calls(repetition: TaskRepetition, usages: dict[str, Any]) -> list[
             names = [getattr(adapter, "name", name), *([None] if repetition.endpoint else [])]
             seen = [call for call in ctx.events.calls() if call.role == "agent" and call.agent in names]
             calls += untraced([total], seen, are_totals=True)
-    return priced(calls, ctx)
+    return calls

@@ -15,7 +15,9 @@ class FolderSettings:
         once=True,
     )
     fresh: bool = option(False, "Set the folder's earlier work aside, and start over.", once=True)
-    reuse: bool = option(False, "Reuse a finished run's answers from an agent with no version.", once=True)
+    reuse: bool = option(
+        False, "Keep the folder's answers, since the agent and its tools have not changed.", once=True
+    )
 
 
 @dataclass(frozen=True, kw_only=True, eq=False, repr=False)

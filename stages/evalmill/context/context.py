@@ -1,7 +1,7 @@
 """What an agent or a check is handed: its task, and model calls that are paced, traced and remembered."""
 
 import functools
-from collections.abc import Awaitable, Callable, Coroutine, Iterable, Iterator
+from collections.abc import Awaitable, Callable, Coroutine, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from hashlib import sha256
 from time import time
@@ -13,16 +13,19 @@ from msgspec.structs import replace
 from evalmill._util.clock import LOOK_EVERY_S, Clock
 from evalmill._util.hooks import describe
 from evalmill._util.jsonio import fingerprint, plain
+from evalmill._util.outages import Liveness
 from evalmill._util.threads import on_loop
 from evalmill.config import Settings
 from evalmill.config.models import ModelLike
 from evalmill.context.callers import SIMULATORS, ModelRequest, charge
+from evalmill.context.pricing import priced
 from evalmill.context.session import Activity, Session
+from evalmill.cost.reported import known_cost
 from evalmill.errors import AgentFault, Fault, Halted, Rejected, TaskError, UsageError, own_error_behind
 from evalmill.events import EventLog
 from evalmill.models import Model, Models
 from evalmill.records import Call, Job, Message, Reply, Role, Task, ToolCall, Usage
-from evalmill.store.entries import Entry, Receipt, StepOutcome
+from evalmill.store.entries import RECEIPT_KEY, Entry, Receipt, StepOutcome
 from evalmill.tools.toolbox import Tools
 
 T = TypeVar("T")
@@ -240,6 +243,10 @@ class Context:
         self.outage = self.outage or fault
         return fault
 
+    def liveness_of(self, service: str) -> Liveness:
+        """What all tasks have seen of whether a service answers."""
+        return self._session.liveness[service]
+
     def clock_paused(self) -> AbstractContextManager[None]:
         """Stop the task's clock for a block that only waits."""
         return self._activity.clock
@@ -295,10 +302,25 @@ class Context:
         """What an earlier invocation kept for this task under the key."""
         return entry.step if (entry := self._session.checkpoint.get(self._job.row_key, key)) else None
 
-    def keep(self, key: int, outcome: StepOutcome | Receipt) -> None:
-        """Journal a step's outcome, or a receipt, which adds to the run's spend."""
-        entry = Entry(receipt=outcome) if isinstance(outcome, Receipt) else Entry(step=outcome)
-        self._session.checkpoint.put(self._job.row_key, key, entry)
+    def keep(self, key: int, outcome: StepOutcome) -> None:
+        """Journal a step's outcome."""
+        self._session.checkpoint.put(self._job.row_key, key, Entry(step=outcome))
+
+    def keep_receipt(self, calls: list[Call], earlier: Sequence[Call] = ()) -> None:
+        """Add reported calls to the run's spend. `earlier` are those of the same turn that have a receipt."""
+        receipt = Receipt(calls, *known_cost([*earlier, *calls]), time())
+        self._session.checkpoint.put(self._job.row_key, RECEIPT_KEY, Entry(receipt=receipt))
+
+    def count_reported(self) -> None:
+        """Price the reported calls in the trace that have no receipt yet, and add them to the run's spend."""
+        new = []
+        for event in self._activity.events:
+            if (call := event.model_call) and call.reported and not call.has_receipt:
+                new.append(call := priced(call, self.models))
+                event.model_call = replace(call, has_receipt=True)
+        if new:
+            calls = self._activity.events.calls()
+            self.keep_receipt(new, [call for call in calls if call.has_receipt][: -len(new)])
 
     def _trace_call(self, model: Model, asked: list[Message], reply: Reply, started_at: float) -> None:
         activity, is_agent = self._activity, self.role == "agent"
@@ -336,11 +358,13 @@ class Context:
         return fingerprint(self._job.row_key, request, asked[request])
 
     def _is_overdue(self) -> bool:
-        # The sweep spares a task that is in a call, and so would miss one that goes from call to call.
+        # `enforce_timeouts` spares a task that is in a call, and so would miss one that goes from call to call.
         return self.role == "agent" and self._session.models.is_overdue(self._activity.clock.elapsed_s)
 
     async def _time_out(self) -> None:
-        await anyio.sleep(2 * LOOK_EVERY_S)  # Lets the sweep end an agent that catches every exception.
+        await anyio.sleep(
+            2 * LOOK_EVERY_S
+        )  # Lets `enforce_timeouts` end an agent that catches every exception.
         raise timed_out(self.settings.timeout)
 
     def _refuse_if_over(self) -> None:

@@ -1,6 +1,7 @@
 """The state behind a context: what all tasks share, and what one stage has done for one task."""
 
 import asyncio
+from collections import defaultdict
 from collections.abc import Awaitable, Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -9,6 +10,7 @@ from typing import Any
 import anyio
 
 from evalmill._util.clock import LOOK_EVERY_S, Clock
+from evalmill._util.outages import Liveness
 from evalmill.config import Settings
 from evalmill.context.callers import Caller
 from evalmill.errors import TaskError
@@ -20,8 +22,8 @@ from evalmill.tools.tool import Tool
 Announce = Callable[..., Awaitable[None]]
 """Tells the callbacks of an event, given its name, its job and its other facts."""
 
-_SWEPT_PER_LOOK = 2000
-"""With more, as when tasks wait for batches, sweeps are spaced out so that they cost no more."""
+_SCOPES_PER_LOOK = 2000
+"""With more, as when tasks wait for batches, looks are spaced out so that they cost no more."""
 
 _NO_TOOLS: Mapping[str, Tool] = {}
 
@@ -36,6 +38,8 @@ class Session:
     caller: Caller
     announce: Announce | None = None
     loop: asyncio.AbstractEventLoop = field(default_factory=asyncio.get_running_loop)
+    liveness: defaultdict[str, Liveness] = field(default_factory=lambda: defaultdict(Liveness))
+    """Of each variant's agent, server and tool, by name."""
     _timed: dict[anyio.CancelScope, Clock] = field(default_factory=dict)
 
     @contextmanager
@@ -48,9 +52,12 @@ class Session:
             del self._timed[scope]
 
     async def enforce_timeouts(self) -> None:
-        """Sweep the timed scopes for ever. A timer for each would have to be reset around every call."""
+        """Look over the timed scopes for ever, and cancel those that are overdue.
+
+        A timer for each would have to be reset around every call.
+        """
         while True:
-            await anyio.sleep(LOOK_EVERY_S * max(1, len(self._timed) / _SWEPT_PER_LOOK))
+            await anyio.sleep(LOOK_EVERY_S * max(1, len(self._timed) / _SCOPES_PER_LOOK))
             for scope, clock in self._timed.items():
                 # A call in flight is paid for, and has a timeout of its own.
                 if not clock.is_paused and self.models.is_overdue(clock.elapsed_s):

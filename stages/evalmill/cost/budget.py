@@ -61,6 +61,10 @@ class Budget:
         self.spent += cost
         self._serve()
 
+    def charge(self, cost: float) -> None:
+        """Count a cost that nothing was reserved for."""
+        self.spent += cost
+
     def bottleneck(self, seconds: float) -> tuple[str, str] | None:
         """The option's name and advice, if calls waited for much of a run this long."""
         if self.waited_s <= _REAL_SHARE * seconds:

@@ -30,7 +30,7 @@ class ReportedCosts:
     ) -> None:
         self._budget = budget
         self._is_stated = stated is not None
-        self._dearest = stated or 0.0
+        self.dearest = stated or 0.0
         self._known_turns = 0
         self._in_flight = 0
         # Calls that find no room wait for whoever holds a reservation, and must not wait for their own turn.
@@ -61,31 +61,29 @@ class ReportedCosts:
             return reserved
 
     def settle(self, charged: float, calls: list[Call], unpriced: int = 0) -> None:
-        """Charge what the turn's calls cost, and the dearest so far for each of its `unpriced` requests."""
+        """End a turn, whose receipts have been charged. Each `unpriced` request counts as the dearest turn so far."""
         cost, is_whole = known_cost(calls)
         self._learn(cost, is_whole)
-        assumed = max(0.0, unpriced * self._dearest - (0 if is_whole else cost))
+        assumed = max(0.0, unpriced * self.dearest - (0 if is_whole else cost))
         if not self._holds:
             self._budget.hold(0)
         self._budget.unrecorded = max(0.0, round(self._budget.unrecorded + assumed - charged, 12))
-        self._budget.settle(0, cost + assumed - charged)
+        self._budget.settle(0, assumed - charged)
         self._in_flight -= 1
         self._one_ended.set()
 
     def _learn(self, cost: float, is_whole: bool) -> None:
-        self._dearest = max(self._dearest, cost)
+        self.dearest = max(self.dearest, cost)
         self._known_turns += is_whole
 
     def _has_room_for_another(self) -> bool:
         left = self._budget.cap - self._budget.spent
         if self._is_stated:
-            return self._dearest <= left
-        return (
-            self._in_flight < self._known_turns and (self._in_flight + 1) * HEADROOM * self._dearest <= left
-        )
+            return self.dearest <= left
+        return self._in_flight < self._known_turns and (self._in_flight + 1) * HEADROOM * self.dearest <= left
 
     def _needed(self, free: float, _: bool) -> float | None:
-        return self._dearest if self._dearest <= max(0, free) else None
+        return self.dearest if self.dearest <= max(0, free) else None
 
 
 def known_cost(calls: list[Call]) -> tuple[float, bool]:

@@ -12,7 +12,7 @@ from typing import Any
 import pyarrow.parquet as pq
 from msgspec.structs import astuple, replace
 
-from evalmill._util.jsonio import fingerprint, plain
+from evalmill._util.jsonio import plain
 from evalmill._util.redaction import register_environment
 from evalmill._version import __version__
 from evalmill.aggregate.run import Run
@@ -51,7 +51,7 @@ def merge(runs: Sequence[str | os.PathLike[str]], out: str | os.PathLike[str], *
     pieces, target = matching_pieces([os.fspath(run) for run in runs]), RunFolder.at(os.fspath(out))
     first = pieces[0].manifest
     settings = build(GateSettings, canonical(GateSettings, gates), stored=first.settings)
-    check_outputs(settings, [variant.name for variant in first.variants], first.cases)
+    check_outputs(settings, first.variants, first.cases)
     _refuse_used(target, pieces)
     for piece in pieces:
         with _at_rest(piece):
@@ -193,8 +193,6 @@ def _conclude(draft: RunFolder, manifest: Manifest, pieces: list[Piece], gates: 
     write_manifest(draft.path, manifest)
     summary = summarize(draft.path, gates)
     manifest.finished = summary["complete"]
-    opaque = [fingerprint(variant.identity) for variant in manifest.variants if variant.opaque]
-    manifest.finished_opaque = opaque if manifest.finished else []
     write_manifest(draft.path, manifest)
     return summary
 

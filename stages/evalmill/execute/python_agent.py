@@ -9,12 +9,11 @@ from evalmill._util.jsonio import well_formed
 from evalmill._util.outages import as_outage
 from evalmill.config import Settings
 from evalmill.context import Context
-from evalmill.cost.reported import ReportedCosts, known_cost
 from evalmill.errors import AgentFault, TaskError, UsageError, causes_of, own_error_behind
 from evalmill.execute.agent import Agent
 from evalmill.execute.replies import answer_in
 from evalmill.models import Model
-from evalmill.records import Call, Task, Trace, Usage
+from evalmill.records import Task, Trace
 
 
 class PythonAgent(Agent):
@@ -38,7 +37,6 @@ class PythonAgent(Agent):
                 "Add one, or name the judge with --judge-model."
             )
         self._model = model.name if model else None
-        self._costs: ReportedCosts | None = None
         self.models = (model.name,) if model else ()
         self.name = short_name(function) + (f"@{model.name}" if model else "")
         shaping = {
@@ -53,22 +51,6 @@ class PythonAgent(Agent):
         self.identity = {name: value for name, value in shaping.items() if value}
 
     async def answer(self, task: Task, ctx: Context) -> str | Trace:
-        budget = ctx.models.budget
-        if not budget or ctx.settings.batch:  # There, a turn that went alone would have a batch to itself.
-            return await self._answer(task, ctx)
-        costs = self._costs = self._costs or ReportedCosts(budget, calls_models=True)
-        with ctx.clock_paused():
-            charged = await costs.admit()
-        start, returned = len(ctx.events), list[Call]()
-        try:
-            answer = await self._answer(task, ctx)
-            returned = answer.calls if isinstance(answer, Trace) else []
-            return answer
-        finally:
-            reported = [call for call in (*ctx.events.calls(start), *returned) if call.reported]
-            costs.settle(charged, [Call(usage=Usage(cost_usd=known_cost(reported)[0]))])
-
-    async def _answer(self, task: Task, ctx: Context) -> str | Trace:
         try:
             value = await self._hook(
                 task=task,

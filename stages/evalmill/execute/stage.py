@@ -1,5 +1,6 @@
 """The execute stage: running an agent against the clock, and making its trace."""
 
+import asyncio
 from collections.abc import Awaitable, Sequence
 from copy import copy
 from time import time
@@ -8,6 +9,7 @@ import anyio
 
 from evalmill._util.clock import Clock
 from evalmill._util.hooks import describe, is_stray
+from evalmill._util.outages import was_waiting
 from evalmill._util.redaction import redact
 from evalmill.context import timed_out
 from evalmill.context.attempt import Attempt
@@ -74,9 +76,11 @@ class Executor:
         finally:
             activity.is_over = True
         outcome = activity.outage or outcome
-        if isinstance(outcome, Halted):
-            return None
-        return _trace(attempt, outcome, started_at, activity.clock.elapsed_s)
+        latency_s = activity.clock.elapsed_s
+        trace = None if isinstance(outcome, Halted) else _trace(attempt, outcome, started_at, latency_s)
+        if agent.kind == "code" or activity.tools or self._user:
+            attempt.ctx.count_reported()
+        return trace
 
     def _answer(self, agent: Agent, attempt: Attempt) -> Awaitable[str | Trace]:
         task, ctx = attempt.job.task, attempt.ctx
@@ -85,9 +89,21 @@ class Executor:
         return take_turn(agent, task, ctx) if self._session.announce else agent.answer(task, ctx)
 
     async def _answer_in_time(self, agent: Agent, attempt: Attempt) -> str | Trace:
+        """The agent's answer. Running out of time is its own failure only if it had a fair try."""
+        timeout_s, row_key, was_in_library = self._session.settings.timeout, attempt.job.row_key, False
+        liveness = self._session.liveness[f"agent {attempt.job.variant}"]
+        liveness.sent(row_key)
         with anyio.CancelScope() as scope, self._session.timed(scope, attempt.activity.clock):
-            return await self._answer(agent, attempt)
-        raise timed_out(self._session.settings.timeout)
+            try:
+                answer = await self._answer(agent, attempt)
+                liveness.answered(row_key)
+                return answer
+            except asyncio.CancelledError as cancellation:
+                was_in_library = was_waiting(cancellation)
+                raise
+        answered_s = sum(call.latency_s or 0 for call in attempt.activity.events.calls())
+        may_be_outage = agent.kind == "code" and was_in_library and answered_s < timeout_s / 2
+        raise (liveness.outage(timeout_s) if may_be_outage else None) or timed_out(timeout_s)
 
     def _blamed(self, error: BaseException) -> TaskError:
         """An exception, sorted by whose fault it is."""

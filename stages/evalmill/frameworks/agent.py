@@ -23,7 +23,7 @@ from evalmill.errors import AgentFault, Fault, UsageError
 from evalmill.execute.agent import Agent
 from evalmill.execute.agents import WrapperAgent
 from evalmill.frameworks.endpoints import Endpoint
-from evalmill.frameworks.reported_calls import priced, untraced
+from evalmill.frameworks.reported_calls import untraced
 from evalmill.frameworks.runners.base import FrameworkRunner, TaskTool, as_text
 from evalmill.models import Model
 from evalmill.records import Message, Task, Trace, text_of
@@ -157,7 +157,7 @@ class _Conversation:
             output = await take_turn(runner, message["content"])
         finally:  # What it did before a crash is kept too.
             seen = [call for call in events.calls(start) if call.role == "agent"]
-            calls = priced(untraced(runner.calls, seen, are_totals=runner.reports_totals), self._ctx)
+            calls = untraced(runner.calls, seen, are_totals=runner.reports_totals)
             events.revise(runner.messages, runner.tool_calls, calls, start)
             runner.messages, runner.tool_calls, runner.calls = [], [], []
         if output is None:

@@ -2,9 +2,6 @@
 
 from collections import Counter
 
-from msgspec.structs import replace
-
-from evalmill.context import Context
 from evalmill.records import Call, Usage
 
 
@@ -24,18 +21,6 @@ def untraced(reported: list[Call], seen: list[Call], *, are_totals: bool) -> lis
     # A streamed reply is often reported with no count, and is then one of those that are left.
     uncounted = [call for call in rest if _tokens(call) == (0, 0)]
     return [call for call in rest if _tokens(call) != (0, 0)] + uncounted[unmatched.total() :]
-
-
-def priced(calls: list[Call], ctx: Context) -> list[Call]:
-    """The calls, each with a cost if its tokens and its model's price are known."""
-    prices = [
-        ctx.models.price_of(call.model) if call.model and call.usage.cost_usd is None else None
-        for call in calls
-    ]
-    return [
-        replace(call, usage=price.applied(call.usage)) if price and any(_tokens(call)) else call
-        for call, price in zip(calls, prices, strict=True)
-    ]
 
 
 def _tokens(call: Call) -> tuple[int, int]:

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from functools import lru_cache
 from typing import Any
 
+from evalmill._util.outages import tells_of_outage
 from evalmill.errors import AgentFault, Fault, TaskError
 from evalmill.http_agents.data import Data, as_text, first, first_object
 
@@ -20,14 +21,8 @@ def broken_stream(problem: str, last: Any) -> BadReply:
     return BadReply(problem, last, "broken_stream")
 
 
-# Errors that an agent only passes on from its model's provider, or that say nothing of their cause.
-_OUTAGE = re.compile(
-    r"rate[ _-]?limit|too many requests|quota|credit[ _]balance|overloaded|(service|temporarily)[ _]?unavailable"
-    r"|bad[ _]?gateway|gateway[ _]?time|internal[ _]?server[ _]?error|server_error|api[ _]?key|authentication[ _]?error"
-    r"|(api|connect|read)[ _]?timeout|connect(ion)?[ _]?(error|refused|reset)"
-    r"|userinterrupt|userrollback|cancelled[ _]?error"
-    r"|(code|status|http)\W{1,4}(401|402|429|5\d\d)\b",
-    re.I,
+_SAYS_NOTHING_OF_THE_AGENT = re.compile(
+    r"quota|api[ _]?key|userinterrupt|userrollback|cancelled[ _]?error", re.I
 )
 _FAILED = ("error", "errored", "failed", "failure", "fail", "exception", "crashed")
 CANCELLED = ("cancelled", "canceled")
@@ -40,7 +35,7 @@ _HTTP_FAILURE = re.compile(r"[45]\d\d\b")
 def crash(error: Any, what: str = "The agent reported an error") -> TaskError:
     """Classify an error that the agent itself reports: a crash, unless it tells of an outage."""
     text = as_text(error)[:20_000]
-    if _OUTAGE.search(text):
+    if tells_of_outage(text) or _SAYS_NOTHING_OF_THE_AGENT.search(text):
         return Fault("agent_outage", f"{what}: {text}")
     return AgentFault("crash", f"{what}: {text}")
 

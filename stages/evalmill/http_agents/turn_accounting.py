@@ -3,7 +3,7 @@
 import asyncio
 from collections.abc import Awaitable, Callable
 from contextlib import aclosing, suppress
-from time import monotonic, time
+from time import monotonic
 from typing import Any, TypeVar
 
 import anyio
@@ -11,8 +11,8 @@ import msgspec
 from msgspec.structs import astuple, replace
 
 from evalmill.context import Context, timed_out
+from evalmill.context.pricing import priced
 from evalmill.cost.prices import Price
-from evalmill.cost.reported import known_cost
 from evalmill.errors import AgentFault, Halted, Rejected, TaskError
 from evalmill.execute.agent import DEFAULT_CONCURRENCY
 from evalmill.http_agents.data import objects
@@ -25,7 +25,6 @@ from evalmill.models.decoding import NOT_JSON, decoded
 from evalmill.models.faults import TransientError
 from evalmill.models.rate_limited import ChannelCall
 from evalmill.records import Call
-from evalmill.store.entries import RECEIPT_KEY, Receipt
 
 T = TypeVar("T")
 Sender = Callable[[ChannelCall], Awaitable[T]]
@@ -83,32 +82,19 @@ class TurnMeter:
         latency_s = elapsed_s - self._noted_s if is_only else last.latency_s
         calls.append(replace(last, attempts=last.attempts + self.retries, latency_s=latency_s))
         known = [call for call in calls if call.usage.cost_usd is not None]
-        self.paid += calls if self._is_new else []
         if known and self._is_new:
-            ctx.keep(RECEIPT_KEY, Receipt(known, *known_cost(self.paid), time()))
+            ctx.keep_receipt(calls, self.paid)
             self.unpriced = max(0, self.unpriced - (len(known) == len(calls)))
-        # What a receipt holds must not be counted again when the answer is stored.
-        ctx.record(*(replace(call, reported=call.usage.cost_usd is None) for call in calls))
+        self.paid += calls if self._is_new else []
+        ctx.record(*(replace(call, has_receipt=bool(known)) for call in calls))
         self.retries, self._noted_s, self.last_body = 0, elapsed_s, b""
 
     def _priced(self, call: Call) -> Call:
         """Give a call its cost, going by the adapter's `model` option where the agent does not say enough."""
-        usage, model, models = call.usage, self._model, self.ctx.models
-        tokens = (usage.input_tokens, usage.output_tokens)
-        if usage.cost_usd is not None or None in tokens or not any(tokens):
-            return call
-        name = call.model or model.name
+        model, price = self._model, None
         if model.pricing:
-            price: Price | None = Price.parse(
-                name, [usd for usd in astuple(model.pricing) if usd is not None]
-            )
-        else:
-            # A provider answers a request for a model with that model's name and a date.
-            bare = model.name.rpartition("/")[2]
-            names = [*filter(None, [name, model.name] if bare and name.startswith(f"{bare}-20") else [name])]
-            listed = [models.price_of(each, model.provider) for each in names]
-            price = next(filter(None, [*map(models.given_price, names), *listed]), None)
-        return replace(call, model=name or None, usage=price.applied(usage) if price else usage)
+            price = Price.parse(model.name, [usd for usd in astuple(model.pricing) if usd is not None])
+        return priced(call, self.ctx.models, model.name, model.provider, price)
 
     async def last_objects(self) -> list[dict[str, Any]]:
         """Return the last reply, or its events, as far as they are JSON objects."""
@@ -136,14 +122,18 @@ class TurnMeter:
         is_work = limit_s is None and not harmless
         is_agents_time = limit_s is None and not server.is_provider
         limit_s = limit_s or (server.limit_s if server.is_provider else self._left_s())
-        latency_s = 0.0
+        latency_s, earlier_body = 0.0, self.last_body
+        liveness = ctx.liveness_of(server.name if is_work else f"{server.name}, other requests")
 
         async def attempt(request: ChannelCall) -> T | Exception:
             nonlocal latency_s
             started, may_cost = monotonic(), is_work
             try:
+                liveness.sent(ctx.row_key)
                 async with asyncio.timeout(limit_s):
-                    return await work(request)
+                    reply = await work(request)
+                liveness.answered(ctx.row_key)
+                return reply
             except TimeoutError:
                 failure: TransientError = http.timed_out(limit_s)
             except TransientError as error:
@@ -154,6 +144,7 @@ class TurnMeter:
                 raise
             except (TaskError, Declined, Moved) as outcome:  # As a value, since the server did answer.
                 may_cost &= isinstance(outcome, TaskError)
+                liveness.answered(ctx.row_key)
                 return outcome
             finally:
                 self.unpriced += may_cost
@@ -167,7 +158,9 @@ class TurnMeter:
         except TransientError as failure:
             if is_agents_time and failure.kind == "timeout":
                 latency_s = max(latency_s, limit_s)
-                raise self._timed_out() from None
+                was_answering = self.last_body is not earlier_body and self.last_body
+                outage = None if was_answering or limit_s < self._work_s else liveness.outage(server.limit_s)
+                raise outage or self._timed_out() from None
             if failure.maybe_done and not request.resend:
                 failure.message = f"{failure.message.removesuffix('.')}. {_NOT_RESENT}"
             raise

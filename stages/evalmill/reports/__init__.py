@@ -24,7 +24,7 @@ _WRITERS = {
 
 
 def check_outputs(
-    gates: GateSettings, variants: Sequence[VariantRecord | str] = (), cases: Sequence[str] = ()
+    gates: GateSettings, variants: Sequence[VariantRecord] = (), cases: Sequence[str] = ()
 ) -> None:
     """Refuse, before anything is spent, a report that could not be written or a baseline that is none."""
     for output in gates.outputs:
@@ -34,9 +34,7 @@ def check_outputs(
                 f"--output {output} is the cases file, which it would replace. Choose another name."
             )
     if gates.baseline:
-        _check_baseline(
-            gates.baseline, getattr(gates, "out", None), [it for it in variants if not isinstance(it, str)]
-        )
+        _check_baseline(gates.baseline, getattr(gates, "out", None), variants)
 
 
 def write_outputs(run: Run, gates: GateSettings) -> None:

@@ -16,12 +16,17 @@ def say_how_to_finish(folder: Path, outputs: Sequence[str] = ()) -> None:
     manifest = read_manifest(folder)
     if manifest.finished:
         return
-    path = _short(folder)
+    path = short_path(folder)
     stop = next((last.stopped["kind"] for last in manifest.invocations[-1:] if last.stopped), None)
     if manifest.script:
-        say(f"To finish this run, run {manifest.script} again with {path!r} as its folder.")
+        say(f"To finish this run, run {manifest.script} again with {path!r} as its folder, and reuse=True.")
         return
-    words = ["evalmill", "resume", path, *(word for file in outputs for word in ("--output", _short(file)))]
+    words = [
+        "evalmill",
+        "resume",
+        path,
+        *(word for file in outputs for word in ("--output", short_path(file))),
+    ]
     say(f"To finish this run: {shlex.join(words)}")
     if stop == "budget":
         say("Add a higher --max-cost to that, which counts what has been spent.")
@@ -31,6 +36,6 @@ def say_how_to_finish(folder: Path, outputs: Sequence[str] = ()) -> None:
         )
 
 
-def _short(path: Path | str) -> str:
+def short_path(path: Path | str) -> str:
     path = Path(path)
     return str(path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path)

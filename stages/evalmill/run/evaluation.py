@@ -87,7 +87,7 @@ class Evaluation:
                 | shared
                 | ({"version": variant.settings.version} if variant.settings.version else {}),
                 tuple(dict.fromkeys([*agent.sees, *sees])),
-                agent.kind in ("code", "service") or bool(self.stages.answer_identity),
+                agent.kind in ("code", "service") or bool(self.resources or self.stages.answer_identity),
                 model=model.spec.model if model else None,
                 template=variant.settings.template,
                 settings=different,

@@ -38,6 +38,7 @@ class Flow:
         runner: Runner,
         jobs: Iterable[Job],
         aggregate: Callable[[Attempt], Awaitable[None]],
+        metered: Callable[[Stage], Stage] | None = None,
     ) -> None:
         self._runner = runner
         self.deferring = session.caller if isinstance(session.caller, DeferringCaller) else None
@@ -50,6 +51,8 @@ class Flow:
         stages.append(Stage("aggregate", aggregate))
         if not (session.announce or self.deferring):
             stages[0].is_instant, stages[-1].is_instant = not evaluation.resources, True
+        if metered:
+            stages = [*map(metered, stages)]
         if session.announce:
             stages = [_announced(stage, session.announce) for stage in stages]
         if self.deferring:

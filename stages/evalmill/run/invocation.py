@@ -4,6 +4,8 @@ from collections.abc import Callable
 from contextlib import AsyncExitStack, suppress
 from functools import partial
 
+from msgspec.structs import replace
+
 from evalmill import registry
 from evalmill._util.terminal import say
 from evalmill.aggregate.run import Run
@@ -21,7 +23,7 @@ from evalmill.run.shards import refuse_other_shard
 from evalmill.run.spend_history import SpendHistory
 from evalmill.run.supervisor import Supervisor
 from evalmill.store.folder import RunFolder
-from evalmill.store.manifest import SUMMARY, Manifest, write_json, write_manifest
+from evalmill.store.manifest import FORMAT_VERSION, SUMMARY, Manifest, write_json, write_manifest
 from evalmill.store.spool import forget_other_tasks
 
 
@@ -31,10 +33,12 @@ async def invoke(request: RunRequest, interrupts: Interrupts) -> Run:
     folder = RunFolder.at(settings.out)
     is_new = folder.manifest() is None
     async with prepared(request) as run, AsyncExitStack() as stack:
-        names = [*run.evaluation.agents]
-        reports.check_outputs(settings, names, request.case_names)
+        variants = run.evaluation.records(0)
+        reports.check_outputs(settings, variants, request.case_names)
         decider = (
-            Decider(settings, names, run.spool.count, settings.repeats) if settings.until_decided else None
+            Decider(settings, [*run.evaluation.agents], run.spool.count, settings.repeats, variants)
+            if settings.until_decided
+            else None
         )
         make_runner = None
         if is_new:  # Before the folder is made, so that bad usage leaves nothing behind.
@@ -92,8 +96,14 @@ def _begin(run: PreparedRun, folder: RunFolder, previous: Manifest | None, reuse
         write_manifest(folder.path, manifest)
     (folder.path / SUMMARY).unlink(missing_ok=True)
     folder.open_for_append(previous)
-    if previous and reuse.survey and not reuse.survey.is_tidy:
-        folder.retain(reuse.survey.kept_rows, previous.variants)
+    if previous and (survey := reuse.survey):
+        if reuse.stale:
+            clearing = [variant.key for variant in run.variants if variant.name in survey.doubted]
+            marked = replace(previous, evalmill_format=FORMAT_VERSION, finished=False, clearing=clearing)
+            write_manifest(folder.path, marked)
+            folder.memory.drop(reuse.stale)
+        if survey.has_other_rows:
+            folder.retain(survey.kept_rows, previous.variants)
     manifest.tasks_digest = run.spool.save(folder.checkpoint)
     write_manifest(folder.path, manifest)
     forget_other_tasks(folder.checkpoint, manifest.tasks_digest)

@@ -12,7 +12,7 @@ from typing import Any
 import pyarrow
 
 from evalmill._util.hooks import name_of, note_folder_of, project_folders
-from evalmill._util.jsonio import fingerprint, plain
+from evalmill._util.jsonio import plain
 from evalmill._util.redaction import redact
 from evalmill._version import __version__
 from evalmill.config import Settings
@@ -67,8 +67,6 @@ def next_manifest(run: PreparedRun, folder: Path, reuse: Reuse, previous: Manife
         manifest.retired_variants = [
             old for old in previous.retired_variants + previous.variants if old.key not in current
         ]
-        under_way = {fingerprint(variant.identity) for variant in manifest.variants}
-        manifest.finished_opaque = [known for known in previous.finished_opaque if known not in under_way]
         manifest.spend, manifest.set_aside_usd = previous.spend, previous.set_aside_usd
         manifest.unrecorded_usd = previous.unrecorded_usd
         manifest.invocations = [*previous.invocations]

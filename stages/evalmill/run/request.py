@@ -93,7 +93,7 @@ def request_to_continue(command: str, path: str | os.PathLike[str], options: Map
         if is_needed and name not in given and UNIMPORTABLE in str(manifest.settings.get(name)):
             raise UsageError(
                 f"This run's --{flag_of(setting)} is defined in {manifest.script}. "
-                f"Run that again, with {str(folder.path)!r} as its folder."
+                f"Run that again, with {str(folder.path)!r} as its folder, and reuse=True."
             )
     return RunRequest(
         command,

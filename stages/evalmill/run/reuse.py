@@ -4,7 +4,6 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, TypedDict
 
 from evalmill._util.jsonio import fingerprint
-from evalmill._util.terminal import say
 from evalmill.errors import UsageError
 from evalmill.run.prepared_run import PreparedRun
 from evalmill.run.spend_history import has_new_prices
@@ -12,10 +11,13 @@ from evalmill.store.folder import RunFolder
 from evalmill.store.manifest import Manifest, VariantRecord
 
 if TYPE_CHECKING:
+    import pyarrow as pa
+
     from evalmill.store.survey import Survey
 
 _REASONS = {
     "errors": "to retry after an error",
+    "unverified": "to run again in case code or tools have changed, which is free for model calls that are the same",
     "rejudged": "to judge again from their saved answers",
     "unjudged": "to judge from their saved answers",
     "agent_changed": "to run again, since the agent changed",
@@ -49,6 +51,8 @@ class Reuse:
     changed: list[str] = field(default_factory=list)
     """The settings that differ from the last invocation's."""
     damaged: list[str] = field(default_factory=list)
+    stale: "pa.Array | None" = None
+    """The keys of the checkpoint's entries that must go."""
 
     @property
     def is_kept(self) -> bytes:
@@ -97,6 +101,7 @@ def find_reuse(run: PreparedRun, folder: RunFolder, previous: Manifest | None) -
     total = sum(variant.total for variant in run.variants)
     if previous is None or run.settings.fresh:
         return Reuse(total)
+    from evalmill.run.staleness import doubted_variants, stale_keys
     from evalmill.store.survey import survey
 
     damaged = folder.inspect()
@@ -104,22 +109,30 @@ def find_reuse(run: PreparedRun, folder: RunFolder, previous: Manifest | None) -
     # A user's check may rest on files or services that we cannot see, and running it again is cheap.
     recheck = run.request.command == "rejudge" or (
         run.request.command != "resume"
-        and previous.finished
+        and (previous.finished or not run.settings.reuse)
         and (run.grader.runs_user_code or bool(run.evaluation.stages.verdict_identity))
     )
     is_repriced = has_new_prices(run.models, previous)  # Rows are made again from the stored replies.
     changed_variants = {name for name, settings in changes.items() if settings}
     can_answer = run.can_answer
     timeout_s = run.settings.timeout if can_answer else 0
+    doubted = doubted_variants(run, previous)
     found = survey(
-        folder, previous.variants, run.jobs(), changed_variants, timeout_s, recheck or is_repriced, can_answer
+        folder,
+        previous.variants,
+        run.jobs(),
+        changed_variants,
+        doubted,
+        timeout_s,
+        recheck or is_repriced,
+        can_answer,
     )
     if found.lost and run.request.command == "rejudge" and not can_answer:
         raise UsageError(
             f"The checkpoint in {folder.path} has lost {found.lost:,} of the answers, so nothing was changed. "
             "Use `evalmill run` with the new checks, which asks for those again."
         )
-    _refuse_doubtful_answers(run, folder, previous, found.with_answers)
+    stale = stale_keys(run, folder, found, changed_variants) if doubted else None
     if len(found.missing_rows):
         folder.memory.load(found.missing_rows)
     changed = {name for names in changes.values() for name in names} | ({"price"} if is_repriced else set())
@@ -127,7 +140,10 @@ def find_reuse(run: PreparedRun, folder: RunFolder, previous: Manifest | None) -
     if not run.grader.models:
         judging.discard("default_judge")
     changed |= {_JUDGE_SETTINGS.get(name, name) for name in judging}
-    return Reuse(total, found, sorted(changed), damaged)
+    shown_as = {variant.key: (variant.name, variant.settings) for variant in previous.variants}
+    if not changed and any(shown_as.get(v.key) not in (None, (v.name, v.settings)) for v in run.variants):
+        changed.add("the variants' names")
+    return Reuse(total, found, sorted(changed), damaged, stale)
 
 
 def _agent_changes(variant: VariantRecord, variants: list[VariantRecord], previous: Manifest) -> set[str]:
@@ -144,22 +160,3 @@ def _differences(old: dict[str, Any], new: dict[str, Any]) -> set[str]:
     return {
         name for name in old.keys() | new.keys() if fingerprint(old.get(name)) != fingerprint(new.get(name))
     }
-
-
-def _refuse_doubtful_answers(
-    run: PreparedRun, folder: RunFolder, previous: Manifest, with_answers: set[str]
-) -> None:
-    if run.request.continues or run.settings.reuse:
-        return
-    unversioned = {each.name for each in run.variants if "version" not in each.identity} & with_answers
-    for variant in run.variants:
-        if variant.name in unversioned and fingerprint(variant.identity) in previous.finished_opaque:
-            raise UsageError(
-                f"{folder.path} holds a finished run of {variant.name}, and evalmill cannot see whether that agent "
-                "has changed since. Pass --reuse to keep its answers, or --fresh to run it again "
-                "(in Python, reuse=True or fresh=True). An agent with a --version is reused until that changes."
-            )
-    if doubtful := [v.name for v in run.variants if v.opaque and v.name in unversioned]:
-        say(
-            f"Going on from the stored answers of {', '.join(doubtful)}. If it has changed since, pass --fresh."
-        )

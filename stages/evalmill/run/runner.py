@@ -103,9 +103,9 @@ class LocalRunner(Runner):
     async def execute(self, attempt: Attempt) -> Attempt | None:
         if not attempt.trace and (trace := await self._run_agent(attempt)):
             job, attempt.trace = attempt.job, trace
-            if attempt.lease and _is_verdict(trace):
+            if attempt.lease and _is_final(trace):
                 await _add_state(trace, attempt.lease)
-            if _is_verdict(trace) and self.executor.agents[job.variant].kind != "recorded":
+            if _is_final(trace) and self.executor.agents[job.variant].kind != "recorded":
                 self._session.checkpoint.put(job.row_key, job.answer_key, Entry(answer=trace))
             if self._session.announce:
                 await attempt.ctx.announce()
@@ -131,6 +131,8 @@ class LocalRunner(Runner):
         finally:
             activity.is_over = True
             attempt.release()
+            if grader.runs_user_code:
+                Context(attempt.job, self._session, activity).count_reported()
         attempt.judge_events += [event for event in activity.events if event.model_call]
         if self._session.announce:
             await ctx.announce()
@@ -153,7 +155,8 @@ async def _add_state(trace: Trace, lease: Lease) -> None:
         trace.failure = failure_of("setup", fault)
 
 
-def _is_verdict(trace: Trace) -> bool:
+def _is_final(trace: Trace) -> bool:
+    """Whether this is an answer or the agent's own failure, rather than an error that `resume` would retry."""
     return trace.failure is None or trace.failure.by_agent
 
 

@@ -9,7 +9,6 @@ from time import monotonic, thread_time
 import anyio
 
 from evalmill import registry
-from evalmill._util.jsonio import fingerprint
 from evalmill._util.redaction import redact
 from evalmill._util.terminal import say
 from evalmill.aggregate.sequential import Decider
@@ -23,6 +22,7 @@ from evalmill.run.flow import Flow
 from evalmill.run.interrupts import GRACE_S, Interrupts
 from evalmill.run.log import log_end, log_result
 from evalmill.run.manifest_builder import now
+from evalmill.run.metering import Meter
 from evalmill.run.prepared_run import PreparedRun
 from evalmill.run.progress import Progress, RowCounts
 from evalmill.run.reuse import Reuse
@@ -67,8 +67,9 @@ class Supervisor:
             )
         announce = run.callbacks.announce if run.callbacks else None
         session = Session(run.settings, run.models, checkpoint, caller, announce)
+        metered = Meter(run.evaluation, run.models.budget, checkpoint).metered if run.models.budget else None
         self._flow = Flow(
-            run.evaluation, session, make_runner(session), run.jobs(reuse.is_kept), self._aggregate
+            run.evaluation, session, make_runner(session), run.jobs(reuse.is_kept), self._aggregate, metered
         )
         self._has_callbacks = announce is not None
         self._abandon = anyio.CancelScope()
@@ -159,8 +160,6 @@ class Supervisor:
         manifest.finished = (
             tally.done == tally.total and not tally.counts["error"] and not self._writer.disk_error
         )
-        if manifest.finished:
-            manifest.finished_opaque += [fingerprint(v.identity) for v in manifest.variants if v.opaque]
         this = manifest.invocations[-1]
         this.finished_at, this.wall_s, this.calls = now(), round(wall_s, 3), calls
         this.stages = [

@@ -92,6 +92,7 @@ async def _work(name: str, after: str, hook: Hook, session: Session, attempt: At
             error = ctx.outage or _misuse(attempt, trace, verdict)
         except (Exception, SystemExit) as raised:
             error = raised
+    ctx.count_reported()
     if trace:
         attempt.judge_events += [event for event in activity.events if event.model_call]
     if error is None:

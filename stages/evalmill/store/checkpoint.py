@@ -7,7 +7,7 @@ from msgspec.structs import replace
 
 from evalmill._util.jsonio import encode
 from evalmill._util.redaction import conceal, reveal
-from evalmill.records import Role, Usage
+from evalmill.records import Call, Role, Usage
 from evalmill.store.entries import RECEIPT_KEY, Discard, Entry, EntryStore, Receipt
 from evalmill.store.manifest import Spend
 from evalmill.store.migrations import read_entry
@@ -25,6 +25,8 @@ class Checkpoint(EntryStore):
     def __init__(self, cache: Cache, spend: dict[str, Spend], pricer: Pricer | None = None) -> None:
         self.cache = cache
         self.spend = spend
+        self.on_receipt: Callable[[int, Receipt], None] = lambda *_: None
+        """Hears of each new receipt, with its row key."""
         self._pricer = pricer
 
     def get(self, row_key: int, key: int) -> Entry | None:
@@ -35,6 +37,8 @@ class Checkpoint(EntryStore):
     def put(self, row_key: int, key: int, entry: Entry) -> None:
         self.cache.put(row_key, key, conceal(encode(entry)))
         self._count(entry)
+        if entry.receipt:
+            self.on_receipt(row_key, entry.receipt)
 
     def put_discard(self, model: str, role: Role, usage: Usage | None) -> None:
         self.put(_NO_OWNER, int.from_bytes(os.urandom(7)), Entry(discard=Discard(role, model, usage)))
@@ -64,7 +68,7 @@ class Checkpoint(EntryStore):
             self._spend_of(entry.reply.role).add(entry.reply.reply.usage)
         elif reporter := entry.answer or entry.receipt:
             for call in reporter.calls:
-                if call.reported:
+                if call.reported and not call.has_receipt:
                     self._spend_of(call.role).add(call.usage)
         elif discard := entry.discard:
             if discard.usage:
@@ -83,7 +87,14 @@ def _priced(entry: Entry, pricer: Pricer) -> Entry:
         return Entry(reply=replace(paid, reply=replace(paid.reply, usage=usage)))
     if (discard := entry.discard) and discard.usage:
         return Entry(discard=replace(discard, usage=pricer(discard.model, discard.usage, False)))
+
+    def priced(call: Call) -> Call:
+        if call.model and (call.usage.cost_usd is None or not call.reported):
+            return replace(call, usage=pricer(call.model, call.usage, call.is_batched))
+        return call
+
+    if receipt := entry.receipt:
+        return Entry(receipt=replace(receipt, calls=[*map(priced, receipt.calls)]))
     for event in entry.answer.events if entry.answer else ():
-        if (call := event.model_call) and call.model and (call.usage.cost_usd is None or not call.reported):
-            event.model_call = replace(call, usage=pricer(call.model, call.usage, call.is_batched))
+        event.model_call = event.model_call and priced(event.model_call)
     return entry

@@ -27,7 +27,7 @@ class StepOutcome(Record, frozen=True):
 
 
 class Receipt(Record, frozen=True):
-    """Calls that an agent reported, counted at once since its task may never have an answer to store."""
+    """Calls that users' code or a server reported, counted at once since their task may never have an answer."""
 
     calls: list[Call]
     turn_usd: float

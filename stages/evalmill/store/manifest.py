@@ -29,7 +29,7 @@ class VariantRecord(msgspec.Struct):
     sees: tuple[str, ...] = ()
     """The fields of a task, beyond its input, that shape its answer."""
     opaque: bool = False
-    """It may have changed though its identity has not, as a Python or an HTTP agent may."""
+    """It may have changed though its identity has not, as users' code, a tool or a server may."""
     key: str = ""
     """What its work is stored under: its first name, which stays when the variant is renamed."""
     model: str | None = None
@@ -105,8 +105,8 @@ class Manifest(msgspec.Struct):
     """The program to run again, where the run uses code that only it can supply."""
     finished: bool = False
     """Every task has a verdict."""
-    finished_opaque: list[int] = []
-    """The identities of the opaque agents that have finished here, whose answers may be stale by now."""
+    clearing: list[str] = []
+    """The keys of variants whose stale answers were being removed, if a kill cut that short."""
     decision: dict[str, Any] | None = None
     """What `--until-decided` settled, if it stopped the run."""
     prices: dict[str, Any] = {}

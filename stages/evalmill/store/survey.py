@@ -36,11 +36,11 @@ class Survey:
     """The number of jobs for each reason."""
     removed: int
     """Stored rows that are no longer part of the run."""
-    with_answers: set[str]
-    """The variants that would reuse an answer."""
+    doubted: dict[str, tuple[pa.Array, pa.Array]]
+    """For each doubted variant, its row keys, and the answer keys of the jobs that it has done."""
     unanswered: int
-    is_tidy: bool
-    """The folder's tables hold the kept rows and no others."""
+    has_other_rows: bool
+    """The folder's tables hold rows that are not kept."""
 
 
 def survey(
@@ -48,13 +48,15 @@ def survey(
     written_by: Sequence[VariantRecord],
     jobs: Iterable[Job],
     changed_variants: set[str],
+    doubted_variants: set[str],
     timeout_s: float,
     recheck: bool,
     can_answer: bool,
 ) -> Survey:
     """Compare the jobs with the rows that the folder's variants have written.
 
-    With `recheck`, every answer is judged again. Unless the agent `can_answer`, its errors stay as they are.
+    Nothing of a doubted variant is kept. With `recheck`, every answer is judged again.
+    Unless the agent `can_answer`, its errors stay as they are.
     """
     row, answer, result, variant, names = _columns(jobs)
     stored, passed, unsettled = _stored_rows(folder, written_by, timeout_s)
@@ -72,15 +74,21 @@ def survey(
     is_kept = pc.xor(is_sound, is_sound) if recheck else is_sound
     stays_error = pc.and_not(is_retried, is_retried if can_answer else has_answer)
     is_kept = pc.or_(is_kept, stays_error)
-    is_changed = _among(variant, integers(n for n, name in enumerate(names) if name in changed_variants))
+
+    def is_of(variants: set[str]) -> pa.Array:
+        return _among(variant, integers(n for n, name in enumerate(names) if name in variants))
+
+    is_doubted, is_done = is_of(doubted_variants), pc.or_(has_answer, is_sound)
+    is_kept, has_answer = pc.and_not(is_kept, is_doubted), pc.and_not(has_answer, is_doubted)
 
     # Each job counts under the first reason that fits it.
     rest, redone = pc.invert(is_kept), {}
     for reason, fits in {
         "errors": is_retried,
+        "unverified": pc.and_(is_doubted, is_done),
         "rejudged": pc.and_(has_row, pc.or_(has_answer, same_input)),
         "unjudged": has_answer,
-        "agent_changed": is_changed,
+        "agent_changed": is_of(changed_variants),
         "input_changed": pc.and_(has_row, _among(row, ledger["row_key"])),
         "new": rest,
     }.items():
@@ -98,9 +106,12 @@ def survey(
         missing_rows=row.filter(pc.invert(is_kept)),
         redone=redone,
         removed=len(stored) - has_row.true_count,
-        with_answers={names[n] for n in pc.unique(variant.filter(pc.or_(has_answer, is_kept))).to_pylist()},
+        doubted={
+            name: (row.filter(is_own := is_of({name})), answer.filter(pc.and_(is_own, is_done)))
+            for name in doubted_variants
+        },
         unanswered=pc.or_(is_kept, has_answer).false_count,
-        is_tidy=kept == len(stored) == len(traced) == len(ledger["row_key"]),
+        has_other_rows=not kept == len(stored) == len(traced) == len(ledger["row_key"]),
     )
 
 

@@ -116,3 +116,8 @@ def by_name(tools: Iterable[Tool]) -> dict[str, Tool]:
 
 def remember_results(tool: Tool, version: str | None) -> None:
     tool.key = fingerprint(tool.schema, tool.identity(), version)
+
+
+def names_an_address(arguments: dict[str, Any]) -> bool:
+    """Whether the model chose where a tool goes, so that finding nobody there is no outage."""
+    return any(isinstance(value, str) and re.match(r"https?://", value) for value in arguments.values())

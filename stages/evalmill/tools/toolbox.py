@@ -1,6 +1,7 @@
 """A task's tools: calling one so that it is traced, and the loop in which a model calls them."""
 
 import functools
+import math
 from collections.abc import Callable, Coroutine, Iterable, Iterator, Mapping
 from time import monotonic, time
 from typing import Any, NamedTuple, Protocol, TypeVar
@@ -9,13 +10,14 @@ import anyio
 from msgspec.structs import replace
 
 from evalmill._util.jsonio import loads_exact, plain, well_formed
+from evalmill._util.outages import Liveness, is_bad_request, outage_behind
 from evalmill._util.redaction import redact
 from evalmill.config import Settings
 from evalmill.config.models import ModelLike
-from evalmill.errors import AgentFault, TaskError, UsageError, did_you_mean, own_error_behind
+from evalmill.errors import AgentFault, Fault, TaskError, UsageError, did_you_mean, own_error_behind
 from evalmill.events import EventLog
 from evalmill.records import Event, Message, Reply, Role, ToolCall
-from evalmill.tools.tool import Tool, ToolError, as_tools, by_name
+from evalmill.tools.tool import Tool, ToolError, as_tools, by_name, names_an_address
 
 T = TypeVar("T")
 _TracedCalls = list[tuple[ToolCall, Event]]
@@ -39,7 +41,10 @@ class ToolContext(Protocol):
     async def chat(self, model: Any, messages: Any, **params: Any) -> Reply: ...
     async def remember(self, what: Any, produce: Any) -> Any: ...
     async def announce(self) -> None: ...
+    @property
+    def row_key(self) -> int: ...
     def admit_work(self) -> None: ...
+    def liveness_of(self, service: str) -> Liveness: ...
     def blame(self, error: BaseException, kind: str, who: str) -> TaskError: ...
     def wait_for(self, work: Callable[[], Coroutine[Any, Any, T]]) -> T: ...
 
@@ -221,22 +226,31 @@ class Tools(Mapping[str, Tool]):
 
     async def _run(self, tool: Tool, arguments: dict[str, Any]) -> _ToolOutcome:
         # One that takes `ctx` may wait for quota, so it is the task's clock that limits it.
-        started, limit_s = monotonic(), None if "ctx" in tool.injected else self._limit_s
-        try:
-            await tool.get_ready(self._ctx)
-            started = monotonic()
-            with anyio.move_on_after(limit_s):
-                return _ToolOutcome(plain(await tool.run(arguments, self._ctx)), None, monotonic() - started)
-        except (Exception, SystemExit) as error:
-            return _ToolOutcome(None, self._error_for_model(error, tool), monotonic() - started)
+        ctx, started, limit_s = self._ctx, monotonic(), None if "ctx" in tool.injected else self._limit_s
+        liveness, result, told = ctx.liveness_of(f"tool {tool.name}"), None, None
+        with anyio.CancelScope() as timeout:
+            try:
+                await tool.get_ready(ctx)
+                started, timeout.deadline = monotonic(), anyio.current_time() + (limit_s or math.inf)
+                liveness.sent(ctx.row_key)
+                result = plain(await tool.run(arguments, ctx))
+            except (Exception, SystemExit) as error:
+                told = self._error_for_model(error, tool, arguments)
+            liveness.answered(ctx.row_key)
+            return _ToolOutcome(result, told, monotonic() - started)
+        if liveness.is_down(self._limit_s):
+            down = f"The tool {tool.name!r} has stopped answering. If it is only slow, raise --tool-timeout."
+            raise ctx.blame(Fault("tool", down), "tool", tool.name)
         told = f"Timeout: the tool had not answered after {limit_s:g} s."
         return _ToolOutcome(None, told, monotonic() - started, limit_s)
 
-    def _error_for_model(self, error: BaseException, tool: Tool) -> str:
+    def _error_for_model(self, error: BaseException, tool: Tool, arguments: dict[str, Any]) -> str:
+        """What the model is told of an exception. Raises one that is no doing of the model's."""
+        if isinstance(error, ToolError):
+            return well_formed(redact(str(error)))
         cause = own_error_behind(error)
         if isinstance(cause, AgentFault):
             raise cause
-        if cause:
+        if cause or (outage_behind(error) and not (is_bad_request(error) or names_an_address(arguments))):
             raise self._ctx.blame(error, "tool", f"The tool {tool.name!r}")
-        text = str(error) if isinstance(error, ToolError) else f"{type(error).__name__}: {error}"
-        return well_formed(redact(text))
+        return well_formed(redact(f"{type(error).__name__}: {error}"))

@@ -18,10 +18,11 @@ from mcp.shared.exceptions import ConnectionClosedError, MCPError, SessionNotFou
 
 from evalmill._util.hooks import describe
 from evalmill._util.jsonio import encode
+from evalmill._util.outages import tells_of_outage
 from evalmill._util.redaction import redact
 from evalmill.errors import Fault
 from evalmill.setup.mcp.config import McpServer
-from evalmill.tools.tool import ToolError
+from evalmill.tools.tool import ToolError, names_an_address
 
 _START_S = 120.0
 """Enough for `npx` or `uvx` to fetch a server first."""
@@ -124,7 +125,8 @@ class McpConnection:
             raise self._blamed(describe(error)) from None
         told = "\n".join(map(_text_of, result.content))
         if result.is_error:
-            raise ToolError(told)
+            is_outage = tells_of_outage(told) and not names_an_address(arguments)
+            raise self._blamed(told) if is_outage else ToolError(told)
         return told if result.content or result.structured_content is None else result.structured_content
 
     async def _fault(self) -> Fault:
