@@ -23,8 +23,8 @@ class Stage:
     """Turns an item into the next stage's, or into None to take it no further. An exception ends the run."""
     concurrency: int | Callable[[], int] = 1
     """The most items at once. A function is asked again as the run goes on."""
-    is_instant: bool = False
-    """It is so quick that a queue would cost more, so the workers of the stage beside it do its work."""
+    is_inline: bool = False
+    """The workers of the stage beside it do its work, which is so quick that a queue would cost more."""
     queue_size: int = 128
 
 
@@ -59,11 +59,11 @@ class _StageWorkers:
         inbox: MemoryObjectReceiveStream[Any],
         outbox: MemoryObjectSendStream[Any] | None,
     ) -> None:
-        """Of `stages`, all but one are instant."""
+        """Of `stages`, all but one are inline."""
         self.inbox = inbox
         self.outbox = outbox
         self.steps = [(stage.work, StageStats(stage.name, 1)) for stage in stages]
-        place = next((at for at, stage in enumerate(stages) if not stage.is_instant), 0)
+        place = next((at for at, stage in enumerate(stages) if not stage.is_inline), 0)
         self.stage, self.stats = stages[place], self.steps[place][1]
         self._count = 0
         self._idle: list[asyncio.Future[Any]] = []
@@ -168,7 +168,7 @@ class Pipeline:
         self._draining = False
         groups: list[list[Stage]] = [[]]
         for stage in stages:
-            if not (stage.is_instant or all(each.is_instant for each in groups[-1])):
+            if not (stage.is_inline or all(each.is_inline for each in groups[-1])):
                 groups.append([])
             groups[-1].append(stage)
         streams = [anyio.create_memory_object_stream[Any](group[0].queue_size) for group in groups]

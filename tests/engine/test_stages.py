@@ -128,8 +128,8 @@ async def test_instant_stages_keep_their_order_and_counts_on_their_neighbours_wo
 
     found = []
     last = collecting(found)
-    last.is_instant = True
-    pipeline = Pipeline(range(100), [Stage("odd", odd_only, is_instant=True), Stage("slow", slow, 5), last])
+    last.is_inline = True
+    pipeline = Pipeline(range(100), [Stage("odd", odd_only, is_inline=True), Stage("slow", slow, 5), last])
     await pipeline.run()
     assert sorted(found) == list(range(-99, 0, 2))
     assert [(stage.done, stage.peak) for stage in pipeline.stats()] == [(100, 1), (50, 5), (50, 1)]

@@ -58,7 +58,7 @@ class TaskRepetition(scope.RepetitionState):
         """Do the work in one of the pool's threads, which is abandoned if a phase runs out of time."""
         is_done = False
         try:
-            with self.ctx.off_the_clock():
+            with self.ctx.own_timeout():
                 self._clock = self.ctx.clock
                 self._waiting.enter_context(self.ctx.clock_paused())  # Until a thread is free.
                 trace, is_done = await pool.run(work), True

@@ -189,7 +189,7 @@ class Context:
                 await self._time_out()
             self._refuse_if_over()
             try:
-                with clock:
+                with clock:  # Pauses it. The call's own latency is added below.
                     paid = await session.caller.call(
                         ModelRequest(callee, body, self.role, row_key, key, clock)
                     )
@@ -252,8 +252,8 @@ class Context:
         return self._activity.clock
 
     @contextmanager
-    def off_the_clock(self) -> Iterator[None]:
-        """Give a block that is not the agent's work a timeout of its own. A block that runs past it is left."""
+    def own_timeout(self) -> Iterator[None]:
+        """Pause the agent's clock, and give the block a --timeout of its own, past which it is left silently."""
         activity, agents_clock = self._activity, self._activity.clock
         activity.clock = Clock()
         try:

@@ -86,7 +86,7 @@ def _is_same(traced: Message, said: Message) -> bool:
 async def _hear(user: User, dialogue: list[Message], ctx: Context) -> str | None:
     if ctx.turn >= MAX_TURNS:
         raise Fault("user", f"The simulated user had not ended the conversation after {MAX_TURNS} turns.")
-    with ctx.off_the_clock():
+    with ctx.own_timeout():
         try:
             return await user(dialogue, ctx.as_role("user"))
         except (Exception, SystemExit) as error:

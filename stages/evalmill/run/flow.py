@@ -50,7 +50,7 @@ class Flow:
             ]
         stages.append(Stage("aggregate", aggregate))
         if not (session.announce or self.deferring):
-            stages[0].is_instant, stages[-1].is_instant = not evaluation.resources, True
+            stages[0].is_inline, stages[-1].is_inline = not evaluation.resources, True
         if metered:
             stages = [*map(metered, stages)]
         if session.announce:

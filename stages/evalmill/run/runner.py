@@ -141,7 +141,7 @@ class LocalRunner(Runner):
         return attempt
 
     async def _grade_in_time(self, task: Task, trace: Trace, ctx: Context) -> Verdict:
-        with ctx.off_the_clock():
+        with ctx.own_timeout():
             return await self._grader.grade(task, trace, ctx)
         message = f"The checks had not finished after {self._session.settings.timeout:g} s of work."
         return Verdict("error", failure=Failure("judge", "timeout", message))

@@ -86,7 +86,7 @@ async def _work(name: str, after: str, hook: Hook, session: Session, attempt: At
     ctx = Context(attempt.job, session, activity, "judge" if trace else "tool")
     ctx.environment = attempt.ctx.environment
     error: BaseException | None = TimeoutError(f"It had not finished after {session.settings.timeout:g} s.")
-    with ctx.off_the_clock():
+    with ctx.own_timeout():
         try:
             await hook(attempt=attempt, task=attempt.task, ctx=ctx)
             error = ctx.outage or _misuse(attempt, trace, verdict)
