@@ -1,4 +1,4 @@
-"""A request with its evaluation built and its cases read: all is validated, and nothing is spent or in the run folder."""
+"""A request with its evaluation built and its cases validated, before anything is spent or the folder is touched."""
 
 from collections.abc import AsyncIterator, Iterator
 from contextlib import asynccontextmanager, closing
