@@ -184,7 +184,7 @@ def test_calls_that_held_a_late_secret_replay_in_a_process_that_lacks_it(
 
 def test_a_dotenv_file_is_masked_unloaded_and_its_answers_can_be_judged_again(forget):
     Path(".env").write_text('export A_API_KEY=Zq41dotenv0key # mine\nB_KEY="Zq42line0one\\nZq43line0two"\n')
-    Eval(sum_cases(1), agent=lambda input: Path(".env").read_text(), check="number").run("out/run")
+    Eval(sum_cases(1), agent=lambda input: Path(".env").read_text(), check="regex=KEY").run("out/run")
     forget()
     assert rejudge("out/run", check="regex=Zq4[1]dotenv").exit_code == resume("out/run").exit_code == 0
     assert (leaks(), "A_API_KEY" in os.environ) == ([], False)
