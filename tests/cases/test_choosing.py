@@ -162,3 +162,12 @@ def test_paths_that_lead_nowhere():
         read("cases1.jsonl")
     with pytest.raises(UsageError, match=r"no case files in \*.csv"):
         read("*.csv")
+
+
+@pytest.mark.parametrize(
+    ("written", "wanted"), [("ge\u0301o", "g\xe9o"), ("g\xe9o", "ge\u0301o"), ("g\xe9o", "ge\u0301*")]
+)
+@pytest.mark.parametrize(("field", "option"), [("category", "categories"), ("tags", "tags"), ("id", "ids")])
+def test_an_accent_matches_however_it_is_stored(written, wanted, field, option):
+    tasks = read([{"input": "a", field: written}, {"input": "b", field: "geo"}], **{option: (wanted,)})
+    assert [task.input for task in tasks] == ["a"]

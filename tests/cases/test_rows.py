@@ -56,7 +56,7 @@ def test_dotted_paths_reach_into_objects_and_lists():
         ({"input": "a", "gt": "b"}, {"expected": "tg"}, "expected=tg finds nothing.*'input', 'gt'"),
         ({"input": "a"}, {"expcted": "b"}, "Did you mean 'expected'"),
         ({"input": "a", "turns": ["b", "c"]}, {}, "differs from the first of the `turns`"),
-        ({"turns": [{"input": "a", "expected": "b"}]}, {}, "turn 1 has the keys"),
+        ({"turns": [{"input": "a", "mood": "b"}]}, {}, "turn 1 has the keys"),
     ],
 )
 def test_what_would_be_misread_is_refused(row, fields, message):
@@ -82,8 +82,7 @@ def test_data_is_an_expected_value_only_for_checks_that_take_data():
         assert task.expected == task.output == '{"n":[1]}'
     with pytest.raises(UsageError, match="--check json"):
         one(row, checks=("number:tolerance=1",))
-    with pytest.raises(UsageError, match=r"--field output=NAME.n"):
-        one(row | {"expected": "b"}, recorded=True)
+    assert one(row | {"expected": "b"}, recorded=True).recorded == {"reply": {"n": [1]}}
 
 
 def test_the_expected_value_is_taken_from_longer_text():

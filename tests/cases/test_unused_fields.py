@@ -2,20 +2,134 @@
 
 import pytest
 
+from evalmill import Task
 from evalmill.errors import UsageError
-from support.cases import read, save, workbook
+from support.cases import read, save, workbook, write
+from support.hints import suggested
 
 MODEL = {"models": ("openai/m",)}
+PASSAGE = "Lima lies on the coast."
+ASKED = {"question": "Which city?", "answer": "Lima"}
+
+
+def refusal(source, **options):
+    with pytest.raises(UsageError) as raised:
+        read(source, **options)
+    return str(raised.value)
+
+
+def followed(source, place=0, **options):
+    """The tasks, once one of the fields that the refusal suggests has been named."""
+    role, _, path = suggested(refusal(source, **options), "--field")[place][1].partition("=")
+    return read(source, **options | {"fields": options.get("fields", {}) | {role: path}})
 
 
 @pytest.mark.parametrize("name", ["Correct Answer(s)", "Right answer", "label", "output", "solution"])
-def test_a_column_of_answers_is_not_passed_over(name):
-    path = save("a.csv", f"question,{name}\nCapital of Peru?,Lima")
-    with pytest.raises(UsageError, match=r"No case has an expected value.*--field expected="):
-        read(path)
-    assert read(path, fields={"expected": name})[0].expected == "Lima"
+@pytest.mark.parametrize("checks", [(), ("judge",)])
+def test_a_column_of_answers_is_not_passed_over(name, checks):
+    path = save("a.csv", f"question,{name}\nHello,\nCapital of Peru?,Lima")
+    assert f"line 3: the field {name!r}" in refusal(path, checks=checks)
+    assert followed(path, checks=checks)[1].expected == "Lima"
+    assert followed(path, 1, checks=checks)[1].metadata == {name: "Lima"}
     for options in ({"checks": ("quality",)}, {"rubric": "Is kind."}, {"template": "{input}", "rubric": "x"}):
-        assert read(path, **options)[0].metadata[name] == "Lima"
+        assert read(path, **options)[1].metadata[name] == "Lima"
+
+
+@pytest.mark.parametrize(
+    "row",
+    [
+        {"answer": "Cusco", "correct_answer": "Lima"},
+        {"answer": "Cusco", "expected": "Lima"},
+        {"outputs": {"answer": "Lima"}},
+        {"answer": {"rank": 1, "text": "Lima"}},
+        {"answers": [{"start": 1, "text": "Lima"}]},
+        {"references": ["Lima"]},
+    ],
+)
+def test_the_advice_leads_to_the_right_answer(row):
+    assert followed([{"input": "a", "ideal": "b"}, {"input": "Which city?"} | row])[1].expected in (
+        "Lima",
+        ["Lima"],
+    )
+
+
+def test_the_advice_leads_to_the_recorded_answer():
+    row = {"instruction": "Add.", "input": "1, 2", "output": "3", "prediction": "4"}
+    (task,) = followed([row], recorded=True)
+    assert (task.input, task.expected, task.output) == ("Add.\n\n1, 2", "3", "4")
+    assert followed([{"input": "a", "output": ["b"]}], recorded=True)[0].output == "b"
+
+
+def test_the_advice_leads_to_the_whole_input():
+    assert followed([{"input": {"topic": "t", "stem": "Why?"}}])[0].input == "Why?"
+    rows = [{"prompt": "Name the city.", "question": "Which is on the coast?"}]
+    ((_, template),) = suggested(refusal(rows, **MODEL), "--template")
+    assert read(rows, template=template, **MODEL)[0].input == "Name the city. Which is on the coast?"
+    assert (
+        followed(rows, fields={"input": "question"}, **MODEL)[0].input
+        == "Name the city.\n\nWhich is on the coast?"
+    )
+
+
+@pytest.mark.parametrize(
+    ("row", "sent"),
+    [
+        ({"Story": PASSAGE}, PASSAGE),
+        ({"source text": PASSAGE}, PASSAGE),
+        ({"documents": [PASSAGE]}, PASSAGE),
+        ({"context": {"title": ["Peru"], "sentences": [[PASSAGE]]}}, PASSAGE),
+        ({"paragraph": "利马位于秘鲁中部的太平洋沿岸。"}, "利马位于"),
+        ({"chat_history": [{"role": "user", "content": PASSAGE}]}, PASSAGE),
+        ({"candidates": ["Lima", "Cusco"]}, "Cusco"),
+        ({"options": "a) Lima, b) Cusco"}, "b) Cusco"),
+        ({"A": "Quito", "B": "Cusco"}, "A: Quito\n\nB: Cusco"),
+        ({"premise": PASSAGE, "hypothesis": "It is inland."}, "hypothesis: It is inland."),
+        ({"question": "Which city is the email about?", "email": PASSAGE}, PASSAGE),
+        ({"passage": "Peru has many cities.", "table": PASSAGE}, "passage: Peru has many cities.\n\ntable"),
+    ],
+)
+def test_what_the_question_needs_is_sent_or_refused(row, sent):
+    rows = [ASKED, ASKED | row]
+    assert "item 2: the field" in refusal(rows, **MODEL)
+    assert sent in followed(rows, **MODEL)[1].input
+    assert sent not in followed(rows, 1, **MODEL)[1].input
+    assert sent not in read(rows, template="{input}", **MODEL)[1].input
+
+
+def test_a_cell_that_only_a_later_row_fills_is_refused():
+    path = write("a.csv", [ASKED | {"story": ""}, ASKED | {"story": PASSAGE}])
+    assert "line 3: the field 'story'" in refusal(path, **MODEL)
+
+
+def by_input(input, ctx): ...
+def by_task(task): ...
+def by_annotation(case: Task): ...
+
+
+@pytest.mark.parametrize("name", ["story", "context"])
+def test_only_an_agent_that_is_handed_the_task_can_read_its_fields(name):
+    rows = [ASKED | {name: PASSAGE}]
+    for agent in (by_input, "http://localhost:1/chat"):
+        assert followed(rows, agent=agent)[0].input == f"{PASSAGE}\n\nWhich city?"
+    template = {"agent": "http://localhost:1/chat", "adapter_options": {"request": {"q": "{{metadata}}"}}}
+    for options in ({"agent": by_task}, {"agent": by_annotation}, template, {"environment": dict, **MODEL}):
+        (task,) = read(rows, **options)
+        assert (task.input, task.metadata) == ("Which city?", {name: PASSAGE})
+
+
+@pytest.mark.parametrize(
+    "row", [{"must_include": ["Lima"]}, {"forbidden_tools": "drop"}, {"tools": ["search"]}]
+)
+def test_other_instructions_are_refused(row):
+    rows = [ASKED | row]
+    assert repr(*row) in refusal(rows, checks=("exact",), **MODEL)
+    assert followed(rows, -1, checks=("exact",), **MODEL)[0].metadata == row
+    assert read(rows, checks=("mine:check",), tools=(len,), **MODEL)[0].metadata == row
+
+
+def test_criteria_can_be_the_rubric():
+    (task,) = followed([ASKED | {"grading_notes": "Names one city only."}])
+    assert task.expectations[0].args == {"rubric": "Names one city only."}
 
 
 @pytest.mark.parametrize(
@@ -25,25 +139,18 @@ def test_a_column_of_answers_is_not_passed_over(name):
         ({"metadata": {"answer_style": "short"}}, {}),
         ({"output": "b", "label": 1}, {"recorded": True}),
         ({"draft_answer": "b"}, {"template": "{input} {draft_answer}"}),
-        ({"context": "billing"}, MODEL),
+        ({"context": "billing", "system": "gpt-4", "text": "short", "criteria": "accuracy"}, MODEL),
+        ({"notes": PASSAGE, "source": PASSAGE, "explanation": PASSAGE, "difficulty": 3, "a": 1}, MODEL),
+        ({"options": {"stream": True}, "function": "sum", "check": True}, MODEL),
         ({"choices": ["Lima", "Peru"]}, MODEL),
         ({"passage": "Lima lies on the coast."}, {"agent": "my:agent"}),
         ({"system": "Reply with one word only."}, {"system": "Be brief.", **MODEL}),
     ],
 )
 def test_other_fields_stop_nothing(row, options):
-    assert len(read([{"input": "Lima or Peru?"} | row], **options)) == 1
-
-
-@pytest.mark.parametrize(
-    "row",
-    [{"context": "Lima lies on the coast."}, {"choices": ["Lima", "Cusco"]}, {"A": "Lima", "B": "Cusco"}],
-)
-def test_what_the_question_needs_is_not_kept_from_the_model(row):
-    rows = [{"question": "Which city?", "answer": "Lima"} | row]
-    with pytest.raises(UsageError, match=r"item 1: .* would not be sent to the model"):
-        read(rows, **MODEL)
-    assert read(rows, template="{input}", **MODEL)[0].input == "Which city?"
+    (task,) = read([{"input": "Lima or Peru?"} | row], **options)
+    assert task.input.startswith("Lima or Peru?")
+    assert PASSAGE not in task.input
 
 
 def test_a_transcript_does_not_give_its_answer_away():

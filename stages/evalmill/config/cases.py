@@ -9,8 +9,8 @@ class CaseSettings:
 
     fields: dict[str, str | int] = option(
         {},
-        "Where id, input, expected, output, category, repeat, tags or image is found, or rows for a nested "
-        "list. PATH is a name, a dotted path, or a column's position from 1.",
+        "Where id, input, expected, output, options, passage, contexts, category or another role is found, or "
+        "rows for a nested list. PATH is a name, a dotted path, or a column's position from 1.",
         "ROLE=PATH",
         flag="field",
     )

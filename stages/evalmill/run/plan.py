@@ -1,11 +1,15 @@
 """What a run would reuse, redo and spend: the real pipeline, with each paid call counted instead of made."""
 
 from collections import defaultdict
-from contextlib import closing, suppress
+from contextlib import AsyncExitStack, closing, suppress
 from statistics import fmean
+from textwrap import indent
+from typing import Any
 
 from msgspec.structs import replace
 
+from evalmill._util.jsonio import encode, plain
+from evalmill._util.redaction import redact
 from evalmill.aggregate.parts import list_parts, read_batches
 from evalmill.config import Settings
 from evalmill.context.attempt import Attempt
@@ -20,6 +24,7 @@ from evalmill.run.prepared_run import prepared
 from evalmill.run.request import RunRequest
 from evalmill.run.reuse import ReuseCounts, describe_reuse, find_reuse
 from evalmill.run.runner import LocalRunner
+from evalmill.setup.cases import unused_fields
 from evalmill.store.checkpoint import Checkpoint
 from evalmill.store.entries import Entry, EntryStore, PaidReply
 from evalmill.store.folder import RunFolder
@@ -27,6 +32,7 @@ from evalmill.store.manifest import Manifest, Spend
 
 _ASSUMED_LATENCY_S = 3.0
 _ASSUMED_CONCURRENCY = 64
+_SHOWN_AT_EACH_END = 800
 _BATCH_WINDOW_S = 86400.0
 _ANSWER_TO_COME = Trace("An answer of some 100 words, from which a plan estimates the cost of judging. " * 7)
 
@@ -39,6 +45,9 @@ class Plan(ReuseCounts):
     cost_usd: float | None
     seconds: float
     seconds_basis: str
+    first_request: dict[str, Any] | None
+    """Whose it is (`role`), its `model` if it has one, and the request's own keys, such as `messages`."""
+    unused_fields: list[str]
 
 
 class _DryRun(Caller, EntryStore):
@@ -46,9 +55,17 @@ class _DryRun(Caller, EntryStore):
 
     def __init__(self, checkpoint: Checkpoint, price_share: float) -> None:
         self.calls: dict[str, Spend] = defaultdict(Spend)
+        self.first_requests: dict[str, dict[str, Any]] = {}
+        """By role."""
         self._checkpoint, self._price_share = checkpoint, price_share
 
     async def call(self, request: ModelRequest) -> PaidReply:
+        if request.role not in self.first_requests:
+            self.first_requests[request.role] = {
+                "role": request.role,
+                "model": request.model.name,
+                **request.body,
+            }
         usage = request.model.estimate(request.body)
         self.calls[request.role].add(
             replace(usage, cost_usd=usage.cost_usd and usage.cost_usd * self._price_share)
@@ -68,16 +85,19 @@ class _DryRun(Caller, EntryStore):
 class _DryRunner(LocalRunner):
     """Opens no environment and runs none of the user's agents. Each of their tasks counts as one call."""
 
-    def __init__(self, evaluation: Evaluation, session: Session, calls: dict[str, Spend]) -> None:
+    def __init__(self, evaluation: Evaluation, session: Session, dry_run: _DryRun) -> None:
         super().__init__(evaluation, session)
-        self._calls = calls
+        self._dry_run = dry_run
 
     async def _open_environment(self, attempt: Attempt) -> Attempt:
         return attempt
 
     async def _run_agent(self, attempt: Attempt) -> Trace:
         if self._environments or self.executor.agents[attempt.job.variant].kind in ("code", "service"):
-            self._calls["agent"].add(Usage())
+            self._dry_run.calls["agent"].add(Usage())
+            self._dry_run.first_requests.setdefault(
+                "agent", {"role": "agent", "messages": attempt.job.task.messages}
+            )
             return _ANSWER_TO_COME
         return await super()._run_agent(attempt) or _ANSWER_TO_COME
 
@@ -86,16 +106,18 @@ async def plan(request: RunRequest) -> Plan:
     folder = RunFolder.at(request.settings.out)
     previous = folder.manifest()
     dry_run = _DryRun(Checkpoint(folder.memory, {}), BATCH_SHARE if request.settings.batch else 1)
-    calls = dry_run.calls
+    calls, first = dry_run.calls, dry_run.first_requests
 
     async def discard(attempt: Attempt) -> None:
         pass
 
-    async with prepared(request) as run:
+    async with AsyncExitStack() as stack:
+        with unused_fields() as unused:
+            run = await stack.enter_async_context(prepared(request))
         with closing(folder.memory):
             reuse = find_reuse(run, folder, previous)
             session = Session(run.settings, run.models, dry_run, dry_run)
-            runner = _DryRunner(run.evaluation, session, calls)
+            runner = _DryRunner(run.evaluation, session, dry_run)
             await Flow(run.evaluation, session, runner, run.jobs(reuse.is_kept), discard).run(
                 agents_have_work=False
             )
@@ -111,7 +133,23 @@ async def plan(request: RunRequest) -> Plan:
         "cost_usd": None if None in costs else sum(filter(None, costs), 0.0),
         "seconds": round(seconds, 1),
         "seconds_basis": basis,
+        "first_request": _shown(plain(first.get("agent") or next(iter(first.values()), None))),
+        "unused_fields": [*map(redact, unused)],
     }
+
+
+def _shown(value: Any) -> Any:
+    """JSON data with its secrets redacted, and the middle of each long text left out."""
+    if isinstance(value, dict):
+        return {key: _shown(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [*map(_shown, value)]
+    if not isinstance(value, str):
+        return value
+    text, kept = redact(value), 40 if value.startswith("data:") else _SHOWN_AT_EACH_END
+    if (cut := len(text) - 2 * kept) < 100:
+        return text
+    return f"{text[:kept]}[... {cut:,} characters ...]{text[-kept:]}"
 
 
 def _cost(planned: Spend, earlier: Spend | None) -> float | None:
@@ -162,7 +200,29 @@ def describe_plan(found: Plan) -> str:
         if found["cost_usd"] is None
         else f"about ${found['cost_usd']:,.4f}"
     )
+    unused = f"Fields that only go into the metadata: {', '.join(map(repr, found['unused_fields']))}.\n"
     return (
+        f"{_describe_request(found['first_request'])}{unused if found['unused_fields'] else ''}"
         f"{describe_reuse(found)}\nCalls: {calls}.\nCost: {cost}.\n"
         f"Time: about {found['seconds']:,.0f} s, going by {found['seconds_basis']}."
     )
+
+
+def _describe_request(request: dict[str, Any] | None) -> str:
+    """Every line of a case's text is indented, so that none can pass for the plan's own."""
+    if not request:
+        return ""
+    rest = dict(request)
+    role, model = rest.pop("role"), rest.pop("model", None)
+    lines = [f"First {role} request, to {model}:" if model else "First input to the agent:"]
+    for message in rest.pop("messages"):
+        content = message.get("content") or []
+        parts = (
+            [it.get("text") or encode(it).decode() for it in content]
+            if isinstance(content, list)
+            else [content]
+        )
+        parts += [encode(call).decode() for call in message.get("tool_calls") or ()]
+        lines += [f"  {message['role']}:", *(indent(part, "    ") for part in parts)]
+    lines += [f"  {name}: {_shown(encode(value).decode())}" for name, value in rest.items()]
+    return "\n".join(lines) + "\n\n"

@@ -1,7 +1,10 @@
 """Case files, tables and Python iterables, read into tasks."""
 
 import copy
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
+from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
@@ -15,8 +18,9 @@ from evalmill.setup.cases.identity import IdAssigner
 from evalmill.setup.cases.roles import Roles
 from evalmill.setup.cases.selection import select
 from evalmill.setup.cases.sources import ITERABLE, open_source
-from evalmill.setup.cases.unused_fields import UnusedFields
 from evalmill.store.keys import template_key
+
+_UNUSED: ContextVar[dict[str, None] | None] = ContextVar("unused_fields", default=None)
 
 
 def read_tasks(sources: Sequence[Any], *variants: Settings, recorded: bool) -> Iterator[Task]:
@@ -24,25 +28,49 @@ def read_tasks(sources: Sequence[Any], *variants: Settings, recorded: bool) -> I
 
     A task is as the first variant's template makes it, and holds in `by_template` what the others make.
     """
-    roles = {each.template: Roles(each, recorded=recorded) for each in variants}
-    readers = [(each, UnusedFields(each)) for each in roles.values()]
-    yield from select(_all_tasks(sources, readers), readers[0][0])
-    for each, unused_fields in readers:
-        each.check_all_found()
-        unused_fields.check_expected_found()
+    templates = dict.fromkeys(each.template for each in variants)
+    readers = [
+        Roles(*(it for it in variants if it.template == each), recorded=recorded) for each in templates
+    ]
+    builders: list[TaskBuilder] = []
+    yield from select(_all_tasks(sources, readers, builders), readers[0])
+    _finish(builders)
+    for roles in readers:
+        roles.check_all_found()
 
 
-def _all_tasks(sources: Sequence[Any], readers: list[tuple[Roles, UnusedFields]]) -> Iterator[Task]:
-    roles = readers[0][0]
+@contextmanager
+def unused_fields() -> Iterator[Collection[str]]:
+    """Collect the names of the fields that only go into the metadata, in the cases that are read meanwhile."""
+    names: dict[str, None] = {}
+    token = _UNUSED.set(names)
+    try:
+        yield names
+    finally:
+        _UNUSED.reset(token)
+
+
+def _finish(builders: list[TaskBuilder]) -> None:
+    """End the source that these are building."""
+    if builders and (names := _UNUSED.get()) is not None:
+        names |= {key: None for key in builders[0].unused if all(key in each.unused for each in builders[1:])}
+    while builders:
+        builders.pop().check_settled()
+
+
+def _all_tasks(sources: Sequence[Any], readers: list[Roles], builders: list[TaskBuilder]) -> Iterator[Task]:
+    roles = readers[0]
     ids, names, task = IdAssigner(recorded=roles.recorded), [], None
-    keys = [template_key(each.settings.template) for each, _ in readers[1:]]
+    keys = [template_key(each.settings.template) for each in readers[1:]]
     for source in sources:
         for rows in open_source(source, roles):
             names.append(rows.name)
-            build, *others = [TaskBuilder(rows, *reader).build for reader in readers]
+            _finish(builders)
+            builders += [TaskBuilder(rows, each) for each in readers]
+            build, *others = [builder.build for builder in builders]
             ids.start(rows)
             dataset = rows.path and _dataset(source, rows.path)
-            for number, row in rows.numbered:
+            for number, row in _unnested(rows.numbered, roles):
                 try:
                     rest = [other(copy.deepcopy(row))[0] for other in others]
                     task, content = build(row)
@@ -57,6 +85,19 @@ def _all_tasks(sources: Sequence[Any], readers: list[tuple[Roles, UnusedFields]]
     if task is None:
         places = ", ".join(name for name in names[:5] if name != ITERABLE) or "what was given"
         raise UsageError(f"There are no cases in {places}. Add at least one, with an `input`.")
+
+
+def _unnested(numbered: Iterable[tuple[int, Any]], roles: Roles) -> Iterable[tuple[int, Any]]:
+    """The rows, made flat if the first is in a nested layout."""
+    rest = iter(numbered)
+    head = [*islice(rest, 1)]
+    if not (head and type(head[0][1]) is dict and (unnest := roles.layout(head[0][1]).unnest)):
+        return chain(head, rest)
+    return (
+        (number, flat)
+        for number, row in chain(head, rest)
+        for flat in (unnest(row) if type(row) is dict else [row])
+    )
 
 
 def _dataset(source: Any, file: Path) -> str:

@@ -1,7 +1,6 @@
 """Turning a row of any kind into a task: a dict, an EvalView case, a Task, a list or bare text."""
 
 from collections.abc import Callable
-from functools import cache
 from typing import Any
 
 from msgspec.structs import replace
@@ -9,24 +8,34 @@ from msgspec.structs import replace
 from evalmill import registry
 from evalmill.errors import UsageError
 from evalmill.records import Task
-from evalmill.setup.cases.layout import TURNS_DIFFER, Built, Layout, Row
+from evalmill.setup.cases.fields import Row
 from evalmill.setup.cases.messages import is_messages
-from evalmill.setup.cases.roles import Roles
+from evalmill.setup.cases.options import Numbering
+from evalmill.setup.cases.roles import RECORDED_NAMES, Roles
+from evalmill.setup.cases.row_reader import TURNS_DIFFER, Built, RowReader
 from evalmill.setup.cases.rows import Rows
-from evalmill.setup.cases.unused_fields import UnusedFields
 
 _MAX_SHAPES = 512
 _TASK_ROLES = ("id", "expected", "category", "metadata", "tags")
 
 
 class TaskBuilder:
-    """Builds the tasks of one source, with one `Layout` for each set of keys in its rows."""
+    """Builds the tasks of one source, with one `RowReader` for each set of keys in its rows."""
 
-    def __init__(self, rows: Rows, roles: Roles, unused_fields: UnusedFields) -> None:
-        self._rows = rows
-        self._unused_fields = unused_fields
-        self._roles = roles
+    def __init__(self, rows: Rows, roles: Roles) -> None:
+        self._rows, self._roles = rows, roles
         self._by_shape: dict[tuple[str, ...], Callable[[Row], Built]] = {}
+        self._readers: dict[tuple[str, ...], RowReader] = {}
+        self._numberings: dict[Any, Numbering] = {}
+
+    @property
+    def unused(self) -> list[str]:
+        """The fields that have only gone into the metadata."""
+        return [key for reader in self._readers.values() for key in reader.unused]
+
+    def check_settled(self) -> None:
+        for numbering in self._numberings.values():
+            numbering.check_settled(self._rows.name)
 
     def build(self, row: Any) -> Built:
         if type(row) is not dict:
@@ -35,20 +44,33 @@ class TaskBuilder:
             return build(row)
         if len(self._by_shape) == _MAX_SHAPES:
             self._by_shape.clear()
-        build = self._by_shape[keys] = self._builder_for(keys)
-        built = build(row)
-        self._unused_fields.inspect(row, built[0])
-        return built
+            self._readers.clear()
+        is_plain = registry.load("formats", "evalview").CASE_KEYS.isdisjoint(keys)
+        build = self._by_shape[keys] = self._reader(row).build if is_plain else self._from_named
+        return build(row)
 
-    def _builder_for(self, keys: tuple[str, ...]) -> Callable[[Row], Built]:
+    def _reader(self, row: Row) -> RowReader:
+        if (keys := tuple(row)) not in self._readers:
+            self._readers[keys] = RowReader(row, self._rows, self._roles, self._numberings)
+        return self._readers[keys]
+
+    def _from_named(self, row: Row) -> Built:
+        """Build a row that may be an EvalView case, whose keys a reader could refuse."""
         evalview = registry.load("formats", "evalview")
-        if evalview.CASE_KEYS.isdisjoint(keys):
-            return Layout(keys, self._rows, self._roles).build
-        # Made only when needed, since a layout may refuse an EvalView case's keys.
-        layout = cache(lambda: Layout(keys, self._rows, self._roles))
-        return lambda row: (
-            self._from_evalview(evalview.to_task(row), row) if evalview.is_case(row) else layout().build(row)
-        )
+        if not evalview.is_case(row):
+            return self._reader(row).build(row)
+        roles, audience = self._roles, self._roles.audience
+        wanted = [
+            *roles.paths,
+            "contexts",
+            "rubric",
+            *(("output", "repeat", *RECORDED_NAMES) if roles.recorded else ()),
+        ]
+        keys = {roles.locate(role, row)[0] for role in wanted} - {"input", "expected"}
+        task, content = self._from_task(evalview.to_task(row), {key: row[key] for key in row if key in keys})
+        return evalview.for_model(
+            task, roles.settings, roles.metadata
+        ) if audience.has_model else task, content
 
     def _from_other(self, row: Any) -> Built:
         if isinstance(row, Task):
@@ -63,14 +85,15 @@ class TaskBuilder:
         """Pass a Task's main fields through the same checks, template and extraction as a row's."""
         names = _TASK_ROLES + (("output", "repeat") if self._roles.recorded else ())
         row = {name: value for name in names if (value := getattr(task, name)) not in (None, (), {})}
+        row |= {name: [*value] for name in ("options", "contexts") if (value := getattr(task, name))}
         built, content = self.build({"input": task.input} | row | named)
-        if task.turns and built.input != task.turns[0].input:
+        if task.turns and task.turns[0].input != (built.input if self._roles.template else task.input):
             raise UsageError(TURNS_DIFFER)
         own = {name: getattr(task, name) for name in ("context", "turns", "route", "scoring")}
-        built = replace(built, expectations=built.expectations + task.expectations, **own)
+        built = replace(
+            built,
+            expectations=built.expectations + task.expectations,
+            recorded=built.recorded | task.recorded,
+            **own,
+        )
         return built, [turn.input for turn in task.turns] or content
-
-    def _from_evalview(self, task: Task, row: Row) -> Built:
-        roles = [*self._roles.paths, *(("output", "repeat") if self._roles.recorded else ())]
-        keys = {self._roles.locate(role, row)[0] for role in roles} - {"input", "expected"}
-        return self._from_task(task, {key: row[key] for key in row if key in keys})

@@ -11,7 +11,8 @@ from typing import Any
 from evalmill._util.input_files import lines_of, open_text
 from evalmill._util.input_limits import MAX_CASE_SIZE, MB, TOO_LARGE
 from evalmill.errors import UsageError
-from evalmill.setup.cases.roles import Roles, quote_names
+from evalmill.setup.cases.names import quote_names
+from evalmill.setup.cases.roles import Roles
 from evalmill.setup.cases.rows import Rows
 from evalmill.setup.cases.tables import HEADER_ROWS, Cells, Header, Line, NoHeader, find_header, records
 

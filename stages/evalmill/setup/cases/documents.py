@@ -7,7 +7,8 @@ from evalmill import registry
 from evalmill._util.terminal import say
 from evalmill.errors import UsageError
 from evalmill.setup.cases.messages import is_messages
-from evalmill.setup.cases.roles import ROLE_NAMES, Roles, follow, normal_name, quote_names
+from evalmill.setup.cases.names import follow, normal_name, quote_names
+from evalmill.setup.cases.roles import ROLE_NAMES, Roles
 
 LIST_NAMES = frozenset(
     {"cases", "case", "test_cases", "tests", "data", "examples", "samples", "tasks", "rows", "items"}
@@ -51,7 +52,7 @@ def _nested(document: dict[str, Any], path: Path, roles: Roles) -> list[Any]:
     if len(lists) > 1:
         raise several_lists(path, list(lists))
     if lists:
-        return list(*lists.values())
+        return [with_prefix(case, document) for case in next(iter(lists.values()))]
     if keyed := _keyed(document, roles):
         return keyed
     inner = {key: value for key, value in document.items() if isinstance(value, dict)}
@@ -66,6 +67,12 @@ def _nested(document: dict[str, Any], path: Path, roles: Roles) -> list[Any]:
         f"{path} holds no cases: its keys are {quote_names(document)}. Name the list with --field rows=NAME, or "
         "the input with --field input=NAME."
     )
+
+
+def with_prefix(case: Any, document: dict[str, Any]) -> Any:
+    """The case with the instruction that a BIG-bench file gives once for all."""
+    prefix = document.get("task_prefix")
+    return {"task_prefix": prefix} | case if prefix and isinstance(case, dict) else case
 
 
 def several_lists(path: Path, keys: list[str]) -> UsageError:

@@ -11,8 +11,9 @@ from evalmill._util.input_files import lines_of, open_text
 from evalmill._util.input_limits import MAX_CASE_SIZE, MB, TOO_DEEP, TOO_LARGE, TOO_LONG
 from evalmill._util.spelt import read_float
 from evalmill.errors import UsageError
-from evalmill.setup.cases.documents import LIST_NAMES, cases_in, holds_cases, several_lists
-from evalmill.setup.cases.roles import Roles, normal_name, split_path
+from evalmill.setup.cases.documents import LIST_NAMES, cases_in, holds_cases, several_lists, with_prefix
+from evalmill.setup.cases.names import normal_name, split_path
+from evalmill.setup.cases.roles import Roles
 from evalmill.setup.cases.rows import Rows
 from evalmill.setup.cases.values import decode_spelt, json_data
 
@@ -97,7 +98,11 @@ def _large_object(scanner: "_Scanner", path: Path, roles: Roles, wanted: str | N
             streamed.append(key)
             if len(streamed) > 1:
                 raise several_lists(path, streamed)
-            yield from scanner.items()
+            yield from (with_prefix(case, rest) for case in scanner.items())
+        elif key == "task_prefix" and streamed:
+            raise UsageError(
+                f"{path}: `task_prefix` comes after the cases of a large file. Move it before them."
+            )
         elif scanner.peek() == "{" and found and below:
             streamed.append(key)
             yield from _large_object(scanner, path, roles, below)

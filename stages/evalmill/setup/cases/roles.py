@@ -2,20 +2,26 @@
 
 import re
 import shlex
-from collections.abc import Collection, Iterable
-from functools import lru_cache
-from typing import Any
+from collections.abc import Collection
 
 from evalmill._util.patterns import compiled
 from evalmill.config import Settings
 from evalmill.errors import UsageError, did_you_mean
+from evalmill.setup.cases.audience import Audience
+from evalmill.setup.cases.layouts import USUAL, Layout, layout_of
+from evalmill.setup.cases.names import key_for, normal_name, quote_names, split_path
 from evalmill.setup.cases.template import PromptTemplate
 
 FILE_NAME = "__file__"
 """The path that stands for the name of the case's file."""
 
-# A role's second group of names counts only where the row has none from its first.
-DEFAULT_NAMES: dict[str, tuple[tuple[str, ...], ...]] = {
+
+def _in_order(names: str) -> tuple[tuple[str, ...], ...]:
+    return tuple((name,) for name in names.split())
+
+
+# A role's later group of names counts only where the row has none from an earlier one.
+_MAIN_NAMES: dict[str, tuple[tuple[str, ...], ...]] = {
     "input": (("input", "question", "prompt", "query", "instruction", "messages"), ("problem", "user_input")),
     "expected": (
         ("expected", "expected_output", "expected_answer", "answer", "target", "ideal", "ground_truth"),
@@ -28,81 +34,61 @@ DEFAULT_NAMES: dict[str, tuple[tuple[str, ...], ...]] = {
     "tags": (("tags",), ("tag",)),
     "image": (("image", "images", "image_url", "image_path"),),
 }
+RECORDED_NAMES = {
+    "messages": _in_order("messages transcript trajectory"),
+    "tool_calls": _in_order("tool_calls tools_called"),
+    "usage": _in_order("usage token_usage"),
+    "cost_usd": _in_order("cost_usd cost total_cost token_cost"),
+    "latency_s": _in_order("latency_s latency_seconds latency_ms latency"),
+}
+DEFAULT_NAMES = {
+    **_MAIN_NAMES,
+    "options": _in_order("choices options answer_choices answer_options"),
+    "passage": _in_order("passage"),
+    "contexts": _in_order("retrieved_contexts retrieval_context contexts context reference_contexts passage"),
+    "system": _in_order("system_prompt system_message system"),
+    "checks": _in_order("checks check assert asserts assertions"),
+    "rubric": _in_order("rubric"),
+    "expected_tools": _in_order("expected_tools"),
+    **RECORDED_NAMES,
+}
 INPUT_NAMES = frozenset({"turns", *(name for group in DEFAULT_NAMES["input"] for name in group)})
-ROLE_NAMES = frozenset(name for groups in DEFAULT_NAMES.values() for group in groups for name in group)
-
-ABSENT: Any = object()
-
-
-@lru_cache(maxsize=4096)
-def normal_name(name: str) -> str:
-    """A field's name without regard to letter case or to how its words are joined."""
-    spaced = re.sub(r"(?<=[a-z])(?=[A-Z][a-z])", "_", name.strip("\ufeff\u200b \t\n\xa0"))
-    return re.sub(r"[\s_-]+", "_", spaced).casefold()
-
-
-def key_for(name: str, keys: Collection[str]) -> str | None:
-    if name in keys:
-        return name
-    wanted = normal_name(name)
-    return next((key for key in keys if normal_name(key) == wanted), None)
-
-
-def split_path(path: str, keys: Collection[str]) -> tuple[str | None, str]:
-    """The key that a dotted path starts with, which may hold dots itself, and the rest of the path."""
-    head = path
-    while head:
-        if (key := key_for(head, keys)) is not None:
-            return key, path[len(head) + 1 :]
-        head = head.rpartition(".")[0]
-    return None, path
-
-
-def follow(value: Any, path: str) -> Any:
-    """What a dotted path leads to, or ABSENT. A number in it indexes a list."""
-    while path:
-        if isinstance(value, dict):
-            key, path = split_path(path, value)
-            if key is None:
-                return ABSENT
-            value = value[key]
-        elif isinstance(value, list):
-            index, _, path = path.partition(".")
-            if not re.fullmatch(r"-?[0-9]{1,9}", index) or not -len(value) <= int(index) < len(value):
-                return ABSENT
-            value = value[int(index)]
-        else:
-            return ABSENT
-    return value
-
-
-def quote_names(names: Iterable[str]) -> str:
-    """Quote the first few names for a message. Long ones, such as a headerless file's cells, are cut."""
-    shown = [repr(name if len(name) <= 40 else name[:40] + "...") for name in names]
-    return ", ".join(shown[:12]) + (", ..." if len(shown) > 12 else "") or "none"
+ROLE_NAMES = frozenset(name for groups in _MAIN_NAMES.values() for group in groups for name in group)
+_RECORDED_ROLES = frozenset({"output", "repeat", *RECORDED_NAMES})
+# Beside another name for the same role, each of these is the likelier to mean something else.
+_VAGUE_NAMES = ("answer", "output", "messages")
 
 
 class Roles:
     """The settings for reading rows, validated once, and a record of which named fields have been found."""
 
-    def __init__(self, settings: Settings, *, recorded: bool) -> None:
+    def __init__(self, settings: Settings, *others: Settings, recorded: bool) -> None:
+        """`others` are the further variants that have the same template."""
         self.settings = settings
         self.recorded = recorded
+        self.audience = Audience([settings, *others])
         self.paths = {role.strip().lower(): str(path).strip() for role, path in settings.fields.items()}
+        known = [*DEFAULT_NAMES, "metadata", "rows"]
         for role, path in self.paths.items():
-            if role not in DEFAULT_NAMES and role != "rows":
-                raise UsageError(
-                    f"--field {role}={path}: no such role. {did_you_mean(role, [*DEFAULT_NAMES, 'rows'])}"
-                )
+            if role not in known:
+                raise UsageError(f"--field {role}={path}: no such role. {did_you_mean(role, known)}")
             if not path:
                 raise UsageError(f"--field {role}= names no field. Write it as --field {role}=NAME.")
         self.rows = self.paths.pop("rows", None)
+        self.metadata = _several(self.paths.pop("metadata", ""))
+        """The fields that have no role, whatever their names."""
+        self.passages = _several(self.paths.pop("passage", ""))
         self.template = PromptTemplate(settings.template) if settings.template is not None else None
         if settings.extract_expected:
             compiled(settings.extract_expected)
-        self.structured = any(map(_may_take_data, settings.checks))
+        self.checks = set(map(_kind_of, settings.checks))
+        """The kinds of the run's checks. The user's own are "own"."""
+        self.structured = not self.checks.isdisjoint({"json", "own"})
         """Some check may want data, so an object as expected value or output is kept, as JSON text."""
-        self.unseen = {role for role in self.paths if recorded or role not in ("output", "repeat")}
+        self.unseen = {
+            role: path for role, path in self.paths.items() if recorded or role not in _RECORDED_ROLES
+        }
+        self.unseen_passages = set(self.passages)
         self.has_tries = False
         self.first_keys: tuple[str, ...] = ()
 
@@ -116,24 +102,48 @@ class Roles:
         paths = self.input_paths
         if any(split_path(path, keys)[0] is not None for path in paths):
             return True
-        return any(normal_name(key) in INPUT_NAMES for key in keys)
+        return any(normal_name(key) in INPUT_NAMES for key in keys) or self.layout(keys).has_own_input
+
+    def with_roles(self, keys: Collection[str]) -> Collection[str]:
+        """The keys, less those that --field metadata names."""
+        if not self.metadata:
+            return keys
+        return [key for key in keys if key_for(key, self.metadata) is None]
+
+    def layout(self, keys: Collection[str]) -> Layout:
+        return layout_of(frozenset(map(normal_name, self.with_roles(keys))))
 
     def locate(self, role: str, keys: Collection[str]) -> tuple[str | None, str]:
         """The key that holds a role in rows with these keys, and the path below it."""
         if role in self.paths:
             return split_path(self.paths[role], keys)
-        taken = {split_path(path, keys) for path in self.paths.values()}
-        for names in DEFAULT_NAMES[role]:
-            found = [key for key in keys if normal_name(key) in names and (key, "") not in taken]
-            if len(found) > 1:
-                joining = ", or join them with --template" if role == "input" else ""
-                raise UsageError(
-                    f"{' and '.join(map(repr, found))} could each be the {role}. "
-                    f"Choose one, as in --field {role}={shlex.quote(found[0])}{joining}."
-                )
-            if found:
-                return found[0], ""
+        layout, free = self.layout(keys), self.with_roles(keys)
+        taken = {split_path(path, keys) for other, path in self.paths.items() if self._is_in_row(other)}
+        if role == "options":  # Their field may hold the answer too.
+            taken -= {split_path(self.paths.get("expected", ""), keys)}
+        free = [key for key in free if (key, "") not in taken]
+        # What a layout takes for the right answer may be the recorded one.
+        output = self.locate("output", keys)[0] if self.recorded and role == "expected" else None
+        for path in layout.paths.get(role, USUAL).split():
+            key, below = (self._usual(role, free), "") if path == USUAL else split_path(path, free)
+            if key is not None and (key != output or (path == USUAL and "output" in self.paths)):
+                return key, below
         return None, ""
+
+    def _is_in_row(self, role: str) -> bool:
+        """Whether a --field is about the row. An agent's `output` is a part of its reply."""
+        return role != "output" or self.recorded or self.audience.has_model
+
+    def _usual(self, role: str, keys: Collection[str]) -> str | None:
+        for names in DEFAULT_NAMES.get(role, ()):
+            found = [key for key in keys if normal_name(key) in names]
+            if len(found) > 1 and role == "input" and self.recorded:
+                found = [key for key in found if normal_name(key) != "messages"] or found  # a transcript
+            if len(found) > 1 and role in _MAIN_NAMES:
+                raise UsageError(_ambiguous(role, found))
+            if found:
+                return found[0]
+        return None
 
     def missing(self, role: str, keys: Collection[str]) -> str:
         if role in self.paths:
@@ -142,11 +152,30 @@ class Roles:
 
     def check_all_found(self) -> None:
         """Refuse a --field that no case has. One that only some cases have is fine."""
-        if self.unseen:
-            raise UsageError(self.missing(min(self.unseen), self.first_keys))
+        for role, path in [*sorted(self.unseen.items()), *(("passage", it) for it in self.unseen_passages)]:
+            raise UsageError(
+                f"--field {role}={path} finds nothing. The fields are {quote_names(self.first_keys)}."
+            )
 
 
-def _may_take_data(check: Any) -> bool:
-    """Whether a check, however it is written, is `json` or the user's own."""
+def _several(names: str) -> list[str]:
+    return [name for part in names.split(",") if (name := part.strip())]
+
+
+def _ambiguous(role: str, keys: list[str]) -> str:
+    likeliest = min(keys, key=lambda key: normal_name(key) in _VAGUE_NAMES)
+    choose = f"one, as in --field {role}={shlex.quote(likeliest)}."
+    message = f"{' and '.join(map(repr, keys))} could each be the {role}."
+    if role != "input" or "messages" in map(normal_name, keys):
+        return f"{message} Choose {choose}"
+    joined = shlex.quote(" ".join(f"{{{key}}}" for key in keys))
+    return f"{message} Join them with --template {joined}, or if one says it all, choose that {choose}"
+
+
+def _kind_of(check: object) -> str:
+    """The name of a check, however it is written. `choice` with a `first` is "numbered"."""
     name = next(iter(check), "") if isinstance(check, dict) else getattr(check, "kind", check)
-    return not isinstance(name, str) or bool(re.fullmatch(r"(?s)json([=:].*)?|[^=]+:[\w.]+", name))
+    if not isinstance(name, str) or (re.fullmatch(r"[^=]+:[\w.]+", name) and not name.startswith("json:")):
+        return "own"
+    kind = re.split("[=:]", name)[0]
+    return "numbered" if kind == "choice" and re.search(r"first'?[=:] ?'?\d", str(check)) else kind

@@ -8,6 +8,7 @@ from itertools import islice
 from tempfile import TemporaryFile
 
 from evalmill._util.jsonio import decoder, encode, fingerprint
+from evalmill._util.texts import composed
 from evalmill.errors import UsageError, did_you_mean
 from evalmill.records import Task
 from evalmill.setup.cases.identity import CompactIndex
@@ -33,7 +34,7 @@ class TaskFilter:
 
     def __init__(self, flag: str, wanted: Iterable[str], values: Callable[[Task], Iterable[str]]) -> None:
         self._flag, self._values = flag, values
-        self._fold: Callable[[str], str] = str if flag == "--id" else str.casefold
+        self._fold: Callable[[str], str] = composed if flag == "--id" else _caseless
         self.unmatched = {self._fold(value): value for value in wanted}
         self._exact = {value for value in self.unmatched if "*" not in value}
         # Only * is a wildcard, so fnmatch's others are escaped.
@@ -58,6 +59,10 @@ class TaskFilter:
         for value in self.unmatched.values():
             hint = did_you_mean(value, self._seen) if self._seen else "No case has one."
             raise UsageError(f"{self._flag} {value} matches no case. {hint.replace('Known', 'Among them')}")
+
+
+def _caseless(text: str) -> str:
+    return composed(composed(text).strip().casefold())
 
 
 def _filtered(tasks: Iterator[Task], filters: list[TaskFilter]) -> Iterator[Task]:

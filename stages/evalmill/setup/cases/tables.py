@@ -9,7 +9,8 @@ from msgspec import Struct
 
 from evalmill.errors import UsageError
 from evalmill.setup.cases.documents import note_skipped
-from evalmill.setup.cases.roles import FILE_NAME, INPUT_NAMES, ROLE_NAMES, Roles, normal_name, quote_names
+from evalmill.setup.cases.names import normal_name, quote_names
+from evalmill.setup.cases.roles import FILE_NAME, INPUT_NAMES, ROLE_NAMES, Roles
 
 Cells = list[str]
 Line = tuple[int, Cells]
@@ -51,6 +52,10 @@ def find_header(head: Sequence[Line], roles: Roles, name: str) -> Header:
         return _given(filled[0], ",".join(roles.settings.columns).split(","), name)
     if _is_positional(roles):
         return _positional(filled[0], roles, name)
+    if all(
+        len(cells) == 6 and cells[5].strip() in ("A", "B", "C", "D") for _, cells in filled
+    ):  # MMLU's own files
+        return Header(["question", "A", "B", "C", "D", "answer"], filled[0][0] - 1, None)
     candidates = [line for line in filled if roles.has_input([cell.strip() for cell in line[1]])]
     # A title may read "Prompt" too.
     best = min(candidates, key=lambda line: _width(line[1]) == 1, default=None)

@@ -34,5 +34,9 @@ class PromptTemplate:
             for before, braces, first, second in zip(*[iter(pieces)] * 4, strict=True)
         ]
 
-    def fill(self, values: Mapping[str, str]) -> str:
+    def fill(self, values: Mapping[str, str], lists: Mapping[str, str]) -> str:
+        """`lists` take the place of values, and start on a line of their own."""
+        if lists:
+            starts = {path: "\n" * (text[-1:] not in "\n") for text, path in self._pieces if path in lists}
+            values = {**values, **{path: start + lists[path] for path, start in starts.items()}}
         return "".join([text + values[path] if path else text for text, path in self._pieces]) + self._end

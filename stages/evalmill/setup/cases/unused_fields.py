@@ -2,67 +2,188 @@
 
 import re
 import shlex
-from typing import Any
+from collections.abc import Iterable
+from typing import Any, NoReturn
 
 from evalmill.errors import UsageError
 from evalmill.records import Task
-from evalmill.setup.cases.roles import Roles, normal_name, split_path
-from evalmill.setup.cases.values import as_text, parsed_cell
+from evalmill.setup.cases.fields import Fields
+from evalmill.setup.cases.messages import all_text
+from evalmill.setup.cases.names import key_for, normal_name
+from evalmill.setup.cases.values import as_text, is_prose, parsed_cell
 
-_ANSWER_WORDS = {"answer", "answers", "expected", "gold", "golden", "solution", "truth", "reference"}
+# What a field is for, by its normal name. The first that fits counts.
+_KINDS = {
+    "tools": r"tools|functions?|available_tools|tool_definitions|mocks|mock_responses?",
+    "rubric": r"rubrics|(grading|evaluation|eval|scoring|success|acceptance|pass)_(rubric|criteria|notes|guide)"
+    r"|criteria|expected_behaviou?r",
+    "checks": r"(must|should)(_not)?_(contain|include|mention|match|say|call)s?|(not_)?contains|check|assert"
+    r"|(expected|required|forbidden|reference)_(tool_calls|tools?|keywords|facts|phrases|words)|_threshold",
+    "options": r"(\w+_)?(choices|options)|candidates|alternatives|endings|distractors|[ab]|(option|choice)_?\w",
+    "question": r"(\w+_)?(contexts?|passages?|paragraphs?)|(source_|input_)?(article|story|documents?|docs|text)"
+    r"|body|premise|hypothesis|sentence_?\d?|table|schema|background|scenario|dialog(ue)?|conversation"
+    r"|(chat_|conversation_)?history|instructions?|input|question|prompt|query|files|_prefix|_suffix",
+    "better answer": r"(correct|reference|gold|golden|true|right|ideal)_answers?|ground_truths|gold",
+}
+_ANSWER_WORDS = {"answer", "answers", "expected", "gold", "golden", "solution", "truth", "truths"}
+_ANSWER_WORDS |= {"reference", "references"}
 # Beside a recorded answer, these are that answer or somebody's grade of it.
-_UNRECORDED_ANSWERS = {"label", "correct", "output", "response", "completion"}
-_OPTIONS = {"choices", "options"}
-_PROSE = {"context", "passage", "system", "system_prompt"}
+_UNRECORDED_ANSWERS = {"label", "correct", "output", "outputs", "response", "completion"}
+_ABOUT_THE_CASE = {
+    "reason",
+    "reasoning",
+    "rationale",
+    "explanation",
+    "description",
+    "note",
+    "notes",
+    "source",
+}
+_ABOUT_THE_CASE |= {
+    "summary",
+    "translation",
+    "title",
+    "topic",
+    "subject",
+    "result",
+    "steps",
+    "test",
+    "metadata",
+}
 
 
 class UnusedFields:
-    """Inspects the first row of each shape for an answer or a passage that the run would ignore."""
+    """The rule that a field which instructs is used or refused, for the spare fields of one shape of row."""
 
-    def __init__(self, roles: Roles) -> None:
-        self._roles = roles
-        settings = roles.settings
-        self._knows_what_to_expect = bool(settings.checks or settings.rubric)
-        self._sends_input_alone = settings.models and not (
-            settings.agent or settings.environment or roles.template
-        )
-        self._prose = _PROSE - ({"system", "system_prompt"} if settings.system else set())
-        self._answer: str | None = None
-
-    def inspect(self, row: dict[str, Any], task: Task) -> None:
-        roles = self._roles
-        if task.expected or task.expectations or task.scoring or roles.locate("expected", row)[0]:
-            self._knows_what_to_expect = True
-        in_use = {split_path(path, row)[0] for path in (*roles.input_paths, *roles.paths.values())}
-        spare = {normal_name(key): key for key in row if key in task.metadata and key not in in_use}
-        self._answer = self._answer or next(
-            (key for name, key in spare.items() if self._is_answer(name)), None
-        )
-        if self._sends_input_alone and isinstance(task.input, str) and not task.scoring:
-            for name, key in spare.items():
-                is_options = name in _OPTIONS or (name == "a" and "b" in spare)
-                if (is_options or name in self._prose) and _is_left_out(row[key], task.input, is_options):
-                    raise UsageError(
-                        f"the field {key!r} would not be sent to the model. Make it part of the input, as in "
-                        f"--template '{{input}} {{{key}}}', or leave it out with --template '{{input}}'."
-                    )
+    def __init__(self, keys: Iterable[str], fields: Fields, passages: list[str]) -> None:
+        """`keys` are those that go into the metadata, and `passages` those that are sent already."""
+        self._roles, self._fields, self._passages = fields.roles, fields, passages
+        self._suspects: dict[str, list[str]] = {}
+        self._mentions: dict[str, str] = {}
+        for key in self._roles.with_roles([*keys]):
+            name = normal_name(key)
+            kind = next((kind for kind, names in _KINDS.items() if re.fullmatch(names, name)), "")
+            if kind in ("", "better answer") and not (
+                fields.key("expected") or "expected" in self._roles.paths
+            ):
+                kind = "answer" if self._is_answer(name) else ""
+            if key in fields.variables and kind not in ("answer", "options"):
+                kind = "variable"
+            # A field with a role may turn out not to hold what that role takes.
+            if key in fields.used and key not in (fields.key("options"), key_for("context", fields.keys)):
+                continue
+            if self._matters(kind):
+                self._suspects.setdefault(kind, []).append(key)
+            elif not (kind or name in _ABOUT_THE_CASE or self._is_answer(name)) and self._matters("question"):
+                self._mentions[key] = name.replace("_", " ")
+        self.has_work = bool(self._suspects or self._mentions)
 
     def _is_answer(self, name: str) -> bool:
         if name in _UNRECORDED_ANSWERS:
             return not self._roles.recorded
         return not _ANSWER_WORDS.isdisjoint(re.findall("[a-z]+", name))
 
-    def check_expected_found(self) -> None:
-        if self._answer and not self._knows_what_to_expect:
-            raise UsageError(
-                f"No case has an expected value, but there is a field {self._answer!r}. Name it with --field "
-                f"expected={shlex.quote(self._answer)}, or give --check quality to judge without it."
+    def _matters(self, kind: str) -> bool:
+        """Whether nothing else in this run could read a field of this kind."""
+        roles = self._roles
+        if kind in ("question", "options", "variable"):
+            return not roles.template and roles.audience.sees_input_alone
+        if kind == "tools":
+            return roles.audience.has_model and not roles.audience.has_tools
+        if kind == "answer":  # Other checks ask for an expected value themselves, or need none.
+            return roles.checks <= {"judge"} and not roles.settings.rubric
+        if kind == "better answer":
+            return self._fields.name("expected") == "answer" and "expected" not in roles.paths
+        return bool(kind) and "own" not in roles.checks
+
+    def check(self, row: dict[str, Any], task: Task) -> None:
+        left_out = [
+            key
+            for key, name in self._mentions.items()
+            if type(value := row[key]) is str and len(value) > 20 and _refers_to(name, value, task)
+        ]
+        for kind, keys in self._suspects.items():
+            keys = [key for key in keys if parsed_cell(row[key]) not in (None, "", [], {})]
+            if kind in ("question", "options", "variable"):
+                left_out += [key for key in keys if self._is_left_out(kind, key, row, task)]
+            elif keys:
+                self._check_instruction(kind, keys[0], row, task)
+        if left_out:
+            keys = [
+                key for key in row if key in left_out or (_is_letter(key) and any(map(_is_letter, left_out)))
+            ]
+            send = shlex.quote(",".join([*self._passages, *keys]))
+            self._refuse(keys, f"would not be sent. To send it with the input, give --field passage={send}")
+
+    def _is_left_out(self, kind: str, key: str, row: dict[str, Any], task: Task) -> bool:
+        """Whether the input lacks a field's options or prose. A few words are taken for a label."""
+        roles, value, sent, name = self._roles, parsed_cell(row[key]), all_text(task.input), normal_name(key)
+        if (kind == "options" and task.options) or (
+            _is_letter(key) and not (key_for("a", row) and key_for("b", row))
+        ):
+            return False
+        if name in ("input", "question", "prompt", "query") and any(sent in text for text in _texts(value)):
+            return False  # The input was chosen over a longer form of it.
+        if name == "context" and not roles.audience.has_model:
+            # An adapter sends an object. A list, or what `grounding` reads, is the agent's to retrieve.
+            is_retrieved = "grounding" in roles.checks or "contexts" in roles.paths
+            return type(value) is str and not is_retrieved and is_prose(value) and value.strip() not in sent
+        is_settings = isinstance(value, dict) and not any(type(item) is list for item in value.values())
+        is_any_text = kind == "variable" or (kind == "options" and not is_settings) or key.startswith("__")
+        return any(text not in sent and (is_any_text or is_prose(text)) for text in _texts(value))
+
+    def _check_instruction(self, kind: str, key: str, row: dict[str, Any], task: Task) -> None:
+        value = parsed_cell(row[key])
+        if kind == "tools" and (isinstance(value, dict | list) or normal_name(key) == "tools"):
+            self._refuse([key], "would not reach the model. Give it those tools with --tool or --mcp-servers")
+        if kind == "rubric" and any(map(is_prose, _texts(value))):
+            self._refuse([key], f"would not be judged by. To use it, give --field rubric={shlex.quote(key)}")
+        if kind == "checks" and (isinstance(value, dict | list) or type(value) is str):
+            self._refuse(
+                [key], "would not be checked. Write it under `checks`, as in checks: [{contains: Paris}]"
+            )
+        is_answer = kind == "answer" and not (task.expected or task.expectations or task.scoring)
+        if is_answer or (kind == "better answer" and _is_another(value, task.expected)):
+            path = f"{key}.{next(iter(value))}" if isinstance(value, dict) else key
+            self._refuse(
+                [key], f"looks like the expected value. To use it, give --field expected={shlex.quote(path)}"
             )
 
+    def _refuse(self, keys: list[str], problem: str) -> NoReturn:
+        ignore = shlex.quote(",".join([*self._roles.metadata, *keys]))
+        raise UsageError(
+            f"the field {' and '.join(map(repr, keys))} {problem}. If it has no bearing on the score, "
+            f"say so with --field metadata={ignore}."
+        )
 
-def _is_left_out(value: Any, given: str, is_options: bool) -> bool:
-    """Whether the input lacks a field's options or prose. Up to three words are taken for a label."""
-    value = parsed_cell(value)
-    items = value if isinstance(value, list) else [value]
-    texts = [as_text(item) for item in items if not isinstance(item, dict | list | None)]
-    return any(text not in given and (is_options or len(text.split()) > 3) for text in texts)
+
+def _is_letter(key: str) -> bool:
+    return len(key) == 1 and key.isalpha()
+
+
+def _is_another(value: Any, expected: str | list[str] | None) -> bool:
+    """Whether a value is an answer, and not the expected one or a grade."""
+    texts = [text for text in _texts(value) if text.lower() not in ("true", "false")]
+    return bool(texts) and not any(text in (expected or "") for text in texts)
+
+
+def _texts(value: Any) -> list[str]:
+    """The texts and numbers in a value, at any depth."""
+    texts, waiting = [], [value]
+    while waiting:
+        if isinstance(item := waiting.pop(), dict | list):
+            waiting += item.values() if isinstance(item, dict) else item
+        elif item is not None:
+            texts.append(as_text(item).strip())
+    return texts
+
+
+def _refers_to(name: str, value: str, task: Task) -> bool:
+    """Whether the input speaks of a field that it lacks, as in "Summarize the email"."""
+    sent = all_text(task.input)
+    if name not in (lower := sent.lower()) or value.strip() in sent or not is_prose(value):
+        return False
+    name = re.escape(name)
+    return bool(
+        re.search(rf"\b(the|this|these|following|given|attached|above) {name}\b|\{{ ?{name} ?\}}", lower)
+    )

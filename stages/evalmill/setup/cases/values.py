@@ -4,18 +4,20 @@ import ast
 import datetime
 import enum
 import re
+import shlex
 import warnings
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from typing import Any
 
 from evalmill._util.input_limits import MAX_FILE_DEPTH, TOO_DEEP, TOO_LONG
-from evalmill._util.jsonio import decoder, encode, loads_exact, plain, well_formed
+from evalmill._util.jsonio import decoder, encode, plain, well_formed
 from evalmill._util.spelt import Spelt, read_float, stored_float, unspelt
 from evalmill.errors import UsageError
 from evalmill.setup.cases.images import data_url, media_type
 
 _PANDAS_MISSING = ("NAType", "NaTType")
+_TEXT_KEYS = ("text", "content", "stem", "question", "query", "answer", "value")
 _MAX_BITS = 14_280  # Python prints no more than 4,300 digits.
 _MAX_LITERAL_LENGTH = 100_000  # Python's parser takes hundreds of bytes for each character.
 decode_spelt: Callable[[str], Any] = decoder(object, float_hook=read_float)
@@ -79,29 +81,41 @@ def as_list(value: Any) -> list[Any]:
     return value if isinstance(value, list) else [value]
 
 
-def scalar_text(value: Any, role: str) -> str | None:
+def scalar_text(value: Any, role: str, path: str = "NAME") -> str | None:
     if isinstance(value, dict | list):
-        raise UsageError(not_text(value, role))
+        raise UsageError(not_text(value, role, path))
     return None if value is None else as_text(value)
 
 
-def not_text(value: Any, role: str) -> str:
+def not_text(value: Any, role: str, path: str = "NAME") -> str:
     """Return the message for a role that was given an object or a list."""
-    if isinstance(value, dict):
-        first = next(iter(value), "KEY")
+    if isinstance(value, list):
         return (
-            f"the {role} is an object with the keys {', '.join(map(repr, list(value)[:8])) or 'none'}, not "
-            f"text. Point at the text inside it with a dotted path, as in --field {role}=NAME.{first}."
+            f"the {role} is a list, not text. Pick one item, as in --field {role}={shlex.quote(path + '.0')}."
         )
-    return f"the {role} is a list, not text. Pick one item, as in --field {role}=NAME.0."
+    texts = [key for key, item in value.items() if isinstance(item, str)] or [*value, "KEY"]
+    inner = shlex.quote(f"{path}.{next((key for key in texts if key in _TEXT_KEYS), texts[0])}")
+    return (
+        f"the {role} is an object with the keys {', '.join(map(repr, list(value)[:8])) or 'none'}, not "
+        f"text. Point at the text inside it with a dotted path, as in --field {role}={inner}."
+    )
 
 
 def parsed_cell(value: Any) -> Any:
-    """The object or list that a cell spells as JSON; any other value as it is."""
+    """The object or list that a cell spells, as JSON or as pandas writes it; any other value as it is."""
     if isinstance(value, str) and value.lstrip()[:1] in ("{", "["):
-        with suppress(ValueError, RecursionError):
-            return loads_exact(value)
+        try:
+            return decode_spelt(value)
+        except (ValueError, RecursionError):
+            return _python_literal(value.strip()) or value
     return value
+
+
+def is_prose(text: str) -> bool:
+    """Whether a text is more than a label: over three words, a sentence, or long in a script with no spaces."""
+    words = text.split(maxsplit=3)
+    is_sentence = text.rstrip().endswith(("。", "！", "？") if len(words) < 2 else (".", "!", "?", "。"))
+    return len(words) > 3 or is_sentence or sum(letter >= "\u0e00" for letter in text[:200]) > 12
 
 
 def expected_in_cell(text: str, *, structured: bool) -> Any:

@@ -18,7 +18,8 @@ from evalmill._util.input_files import check_expansion, open_seekable
 from evalmill._util.input_limits import MB
 from evalmill.errors import UsageError, did_you_mean
 from evalmill.setup.cases.documents import note_skipped
-from evalmill.setup.cases.roles import ROLE_NAMES, Roles, key_for, normal_name
+from evalmill.setup.cases.names import key_for, normal_name
+from evalmill.setup.cases.roles import ROLE_NAMES, Roles
 from evalmill.setup.cases.rows import Rows
 from evalmill.setup.cases.tables import HEADER_ROWS, Cells, Line, NoHeader, find_header, records
 from evalmill.setup.cases.values import datetime_text

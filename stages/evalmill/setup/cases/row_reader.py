@@ -1,31 +1,43 @@
-"""Turning rows of one shape into tasks. Their roles are worked out once, not for each row."""
+"""Turning rows that have one set of keys into tasks."""
 
+import re
 from collections.abc import Callable
-from operator import itemgetter
 from pathlib import Path
-from typing import Any, TypeGuard
+from typing import Any
 
 from msgspec.structs import force_setattr
 
-from evalmill._util.jsonio import well_formed
 from evalmill._util.patterns import extract
 from evalmill._util.spelt import unspelt
 from evalmill._util.texts import composed
 from evalmill.errors import Fault, UsageError
 from evalmill.records import Expectation, Message, Task, text_of
+from evalmill.setup.cases.fields import Fields, Getter, Row
 from evalmill.setup.cases.images import looks_like_image
-from evalmill.setup.cases.messages import input_of, is_messages, turns_of, with_images
-from evalmill.setup.cases.roles import (
-    ABSENT,
-    FILE_NAME,
-    Roles,
-    follow,
-    key_for,
-    normal_name,
-    quote_names,
-    split_path,
+from evalmill.setup.cases.messages import (
+    calls_in,
+    input_of,
+    is_messages,
+    stated_in_turns,
+    turns_of,
+    up_to_last_question,
+    with_images,
 )
+from evalmill.setup.cases.names import ABSENT, key_for, normal_name
+from evalmill.setup.cases.options import Numbering
+from evalmill.setup.cases.own_checks import (
+    assertion_in_cell,
+    checks_of,
+    is_assertion,
+    rubric_of,
+    tool_call,
+    tools_of,
+)
+from evalmill.setup.cases.question import Question
+from evalmill.setup.cases.recorded import RecordedFields
+from evalmill.setup.cases.roles import Roles
 from evalmill.setup.cases.rows import Rows
+from evalmill.setup.cases.unused_fields import UnusedFields
 from evalmill.setup.cases.values import (
     as_text,
     expected_in_cell,
@@ -36,47 +48,80 @@ from evalmill.setup.cases.values import (
     tags_of,
 )
 
-Row = dict[str, Any]
-Getter = Callable[[Row], Any]
 Built = tuple[Task, Any]
 """A task of our own making, which may still be changed, and the content that names it if it has no id."""
 
 _CONTEXT = ("environment_data", "user_data", "protocol")
 _NESTED = ("metadata", "evaluation_data", *_CONTEXT)
+_TRANSCRIPTS = ("messages", "conversations", "conversation")
 TURNS_DIFFER = "the input differs from the first of the `turns`. Give only the turns, and no --template."
 
 
-class Layout:
-    """The reader of the rows that have one set of keys."""
+class RowReader:
+    """The reader of the rows that have the same keys as its first."""
 
-    def __init__(self, keys: tuple[str, ...], rows: Rows, roles: Roles) -> None:
-        self._keys, self._roles, self._cells = keys, roles, rows.cells
+    def __init__(self, row: Row, rows: Rows, roles: Roles, numberings: dict[Any, Numbering]) -> None:
+        self._fields = fields = Fields(row, rows, roles)
+        self._roles, self._cells = roles, rows.cells
         self._folder = rows.path.parent if rows.path else Path()
-        self._file = well_formed(rows.path.name).removesuffix(".gz").rpartition(".")[0] if rows.path else None
-        self._taken: set[str] = set()
-        roles.first_keys = roles.first_keys or keys
-        self._turns = key_for("turns", keys)
-        self._fields = {path: self._field(path) for path in roles.template.paths} if roles.template else None
-        self._input = None if self._fields else self._role("input", needed=self._turns is None)
-        if self._fields and "input" in roles.paths:
-            self._role("input", needed=True, take=False)
-        self._id = self._role("id", needed="id" in roles.paths)
-        self._expected = self._role("expected")
-        self._category = self._role("category")
-        self._tags = self._role("tags")
-        self._output = self._role("output", needed=True) if roles.recorded else None
-        self._repeat = self._role("repeat") if roles.recorded else None
-        self._image_key = roles.locate("image", keys)[0]
-        self._image = self._role("image", take=False)
-        others = [key for key in keys if key not in self._taken]
+        self._turns = key_for("turns", fields.free)
+        self._template = self._template_fields()
+        self._input = None if self._template else fields.getter("input", needed=self._turns is None)
+        if self._template and "input" in roles.paths:
+            fields.getter("input", needed=True, take=False)
+        self._id = fields.getter("id", needed="id" in roles.paths)
+        self._expected = fields.getter("expected")
+        self._category = fields.getter("category")
+        self._tags = fields.getter("tags")
+        self._recorded = RecordedFields(fields, self._folder) if roles.recorded else None
+        self._repeat = fields.getter("repeat") if roles.recorded else None
+        self._image = fields.getter("image", take=False)
+        self._question = Question(fields, numberings)
+        self._stating = self._stating_fields()
+        others = [key for key in fields.keys if key not in fields.taken]
         self._nested = {key: normal_name(key) for key in others if normal_name(key) in _NESTED}
         self._others = [key for key in others if key not in self._nested]
         self._edits_expected = bool(roles.settings.extract_expected or roles.settings.split_expected)
-        self._is_short_form = "short_answer" in keys and "query" not in keys
-        self._is_transcript = not (self._expected or roles.recorded) and "messages" in self._taken
+        self._is_short_form = "short_answer" in row and "query" not in row
+        self._is_transcript = not self._template and fields.name("input") in _TRANSCRIPTS
+        self._is_transcript &= roles.recorded or not self._expected
+        self._unused = UnusedFields(self._others, fields, [*self._question.passages])
         self._has_extras = bool(
-            self._is_transcript or self._is_short_form or self._tags or self._image or self._turns
+            self._is_transcript
+            or self._is_short_form
+            or self._tags
+            or self._image
+            or self._turns
+            or self._stating
+            or self._question.has_work
+            or self._unused.has_work
         )
+
+    @property
+    def unused(self) -> list[str]:
+        """The fields that only go into the metadata."""
+        return [key for key in self._others if key not in self._fields.used and key != self._turns]
+
+    def _template_fields(self) -> dict[str, Getter]:
+        paths = self._roles.template.paths if self._roles.template else ()
+        is_made = "options" in paths and not key_for("options", self._fields.keys)
+        return {
+            path: (lambda row: ABSENT) if path == "options" and is_made else self._fields.in_template(path)
+            for path in paths
+        }
+
+    def _stating_fields(self) -> list[tuple[Getter, Callable[[Any], list[Expectation]]]]:
+        """The getters of the case's own checks, each with what reads its value."""
+        fields = self._fields
+        stating: list[tuple[Getter, Callable[[Any], list[Expectation]]]]
+        stating = [(get, checks_of) for get in fields.each("checks").values()]
+        stating += [(get, rubric_of) for get in fields.each("rubric").values()]
+        stating += [(get, tools_of) for get in fields.each("expected_tools").values()]
+        for key in fields.keys:
+            if re.fullmatch(r"__expected\d*", key) and key not in self._roles.metadata:
+                read = _refuse_assertion if key == fields.key("expected") else assertion_in_cell
+                stating.append((fields.at(key), read))
+        return stating
 
     def build(self, row: Row) -> Built:
         given = content = self._input(row) if self._input else None
@@ -99,68 +144,27 @@ class Layout:
             force_setattr(task, "expected", self._read_expected(expected, task))
         for key in self._nested:
             self._add_nested(task, self._nested[key], row[key])
-        if self._output:
-            output = self._output(row)
-            force_setattr(task, "output", output if type(output) is str else self._read_output(output))
+        if self._recorded:
+            self._recorded.read(task, row)
             force_setattr(task, "repeat", self._read_repeat(self._repeat(row)) if self._repeat else 0)
         return self._add_extras(task, content, row) if self._has_extras else (task, content)
 
-    def _role(self, role: str, *, needed: bool = False, take: bool = True) -> Getter | None:
-        roles = self._roles
-        if roles.paths.get(role) == FILE_NAME:
-            roles.unseen.discard(role)
-            return lambda row: self._file
-        key, below = roles.locate(role, self._keys)
-        if key is None:
-            if needed or (self._cells and role in roles.paths):  # a table's rows all have its columns
-                raise UsageError(roles.missing(role, self._keys))
-            return None
-        if not below:
-            roles.unseen.discard(role)
-            self._taken.update([key] if take else [])
-            return itemgetter(key)
-
-        def nested(row: Row) -> Any:
-            parent = parsed_cell(row[key])
-            if (value := follow(parent, below)) is not ABSENT:
-                roles.unseen.discard(role)
-                return value
-            if needed:
-                inner = [f"{key}.{name}" for name in parent] if isinstance(parent, dict) else self._keys
-                raise UsageError(roles.missing(role, inner))
-            return None
-
-        return nested
-
-    def _field(self, path: str) -> Getter:
-        key, below = split_path(path, self._keys)
-        if path == "input" and (key is None or "input" in self._roles.paths):
-            # Like every field of a template it stays in the metadata, by which two prompts' runs are paired.
-            return self._role("input", needed=True, take=False) or itemgetter(path)
-        if path == FILE_NAME:
-            return lambda row: self._file
-        if key is None:
-            raise UsageError(
-                f"--template uses {{{path}}}, but the fields are {quote_names(self._keys)}. "
-                "If those braces are only text, put a backslash before them."
-            )
-        return (lambda row: follow(parsed_cell(row[key]), below)) if below else itemgetter(key)
-
     def _read_input(self, given: Any, row: Row) -> tuple[Any, Any]:
-        if self._fields:
-            return self._fill(self._fields, row)
+        if self._template:
+            return self._fill(self._template, row)
         if self._turns and not given and (turns := turns_of(row[self._turns])):
             given = turns[0].input
         elif self._cells and is_messages(messages := parsed_cell(given)):
             given = messages
-        given = input_of(given, self._folder)
+        given = input_of(given, self._folder, self._fields.path("input"))
         return given, given
 
     def _fill(self, fields: dict[str, Getter], row: Row) -> tuple[Any, Any]:
         assert self._roles.template
-        texts = {}
+        texts, lettered = {}, self._question.choice.for_template(row, self._expected and self._expected(row))
         for path, get in fields.items():
-            value = get(row)
+            if (value := get(row)) is ABSENT:
+                value = lettered.get(path, ABSENT)
             if value is ABSENT or is_messages(value):
                 found = "is missing here" if value is ABSENT else "is a message list, not text"
                 raise UsageError(f"{{{path}}} in --template {found}.")
@@ -168,7 +172,7 @@ class Layout:
         values = list(texts.values())
         input_of("".join(values), self._folder)
         # The id follows the row's values, not the template, so that runs of two prompts can be paired.
-        return self._roles.template.fill(texts), values[0] if len(values) == 1 else values
+        return self._roles.template.fill(texts, lettered), values[0] if len(values) == 1 else values
 
     def _read_expected(self, value: Any, task: Task) -> str | list[str] | None:
         if self._cells and isinstance(value, str) and value.lstrip().startswith(("[", "{")):
@@ -193,7 +197,10 @@ class Layout:
             return [as_text(value)]
         for item in items:
             if isinstance(item, dict | list):
-                raise UsageError(f"{not_text(item, 'expected')} To compare it as data, use --check json.")
+                path = self._fields.path("expected") + (".0" if items is value else "")
+                raise UsageError(
+                    f"{not_text(item, 'expected', path)} To compare it as data, use --check json."
+                )
         return [as_text(item) for item in items if item is not None]
 
     def _edited(self, answers: list[str]) -> list[str]:
@@ -203,39 +210,74 @@ class Layout:
             answers = [part.strip() for answer in answers for part in answer.split(separator) if part.strip()]
         return answers
 
-    def _read_output(self, value: Any) -> str | None:
-        last = value[-1] if is_messages(value) else value
-        if isinstance(last, dict) and last.get("role") == "assistant":
-            return text_of(input_of([last], self._folder)[0])  # type: ignore[arg-type]
-        return (
-            as_text(value) if self._roles.structured and value is not None else scalar_text(value, "output")
-        )
-
     def _read_repeat(self, value: Any) -> int:
         self._roles.has_tries |= value is not None
         return value if type(value) is int and 0 <= value < 10**9 else repeat_of(value)
 
     def _add_extras(self, task: Task, content: Any, row: Row) -> Built:
-        if self._is_transcript and _ends_in_answer(task.input):  # as in a file for fine-tuning
-            force_setattr(task, "expected", self._read_expected(text_of(task.input.pop()), task))
+        if self._is_transcript and isinstance(task.input, list):
+            content = self._cut_transcript(task, task.input)
         if self._is_short_form:  # MASEval's other way to write a task
             task.metadata.setdefault("evaluation_data", {"short_answer": unspelt(row["short_answer"])})
             if "text" in task.metadata:
                 task.context.setdefault("environment_data", {"text_content": task.metadata.pop("text")})
         if self._tags:
             force_setattr(task, "tags", tags_of(self._tags(row)))
+        for get, read in self._stating:
+            _expect(task, *read(get(row)))
         if self._turns and (turns := turns_of(row[self._turns])):
             if turns[0].input != task.input:
                 raise UsageError(TURNS_DIFFER)
             del task.metadata[self._turns]
             force_setattr(task, "turns", turns)
+            self._expect_by_turn(task, row[self._turns])
             content = [turn.input for turn in turns]
         images = parsed_cell(self._image(row)) if self._image else None
         if images and ("image" in self._roles.paths or looks_like_image(images)):
-            task.metadata.pop(self._image_key or "", None)
+            task.metadata.pop(self._fields.key("image") or "", None)
             force_setattr(task, "input", with_images(task.input, images, self._folder))
             content = task.input
+        if self._question.has_work and (passages := self._question.complete(task, row)):
+            content = [*passages, content]
+        if self._unused.has_work:
+            self._unused.check(row, task)
         return task, content
+
+    def _cut_transcript(self, task: Task, messages: list[Message]) -> list[Message]:
+        """Keep a transcript's answer out of its input. Returns the content that names the task."""
+        last = messages[-1]
+        if self._recorded:
+            force_setattr(task, "input", up_to_last_question(messages))
+            return messages if self._fields.key("output") else up_to_last_question(messages)
+        if len(messages) > 1 and last["role"] == "assistant":  # as in a file for fine-tuning
+            if calls := calls_in(last):
+                _expect(task, *(tool_call(name, arguments) for name, arguments in calls))
+            elif text_of(last):
+                force_setattr(task, "expected", self._read_expected(text_of(last), task))
+            if calls or text_of(last):
+                messages.pop()
+        return messages
+
+    def _expect_by_turn(self, task: Task, turns: Any) -> None:
+        """Add what the turns state. The last one's expected value is the case's."""
+        written, stated = stated_in_turns(turns)
+        expected = [self._read_expected(value, task) for value in written]
+        if self._fields.name("expected") in ("reference", "references") and isinstance(task.expected, list):
+            if len(task.expected) != len(expected):
+                raise UsageError(
+                    f"there are {len(expected)} turns and {len(task.expected)} references. Give one for each "
+                    'turn, and "" where it has none.'
+                )
+            expected = [
+                own or text.strip() or None for own, text in zip(expected, task.expected, strict=True)
+            ]
+            force_setattr(task, "expected", None)
+        if task.expected is None:
+            force_setattr(task, "expected", expected.pop())
+        _expect(task, *stated)
+        _expect(
+            task, *(Expectation("expected", {"expected": it}, turn) for turn, it in enumerate(expected) if it)
+        )
 
     def _add_nested(self, task: Task, name: str, spelt: Any) -> None:
         """Spread a `metadata` field, and take MASEval's fields to where its benchmarks look for them."""
@@ -254,13 +296,17 @@ class Layout:
             force_setattr(task, "tags", tags_of(spelt["tags"]))
 
 
-def _ends_in_answer(given: str | list[Message]) -> TypeGuard[list[Message]]:
-    return (
-        isinstance(given, list)
-        and len(given) > 1
-        and given[-1]["role"] == "assistant"
-        and bool(text_of(given[-1]))
-    )
+def _expect(task: Task, *expectations: Expectation) -> None:
+    force_setattr(task, "expectations", task.expectations + expectations)
+
+
+def _refuse_assertion(cell: Any) -> list[Expectation]:
+    if is_assertion(as_text(cell)):
+        raise UsageError(
+            f"{cell!r} is one of promptfoo's assertions, not an expected value. Those are each case's own "
+            "checks: run the file without naming that column, or a check."
+        )
+    return []
 
 
 def _extracted(pattern: str, text: str) -> str:

@@ -1,0 +1,47 @@
+"""An EvalView case for a model, which has no adapter to be handed the case's context."""
+
+from collections.abc import Collection
+
+from msgspec.structs import replace
+
+from evalmill.config import Settings
+from evalmill.errors import UsageError
+from evalmill.records import Task
+from evalmill.setup.cases.messages import as_messages, is_messages, with_system, with_text
+from evalmill.setup.cases.values import as_text
+
+_SYSTEM = ("system_prompt", "system", "instructions")
+_HISTORY = ("conversation_history", "history")
+_TOOLS = ("tools", "mocks", "mock_response")
+
+
+def for_model(task: Task, settings: Settings, ignored: Collection[str]) -> Task:
+    """The task with its system prompt, its history and the prose of its context in its input."""
+    context = {key: value for key, value in task.context.items() if value and key not in ignored}
+    given = task.metadata | task.route.get("adapter_options", {}) | context
+    has_tools = settings.tools or settings.mcp_servers
+    for key in _TOOLS:
+        if given.get(key) and key not in ignored and not has_tools:
+            raise UsageError(
+                f"the case's `{key}` would not reach the model. Give it those tools with --tool or --mcp-servers. "
+                f"If they have no bearing on the score, say so with --field metadata={','.join([*ignored, key])}."
+            )
+    if settings.template:
+        return task
+    said = task.input
+    prose = [
+        f"{key}: {as_text(value)}"
+        for key, value in context.items()
+        if key not in (*_SYSTEM, *_HISTORY, *_TOOLS) and len(as_text(value).split()) > 3
+    ]
+    said = with_text(said, prose, []) if prose else said
+    for history in (context[key] for key in _HISTORY if key in context):
+        said = (
+            [*history, *as_messages(said)]
+            if is_messages(history)
+            else with_text(said, [as_text(history)], [])
+        )
+    system = next((given[key] for key in _SYSTEM if given.get(key) and key not in ignored), None)
+    return replace(
+        task, input=with_system(said, as_text(system)) if system and settings.system is None else said
+    )

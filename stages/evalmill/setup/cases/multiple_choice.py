@@ -1,0 +1,135 @@
+"""Giving a task its options, and its answer as the letter of one."""
+
+import re
+from typing import Any
+
+from msgspec.structs import force_setattr
+
+from evalmill.records import Task
+from evalmill.setup.cases.fields import Fields, Row
+from evalmill.setup.cases.names import key_for
+from evalmill.setup.cases.options import AS_TEXT, LETTERS, Numbering, Options, option_columns, options_of
+from evalmill.setup.cases.values import as_list, as_text
+
+
+class MultipleChoice:
+    """Reads the options in one shape of row."""
+
+    def __init__(self, fields: Fields, numberings: dict[Any, Numbering]) -> None:
+        """`numberings` is shared by all the shapes of one source."""
+        self._fields, self._numberings, self._roles = fields, numberings, (roles := fields.roles)
+        self._options = fields.getter("options", take=False)
+        self._columns, is_plain = ({}, True) if self._options else option_columns(fields.free)
+        self._is_named_so = is_plain or fields.layout.first is not None
+        self.has_work = bool(self._options or self._columns)
+        names = ("options", fields.path("options"))
+        self._in_template = (
+            [it for it in roles.template.paths if key_for(it, names)] if roles.template else []
+        )
+        # Where a template spells the options out, only its author knows their labels.
+        self._are_lettered = not roles.template or bool(self._in_template)
+
+    def for_template(self, row: Row, expected: Any) -> dict[str, str]:
+        """The lettered options, by the names that the template has for them."""
+        if not (self._in_template and (options := self._read(row))):
+            return {}
+        # An answer that is an option's own words needs no letters, so that list stays as it is written.
+        answers = [as_text(answer).strip() for answer in as_list(expected)]
+        as_written = self._is_text(answers, options) and "choice" not in self._roles.checks
+        as_written &= not any(len(answer) == 1 or answer.isdecimal() for answer in answers)
+        return {
+            path: options.listed() for path in self._in_template if not (as_written and key_for(path, row))
+        }
+
+    def add_options(self, task: Task, row: Row, asked: str) -> list[str]:
+        """Fill in the task's options and reword its answer. Returns the text to add to its input, if any."""
+        if not (options := self._read(row)):
+            return []
+        answers = [answer.strip() for answer in as_list(task.expected or [])]
+        places = [place for answer in answers if (place := self._place(answer, options, row)) is not None]
+        is_text = not places and self._is_text(answers, options)
+        if is_text:
+            places = [options.texts.index(answer) for answer in answers]
+        is_answered = bool(answers) and len(places) == len(answers)
+        if not self._are_options(is_answered, is_text):
+            return []
+        self._fields.used.update(self._columns.values())
+        force_setattr(task, "options", tuple(options.texts))
+        if is_answered and self._are_lettered:
+            accepted = self._accepted(answers, places, options, is_text)
+            is_one = len(accepted) == 1 and isinstance(task.expected, str)
+            force_setattr(task, "expected", accepted[0] if is_one else accepted)
+        if self._roles.template or options.are_in(
+            asked, lettered=not is_text or "choice" in self._roles.checks
+        ):
+            return []
+        return [f"{self._fields.layout.ask}\n{options.listed()}".strip()]
+
+    def _read(self, row: Row) -> Options | None:
+        if self._options:
+            return options_of(self._options(row))
+        return options_of({label: row[key] for label, key in self._columns.items()})
+
+    def _is_text(self, answers: list[str], options: Options) -> bool:
+        return bool(answers) and all(answer in options.texts for answer in answers)
+
+    def _are_options(self, is_answered: bool, is_text: bool) -> bool:
+        """`options` may be an agent's settings, and `a` and `b` its arguments. The answer or the run tells."""
+        roles = self._roles
+        if not self._is_named_so:
+            return is_answered and (not is_text or roles.audience.sees_input_alone)
+        is_said = "options" in roles.paths or self._fields.layout.first is not None
+        return (
+            is_answered
+            or is_said
+            or bool(roles.checks & {"choice", "numbered"})
+            or roles.audience.sees_input_alone
+        )
+
+    def _accepted(self, answers: list[str], places: list[int], options: Options, is_text: bool) -> list[str]:
+        roles = self._roles
+        if len(options.texts) > len(LETTERS):
+            return [options.texts[place] for place in places]
+        letters = [LETTERS[place] for place in places]
+        accepted = answers if is_text and "choice" not in roles.checks else letters
+        if "exact" not in roles.checks:
+            return accepted
+        if (
+            is_text and roles.audience.is_live and not roles.template
+        ):  # A reply copies the line that it picks.
+            return [*answers, *letters, *(f"{LETTERS[place]}. {options.texts[place]}" for place in places)]
+        # What has read the row itself may go by its labels.
+        return accepted if roles.audience.sees_input_alone else [*dict.fromkeys(accepted + answers)]
+
+    def _place(self, answer: str, options: Options, row: Row) -> int | None:
+        """The place of the option that an answer names by its label or its number."""
+        roles, letters = self._roles, [*LETTERS[: len(options.texts)]]
+        if self._fields.layout.first == AS_TEXT:
+            return None
+        if not re.fullmatch(r"-?[0-9]{1,9}", answer):
+            label = answer.strip("().").upper() if answer not in options.texts else answer
+            return next((each.index(label) for each in (options.labels, letters) if label in each), None)
+        reads_numbers = roles.checks & {"numbered", "number"} or (
+            "own" in roles.checks and not roles.audience.sees_input_alone
+        )
+        if reads_numbers or not (self._is_named_so and self._are_lettered):
+            return None
+        if answer in options.labels and not self._columns:
+            return options.labels.index(answer)
+        return self._numbering(row).place(answer, options.texts)
+
+    def _numbering(self, row: Row) -> Numbering:
+        fields, lowest = self._fields, min(self._columns, default="")
+        is_usual = fields.name("options") == "choices"  # Hugging Face's and Inspect's count from 0.
+        readings: tuple[int, ...] = (AS_TEXT, 0, 1)
+        if fields.layout.first is not None:
+            readings = (fields.layout.first,)
+        elif lowest.isdecimal():
+            readings = (AS_TEXT, int(lowest))
+        elif fields.name("expected").endswith(("index", "idx")):
+            readings = (0,)
+        elif is_usual and (fields.cells or type(row.get(fields.key("expected") or "")) is not str):
+            readings = (0, AS_TEXT)
+        if readings not in self._numberings:
+            self._numberings[readings] = Numbering(readings, is_usual=is_usual)
+        return self._numberings[readings]
