@@ -10,7 +10,8 @@ from pathlib import Path
 
 import pytest
 
-from evalmill import Eval, UsageError, resume
+from evalmill import Eval, UsageError, load, resume
+from evalmill.cli import cli
 from support.driving import rows, sum_cases, wait_until
 
 RUN = ["evalmill", "run", "sums.jsonl", "--check", "number", "--out", "run", "--output", "r.xml"]
@@ -97,6 +98,28 @@ def test_a_url_is_refused_as_a_runs_folder(url):
             start(url)
         assert "pw@" not in str(refusal.value)
     assert not any(Path().iterdir())
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "run sums.jsonl --model standin/demo --check number --output s3://b/r.md",
+        "run sums.jsonl --model standin/demo --check number --baseline s3://b/r",
+        "report s3://b/r",
+        "compare s3://b/r gs://b/r",
+        "view s3://b/r",
+    ],
+)
+def test_a_url_is_refused_wherever_a_path_is_taken(sums, line):
+    cases = sums(1)
+    with pytest.raises(UsageError, match=r"s3://b/r\S* is a URL"):
+        cli.main(line.split(), standalone_mode=False)
+    assert [*Path.cwd().iterdir()] == [cases]
+
+
+def test_a_folder_may_start_with_a_tilde():
+    assert Eval(sum_cases(1), agent=lambda input: "7", check="number").run("~x{a}").exit_code == 0
+    assert load("~x{a}").exit_code == 0
 
 
 def test_a_folder_that_parquet_readers_cannot_name_is_refused():

@@ -201,8 +201,17 @@ def test_a_setting_that_was_masked_is_never_resumed_with(provider, monkeypatch, 
     assert evaluation.run("out/run").exit_code == 3
     with pytest.raises(UsageError, match="--reuse") as refusal:
         resume("out/run")
+    if "check" in option:
+        with pytest.raises(UsageError, match="--reuse"):
+            rejudge("out/run")
     [[_, folder]] = suggested(str(refusal.value), "--out")
     assert (evaluation.run(folder, reuse=True).exit_code, len(server.requests), leaks()) == (0, 3, [])
+
+
+def test_a_reason_that_cuts_an_answer_short_holds_no_start_of_a_secret(monkeypatch):
+    monkeypatch.setenv("MY_TOKEN", key := "Zq46" + "x7" * 60)
+    Eval(sum_cases(1), agent=lambda input: f"It is {key}", check="exact").run("out/run")
+    assert leaks() == []
 
 
 def test_the_command_shows_no_secret_that_an_agent_loads_and_prints(evalmill):

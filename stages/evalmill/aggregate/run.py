@@ -117,6 +117,6 @@ def _plain_numbers(table: pa.Table) -> pa.Table:
 
 def load(path: str | os.PathLike[str]) -> Run:
     """The run in this folder, whether it is finished, stopped or still going."""
-    folder = Path(path).expanduser()
+    folder = Path(os.path.expanduser(path))  # noqa: PTH111, since Path's own raises for an unknown user
     read_manifest(folder)
     return Run(folder)

@@ -61,7 +61,6 @@ def restored(stored: Options, given: Options, read: Callable[[Path], Options], r
     """The agent's settings in full. What is given again may differ from the run's own only in its secrets."""
     if usual_name(given.get("adapter", stored.get("adapter"))) != stored.get("adapter"):
         raise _cannot_change("--adapter", run)
-    refuse_masked(stored, stored.keys() - given.keys(), run)
     items, again, sources = _items(stored), _items(given), stored.get("secret_sources", {})
     for item, value in again.items():
         if not item.startswith("headers.") and not _is_same(item, value, items.get(item)):

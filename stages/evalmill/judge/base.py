@@ -4,6 +4,7 @@ from typing import ClassVar, Literal, Self
 
 from msgspec import Struct
 
+from evalmill._util.redaction import redact_known
 from evalmill.config.judging import JudgeSettings
 from evalmill.records import Task, Trace
 
@@ -78,4 +79,4 @@ def share_met(unmet: list[str], total: int, label: str) -> Finding:
 
 
 def quoted(text: str) -> str:
-    return repr(text if len(text) <= 80 else f"{text[:77]}...")
+    return repr(text if len(text) <= 80 else f"{redact_known(text[:600])[:77]}...")

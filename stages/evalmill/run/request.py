@@ -14,7 +14,7 @@ from evalmill.config.adapters import NOTHING_TO_TEST, with_context
 from evalmill.config.build import build, canonical, fields_of, flag_of, option_of
 from evalmill.config.judging import JudgeSettings
 from evalmill.config.project import THE_AGENTS, apply_project, is_path, options_in, tidied, usual_sources
-from evalmill.config.secrets import CASES, restored, sealed_tasks, with_case_secrets
+from evalmill.config.secrets import CASES, refuse_masked, restored, sealed_tasks, with_case_secrets
 from evalmill.config.variants import variants_of, with_variants
 from evalmill.errors import UsageError
 from evalmill.execute.agents import CaseSecrets, is_remote
@@ -81,6 +81,8 @@ def request_to_continue(command: str, path: str | os.PathLike[str], options: Map
         search_first((folder.path.resolve() / import_path).resolve())
     stored_answers_only = command == "rejudge" or (manifest.finished and "timeout" not in given)
     stored, given = manifest.settings, tidied(given)
+    needed = {*fields_of(JudgeSettings), "stages"} if stored_answers_only else stored.keys()
+    refuse_masked(stored, needed - given.keys(), folder.path)
     if not stored_answers_only:
         stored = stored | restored(stored, given, options_in, folder.path)
     given = {name: value for name, value in given.items() if name not in THE_AGENTS}

@@ -7,6 +7,7 @@ import msgspec
 
 from evalmill._util.jsonio import decoder, encode, indented
 from evalmill._util.redaction import redact_json
+from evalmill.config.addresses import local_path
 from evalmill.errors import UsageError
 from evalmill.records import Usage
 from evalmill_pipeline.checkpoint.files import replace_file
@@ -131,6 +132,7 @@ class _Stamp(msgspec.Struct):
 def read_manifest(folder: Path) -> Manifest:
     path = folder / MANIFEST
     if not path.is_file():
+        local_path(folder)
         near = [*folder.parent.glob(MANIFEST), *sorted(folder.glob(f"*/{MANIFEST}"))[-1:]]
         such_as = f", such as {near[0].parent}" if near else ""
         raise UsageError(
