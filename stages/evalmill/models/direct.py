@@ -12,15 +12,12 @@ from evalmill import registry
 from evalmill._util.jsonio import dumps
 from evalmill.config.models import ModelSpec
 from evalmill.cost.catalog import Row
-from evalmill.errors import UsageError
 from evalmill.models.http import Http, check_status
 from evalmill.models.providers import STAND_IN
 from evalmill.models.replies import decode
 from evalmill.models.transport import Transport
 
 ACCOUNT_HEADERS = {"OPENAI_ORG_ID": "openai-organization", "OPENAI_PROJECT_ID": "openai-project"}
-_NOT_AT_OPENAI = dict.fromkeys(("top_k", "min_p", "repetition_penalty"))
-_WHEN_REASONING = {"temperature": 1, "top_p": 1}
 
 
 class DirectTransport(Transport):
@@ -37,16 +34,6 @@ class DirectTransport(Transport):
         super().check_access()
         if self.prefix != STAND_IN:
             self._chat_url(self.url or "")
-
-    def check_params(self, params: dict[str, Any]) -> None:
-        if not self._at_openai:
-            return
-        may_skip = self.row.get("supports_none_reasoning_effort")
-        skips_reasoning = may_skip and params.get("reasoning_effort", "none") == "none"
-        fixed = _WHEN_REASONING if self.row.get("supports_reasoning") and not skips_reasoning else {}
-        for name, allowed in (_NOT_AT_OPENAI | fixed).items():
-            if params.get(name) not in (None, allowed):
-                raise UsageError(f"{self.name} does not take {name}={params[name]}. Leave it out.")
 
     async def open(self) -> None:
         url = self.url or ""

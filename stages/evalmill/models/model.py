@@ -16,6 +16,7 @@ from evalmill.cost.budget import Budget
 from evalmill.cost.prices import FREE, Price
 from evalmill.errors import Rejected, TaskError, UsageError
 from evalmill.models.faults import TransientError
+from evalmill.models.quirks import Quirks
 from evalmill.models.rate_limited import Channel
 from evalmill.models.replies import read_completion, read_usage
 from evalmill.models.reservation import Reservation, Spending
@@ -51,6 +52,7 @@ class Model:
         self.structured_output = bool(transport.row.get("supports_response_schema"))
         self.send: Callable[[bytes], Awaitable[tuple[Any, Mapping[str, str]]]] = transport.send
         """Makes one attempt. A driver may have its workers do that."""
+        self.quirks = Quirks(transport)
         self._price = self.price_at(None)
         self._channel: Channel | None = None
         self._opening = asyncio.Lock()
@@ -75,6 +77,7 @@ class Model:
             raise UsageError(f"The parameter {min(taken)!r} cannot be set. {_FROM_ELSEWHERE[min(taken)]}")
         if complaint := _complaint(params):
             raise UsageError(complaint)
+        self.quirks.check(params)
         self.transport.check_params(params)
 
     def estimate(self, request: dict[str, Any]) -> Usage:
@@ -89,6 +92,7 @@ class Model:
         channel = self._channel or await self._open()
         if len(request) > 1 and (complaint := _complaint(request)):
             raise Rejected("bad_request", complaint)
+        request = self.quirks.adapted(request)
         chat = Chat(request, self.transport.pack(request), role, self._estimator[role])
         ceiling = channel.pacer.ceiling
         if ceiling and chat.tokens_in > ceiling.per_minute:
@@ -109,7 +113,9 @@ class Model:
             if "service_tier" in chat.payload and isinstance(data, dict):
                 price = self.price_at(data.get("service_tier") or chat.payload["service_tier"])
             usage = chat.usage = read_usage(data, price)
-            reply = read_completion(data, usage, chat.cap, self.transport.secrets)
+            reply = read_completion(
+                self.quirks.reviewed(chat.payload, data), usage, chat.cap, self.transport.secrets
+            )
         except (TaskError, asyncio.CancelledError) as error:
             self._note_failure(chat.role, usage, error)
             raise

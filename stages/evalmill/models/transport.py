@@ -56,8 +56,7 @@ class Transport(ABC):
             f"{self.name} needs {self.provider.url_variable} to be a URL, such as http://localhost:8000/v1."
         )
 
-    @abstractmethod
-    def check_params(self, params: dict[str, Any]) -> None:
+    def check_params(self, params: dict[str, Any]) -> None:  # noqa: B027
         """Raise UsageError for a parameter that would be refused or dropped."""
 
     async def load(self) -> None:  # noqa: B027
