@@ -21,6 +21,18 @@ Role = Literal["agent", "judge", "user", "tool"]
 
 Status = Literal["passed", "failed", "error"]
 
+ANSWER_KEYS = (
+    "response",
+    "output",
+    "result",
+    "answer",
+    "final_output",
+    "reply",
+    "final_answer",
+    "generation",
+)
+"""The keys under which an agent's data holds its answer."""
+
 
 class Record(Struct, frozen=True, omit_defaults=True):
     """A value that cannot change, and whose JSON leaves out the defaults."""
@@ -215,6 +227,8 @@ class Trace:
     """The passages that the agent retrieved."""
     shows_tool_calls: bool | None = None
     """Whether a tool call would be in it, so that none there means none made. None where that is not stated."""
+    is_data: bool = False
+    """The output is all the JSON data that the agent gave, of which a part may be the answer."""
 
     def __init__(
         self,
@@ -232,9 +246,10 @@ class Trace:
         events: Sequence[Event] = (),
         contexts: Sequence[str] = (),
         shows_tool_calls: bool | None = None,
+        is_data: bool = False,
     ) -> None:
         self.output, self.finish_reason, self.turn_outputs = output, finish_reason, [*turn_outputs]
-        self.state, self.failure = state, failure
+        self.state, self.failure, self.is_data = state, failure, is_data
         self.latency_s, self.first_token_s, self.started_at = latency_s, first_token_s, started_at
         self.events, self.contexts = [*events], [contexts] if isinstance(contexts, str) else [*contexts]
         self.shows_tool_calls = shows_tool_calls if tool_calls is None else True

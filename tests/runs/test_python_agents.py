@@ -167,7 +167,7 @@ def test_an_outage_of_an_agents_own_client_is_an_error_and_its_reply_is_read(pro
             "truncated",
         ),
         ({"choices": [{"message": {"content": None, "refusal": "No."}}]}, "", "refusal"),
-        ({"role": "assistant", "content": 7}, '{"role":"assistant","content":7}', None),
+        ({"role": "assistant", "content": 7}, '{"role":"assistant","content":7}', "no_evidence"),
         ({"choices": ["a"]}, '{"choices":["a"]}', None),
     ],
 )

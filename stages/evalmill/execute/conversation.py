@@ -25,7 +25,12 @@ async def converse(agent: Agent, ctx: Context, user: User | None, outputs: list[
     task: Task | None = _scripted(case, 0, ()) if case.turns else case
     told = Trace()
     while task:
-        told = await _traced_turn(agent, task, ctx)
+        earlier, told = told, await _traced_turn(agent, task, ctx)
+        told.contexts = [
+            *dict.fromkeys(earlier.contexts + told.contexts)
+        ]  # An answer may rest on earlier ones.
+        told.shows_tool_calls = earlier.shows_tool_calls or told.shows_tool_calls
+        told.is_data |= earlier.is_data
         outputs.append(told.output or "")
         ctx.events.turn += 1
         dialogue = (*task.messages, {"role": "assistant", "content": told.output or ""})

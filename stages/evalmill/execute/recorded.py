@@ -1,16 +1,36 @@
 """The agent whose answers are in the cases."""
 
-from typing import Final
+from collections.abc import Callable
+from typing import Any, Final
 
+from evalmill._util.jsonio import encode
 from evalmill.context import Context
+from evalmill.errors import AgentFault, Fault, TaskError, UsageError
 from evalmill.execute.agent import Agent
-from evalmill.records import Failure, Task, Trace
+from evalmill.execute.replies.data import first, objects
+from evalmill.execute.replies.messages import messages_in, read_messages, role_of
+from evalmill.execute.replies.shapes import read_data
+from evalmill.execute.replies.toolcalls import read_steps
+from evalmill.execute.replies.turn import TurnReply, add_details
+from evalmill.execute.replies.usage import amount
+from evalmill.records import Failure, Message, Task, Trace, Usage, text_of
 
 RECORDED: Final = "recorded"
 
+_FORMS: dict[str, tuple[str, Callable[[Any], Any]]] = {
+    "messages": ('a list of messages, each with a "role"', lambda it: it and objects(it) == it),
+    "tool_calls": (
+        'a list of calls, each with the tool\'s "name"',
+        lambda it: it is None or (isinstance(it, list) and len(read_steps(it)) == len(it)),
+    ),
+    "usage": ("an object of token counts", lambda it: isinstance(it, dict)),
+    "cost_usd": ("a number from 0 up", lambda it: amount(it) is not None),
+    "latency_s": ("a number from 0 up", lambda it: amount(it) is not None),
+}
+
 
 class RecordedAgent(Agent):
-    """Hands over each case's own `output`."""
+    """Hands over each case's own `output`, and what is recorded beside it."""
 
     name = RECORDED
     kind = RECORDED
@@ -19,9 +39,49 @@ class RecordedAgent(Agent):
     def __init__(self) -> None:
         self.identity = {"agent": RECORDED}
 
+    def admit(self, task: Task) -> None:
+        for key, value in task.recorded.items():
+            if key in _FORMS and not _FORMS[key][1](value):
+                shown = encode(value).decode()[:200]
+                raise UsageError(f"Its recorded {key} cannot be read: {shown}. Write {_FORMS[key][0]}.")
+
     async def answer(self, task: Task, ctx: Context) -> str | Trace:
-        if task.output is None:  # Whatever made the file lost this one, so it is no wrong answer.
-            return Trace(
-                failure=Failure("execute", "no_output", "The file has no recorded output for this case.")
-            )
-        return task.output
+        if task.output is not None and not task.recorded:
+            return task.output
+        try:
+            return _trace_of(task, task.recorded)
+        except TaskError as error:
+            return Trace(failure=Failure("execute", error.kind, error.message, isinstance(error, AgentFault)))
+
+
+def _trace_of(task: Task, recorded: dict[str, Any]) -> Trace:
+    reply = recorded.get("reply")
+    said = messages_in(recorded.get("messages") or reply)
+    # All that a transcript shows is the agent's doing, in whichever turn.
+    told = read_messages(said) if said else TurnReply()
+    if reply is not None:
+        answer = read_data(reply, text_of(task.messages[-1]))
+        known = {call.name for call in told.tool_calls}
+        answer.tool_calls = told.tool_calls + [call for call in answer.tool_calls if call.name not in known]
+        answer.shows_tool_calls |= told.shows_tool_calls
+        answer.steps, answer.calls = told.steps or answer.steps, answer.calls or told.calls
+    elif task.output is not None or (said and role_of(said[-1]) == "assistant"):
+        answer = told
+        answer.output = told.output if task.output is None else task.output
+    else:  # Whatever made the file lost this one, so it is no wrong answer.
+        raise Fault("no_output", "The file has no recorded output for this case.")
+    model = next((call.model for call in reversed(answer.calls) if call.model), None)
+    add_details(answer, {"model": model} | recorded)
+    return answer.trace(
+        messages=_transcript(task, answer),
+        tool_calls=answer.tool_calls or None,
+        calls=answer.calls if any(call.usage != Usage() for call in answer.calls) else (),
+        latency_s=amount(recorded.get("latency_s", first(reply, "latency_s"))),
+    )
+
+
+def _transcript(task: Task, answer: TurnReply) -> list[Message]:
+    has_input = any(step["role"] == "user" for step in answer.steps)
+    said = [*(() if has_input else task.messages), *answer.steps]
+    has_answer = (said[-1].get("role"), text_of(said[-1])) == ("assistant", answer.output)
+    return said if has_answer else [*said, {"role": "assistant", "content": answer.output}]

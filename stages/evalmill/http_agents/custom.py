@@ -7,13 +7,14 @@ from typing import Any
 from evalmill._util.hooks import Hook, describe, name_of
 from evalmill._util.jsonio import encode, plain
 from evalmill.errors import AgentFault, Fault, TaskError, UsageError, causes_of, own_error_behind
+from evalmill.execute.replies.data import first
+from evalmill.execute.replies.turn import TurnReply
 from evalmill.http_agents.adapter import HttpAdapter
-from evalmill.http_agents.data import first
 from evalmill.http_agents.failures import BadReply, crash
 from evalmill.http_agents.http_turn import TurnClient
 from evalmill.http_agents.options import AdapterOptions
 from evalmill.http_agents.replies import read_reply
-from evalmill.http_agents.turn import TurnReply, TurnRequest
+from evalmill.http_agents.turn import TurnRequest
 from evalmill.models.faults import TransientError, Unreachable, excerpt, sort_status
 from evalmill.models.rate_limited import ChannelCall
 from evalmill.records import Trace
@@ -105,9 +106,11 @@ def _from_trace(trace: Trace) -> TurnReply:
     steps = [message for message in trace.messages if message.get("role") not in ("user", "system")]
     if steps and first(steps[-1], "content") == trace.output:
         steps.pop()
-    return TurnReply(
+    answer = TurnReply(
         trace.output, steps, trace.tool_calls, trace.calls, trace.finish_reason, trace.first_token_s
     )
+    answer.contexts, answer.shows_tool_calls = trace.contexts, bool(trace.shows_tool_calls)
+    return answer
 
 
 def _sorted(error: BaseException, secrets: list[str]) -> Exception:

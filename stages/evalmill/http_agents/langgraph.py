@@ -10,16 +10,18 @@ from urllib.parse import quote
 from msgspec.structs import replace
 
 from evalmill.errors import Halted
+from evalmill.execute.replies.data import as_text, first, objects
+from evalmill.execute.replies.messages import content_of, role_of
+from evalmill.execute.replies.turn import TurnReply
 from evalmill.http_agents.adapter import HttpAdapter
-from evalmill.http_agents.data import as_text, first, objects
 from evalmill.http_agents.events import StreamEvent
 from evalmill.http_agents.failures import BadReply, broken_stream, crash
 from evalmill.http_agents.graphs import GraphState
 from evalmill.http_agents.http_turn import SharedGet, TurnClient
 from evalmill.http_agents.options import AdapterOptions
-from evalmill.http_agents.replies import STATE_KEYS, content_of, role_of
+from evalmill.http_agents.replies import STATE_KEYS
 from evalmill.http_agents.server import Declined
-from evalmill.http_agents.turn import TurnReply, TurnRequest
+from evalmill.http_agents.turn import TurnRequest
 
 _SERVERS_ROUTE = re.compile(r"/(threads(/.*)?|runs/(wait|stream)|ok|info)$")
 

@@ -7,17 +7,19 @@ from typing import Any
 from msgspec.structs import replace
 
 from evalmill.errors import Fault
+from evalmill.execute.replies.data import Data, as_text, first, objects
+from evalmill.execute.replies.messages import content_of, is_message
+from evalmill.execute.replies.turn import TurnReply
+from evalmill.execute.replies.usage import amount
 from evalmill.http_agents.adapter import HttpAdapter
-from evalmill.http_agents.data import Data, first, objects
 from evalmill.http_agents.events import StreamEvent
 from evalmill.http_agents.failures import BadReply, broken_stream, crash, is_error_kind, raise_if_error
 from evalmill.http_agents.graphs import GraphState, is_update
 from evalmill.http_agents.http_turn import SharedGet, TurnClient
 from evalmill.http_agents.options import AdapterOptions
-from evalmill.http_agents.replies import STATE_KEYS, content_of, is_message, read_value
+from evalmill.http_agents.replies import STATE_KEYS, read_value
 from evalmill.http_agents.toolcalls import ToolCallJoiner
-from evalmill.http_agents.turn import TurnReply, TurnRequest
-from evalmill.http_agents.usage import amount
+from evalmill.http_agents.turn import TurnRequest
 from evalmill.models.decoding import NOT_JSON, decoded
 
 _QUERY_KEYS = ("input", "question", "query", "prompt", "text", "message")
@@ -52,7 +54,11 @@ class LangServe(HttpAdapter):
         raise_if_error(reply if isinstance(reply, dict) else {})
         if first(reply, "output") is None:
             raise BadReply("The reply has no `output`, as LangServe's do.", reply)
-        return read_value(reply["output"], turn.query)
+        answer = read_value(output := reply["output"], turn.query)
+        answer.is_data = isinstance(output, dict) and answer.output == as_text(
+            output
+        )  # All that the chain gave
+        return answer
 
     async def read_events(self, events: AsyncIterator[StreamEvent], turn: TurnRequest) -> TurnReply:
         chunks: list[Any] = []

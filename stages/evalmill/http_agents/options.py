@@ -34,6 +34,7 @@ class AdapterOptions(Struct):
     model: str | ModelOption = ""
     allow_private_urls: bool = True
     max_turn_cost: Usd | None = None
+    reports_tool_calls: bool = False
     request: dict[str, Any] | list[Any] | None = None
     response: str | dict[str, str] | None = None
     streaming: bool = False
@@ -60,7 +61,7 @@ class AdapterOptions(Struct):
 NOT_SHAPING = ("allow_private_urls", "max_turn_cost", "poll_interval", "status_path")
 USERS_OWN = ("allow_private_urls", "max_turn_cost")
 """Safeguards, which a case cannot change."""
-COMMON = ("model", *USERS_OWN)
+COMMON = ("model", "reports_tool_calls", *USERS_OWN)
 """The options that evalmill reads itself, whatever the adapter."""
 
 

@@ -1,9 +1,11 @@
 """Reads a whole JSON reply: the generic REST form, a graph's state, a list of messages or a chat completion."""
 
-from functools import lru_cache
 from typing import Any
 
-from evalmill.http_agents.data import Data, as_text, first, first_object, objects
+from evalmill.execute.replies.data import Data, as_text, first, first_object
+from evalmill.execute.replies.messages import after_query, read_messages
+from evalmill.execute.replies.messages import is_message as is_message
+from evalmill.execute.replies.turn import TurnReply, add_details, has_details
 from evalmill.http_agents.failures import (
     BadReply,
     crash,
@@ -12,25 +14,13 @@ from evalmill.http_agents.failures import (
     raise_if_error,
     stated_error,
 )
-from evalmill.http_agents.toolcalls import fill_result, in_chat_form, read_steps, tool_call_of
-from evalmill.http_agents.turn import TurnReply
-from evalmill.http_agents.usage import STEP_KEYS, USAGE_KEYS, read_call, take_total
-from evalmill.models.replies import FINISH
-from evalmill.records import Message
+from evalmill.records import ANSWER_KEYS
 
-OUTPUT_KEYS = ("response", "output", "result", "answer", "final_output", "reply")
+OUTPUT_KEYS = ANSWER_KEYS
 STATE_KEYS = (*OUTPUT_KEYS, "running_summary", "text", "content")
-
-DETAIL_KEYS = frozenset((*USAGE_KEYS, "finish_reason"))
-"""All that `with_details` reads, but for the session."""
 
 _UNDER_WAY = ("pending", "queued", "running", "processing", "in_progress", "accepted", "started")
 _ERROR_FIELDS = {"status", "type", "message", "detail", "details", "reason", "code", "traceback"}
-
-_ROLES = {"human": "user", "ai": "assistant", "function": "tool"}
-_ROLES_READ = ("assistant", "tool", "user", "system")
-_UNFIT = {name: reason for name, reason in FINISH.items() if reason in ("length", "content_filter")}
-_TEXT_PARTS = (None, "text", "output_text", "input_text")
 
 
 def read_reply(reply: Any, query: str, keys: tuple[str, ...] = OUTPUT_KEYS) -> TurnReply:
@@ -72,7 +62,7 @@ def read_value(value: Any, query: str) -> TurnReply:
         raise crash(value)
     messages = [value] if isinstance(value, dict) else value
     if isinstance(messages, list) and messages and all(map(is_message, messages)):
-        answer = read_messages(messages, query)
+        answer = _read_turn(messages, query)
     elif isinstance(value, dict) and _is_wrapper(value):
         answer = find_answer(value, query, STATE_KEYS)
     else:
@@ -96,26 +86,29 @@ def _is_error(value: dict[str, Any]) -> bool:
 def _is_wrapper(value: dict[str, Any]) -> bool:
     if value.get("__interrupt__") or is_message(first_object(value.get("messages"))):
         return True
+    if has_details(value) and value.keys() & {*OUTPUT_KEYS}:
+        return True
     # A structured answer may well have a field called `answer`, beside others that checks want to see.
     return "output" in value or (len(value) == 1 and isinstance(first(value, *STATE_KEYS), str))
 
 
 def _from_messages(reply: dict[str, Any], query: str) -> TurnReply | None:
     if "messages" in reply:
-        return read_messages(reply["messages"], query)
+        return _read_turn(reply["messages"], query)
     choice = first_object(reply.get("choices"))
-    if isinstance(choice.get("message"), dict):
-        return read_messages([choice["message"] | {"response_metadata": choice}], query)
-    return None
+    if not isinstance(message := choice.get("message"), dict):
+        return None
+    if answer := _read_turn([message | {"response_metadata": choice}], query):
+        answer.shows_tool_calls = (
+            "tool_calls" in message
+        )  # An agent in this guise may keep its tools to itself.
+    return answer
 
 
 def with_details(answer: TurnReply, reply: dict[str, Any]) -> TurnReply:
-    """Add the steps, the usage and the session that a reply states beside its answer."""
-    answer.tool_calls = answer.tool_calls or read_steps(first(reply, *STEP_KEYS))
-    take_total(answer.calls, reply)
+    """Add all that a reply states beside its answer, its session too."""
     answer.session = answer.session or session_of(reply)
-    answer.finish_reason = answer.finish_reason or _UNFIT.get(str(reply.get("finish_reason")).lower())
-    return answer
+    return add_details(answer, reply)
 
 
 def session_of(reply: Data) -> dict[str, Any] | None:
@@ -126,25 +119,12 @@ def session_of(reply: Data) -> dict[str, Any] | None:
     return None
 
 
-def read_messages(given: Any, query: str) -> TurnReply | None:
-    """Read what was said after the query, as a thread holds earlier turns too. None if the agent said nothing."""
-    messages = [_unwrapped(message) for message in objects(given)]
-    asked = [place for place, message in enumerate(messages) if role_of(message) == "user"]
-    start = max([place for place in asked if content_of(messages[place]) == query] or asked, default=-1)
-    messages = messages[start + 1 :]
-    if not messages or role_of(messages[-1]) not in ("assistant", "tool"):
+def _read_turn(given: Any, query: str) -> TurnReply | None:
+    if not (messages := after_query(given, query)):
         return None
-    if not messages[-1].keys() & {"content", "tool_calls"}:
-        return None
-    answer, last = TurnReply(content_of(messages[-1])), messages[-1]
-    if ended_in_error(last.get("response_metadata")):
-        raise crash(last)
-    for message in messages:
-        _take_message(message, answer)
-    if role_of(last) == "assistant" and not last.get("tool_calls"):
-        answer.steps.pop()
-    answer.finish_reason = finish_reason_of(last.get("response_metadata"))
-    return answer
+    if ended_in_error(messages[-1].get("response_metadata")):
+        raise crash(messages[-1])
+    return read_messages(messages)
 
 
 def awaits_tool(answer: TurnReply) -> bool:
@@ -154,63 +134,3 @@ def awaits_tool(answer: TurnReply) -> bool:
             is_last = results > 0 or step["content"] == answer.output
             return is_last and len(step.get("tool_calls", ())) > results
     return False
-
-
-def is_message(value: Any) -> bool:
-    message = _unwrapped(value) if isinstance(value, dict) else {}
-    return "content" in message and bool(first(message, "role", "type")) and role_of(message) in _ROLES_READ
-
-
-def role_of(message: Message) -> str:
-    return _role(str(message.get("role") or message.get("type") or "assistant")[:64])
-
-
-@lru_cache(256)
-def _role(stated: str) -> str:
-    role = stated.lower().removesuffix("chunk").removesuffix("message")
-    return _ROLES.get(role, role)
-
-
-def content_of(message: Message) -> str:
-    """Return a message's text, without reasoning or other parts."""
-    content = message.get("content")
-    if not isinstance(content, list):
-        return "" if content is None else as_text(content)
-    texts = (
-        part.get("text") if isinstance(part, dict) and part.get("type") in _TEXT_PARTS else part
-        for part in content
-    )
-    return "".join(text for text in texts if isinstance(text, str))
-
-
-def finish_reason_of(ending: Any) -> str | None:
-    """Return the finish reason, if it is one that makes an answer unfit."""
-    return _UNFIT.get(str(first(ending, "finish_reason", "stop_reason", "reason")).lower())
-
-
-def _take_message(message: Message, answer: TurnReply) -> None:
-    role, text = role_of(message), content_of(message)
-    step: Message = {"role": role, "content": text}
-    if role == "tool":
-        call_id = step["tool_call_id"] = message.get("tool_call_id")
-        error = (text or "The tool failed.") if message.get("status") == "error" else None
-        fill_result(answer.tool_calls, call_id, message.get("name"), text, error)
-    elif role == "assistant":
-        stated = first(message, "tool_calls") or first(message.get("additional_kwargs"), "tool_calls")
-        if calls := list(filter(None, map(tool_call_of, objects(stated)))):
-            answer.tool_calls += calls
-            step["tool_calls"] = [in_chat_form(call) for call in calls]
-        about = message.get("response_metadata")
-        tokens = first(message, "usage_metadata", "usage") or first(about, "token_usage", "usage")
-        answer.calls.append(read_call(tokens, None, first(about, "model_name", "model")))
-    answer.steps.append(step)
-
-
-def _unwrapped(message: Message) -> Message:
-    """Return a message's fields, which LangChain's two serialised forms keep one level down."""
-    kwargs, path = message.get("kwargs"), message.get("id")
-    if isinstance(kwargs, dict) and isinstance(path, list) and path:
-        return {"type": path[-1], **kwargs}
-    if "content" not in message and isinstance(message.get("data"), dict):
-        return {"type": message.get("type"), **message["data"]}
-    return message

@@ -1,25 +1,21 @@
 """The `openai-responses` adapter, which also runs configs written for the Assistants API."""
 
-from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
-from evalmill.cost import catalog
 from evalmill.errors import AgentFault, Fault, UsageError
+from evalmill.execute.replies.data import Data, as_text, first, objects
+from evalmill.execute.replies.responses import read_response
+from evalmill.execute.replies.toolcalls import in_chat_form
+from evalmill.execute.replies.turn import TurnReply
 from evalmill.http_agents.adapter import HttpAdapter
-from evalmill.http_agents.data import Data, as_text, first, objects
-from evalmill.http_agents.failures import BadReply, is_failed
+from evalmill.http_agents.failures import BadReply
 from evalmill.http_agents.http_turn import TurnClient
 from evalmill.http_agents.options import AdapterOptions
-from evalmill.http_agents.replies import content_of, finish_reason_of
-from evalmill.http_agents.toolcalls import as_id, in_chat_form, parsed
-from evalmill.http_agents.turn import TurnReply, TurnRequest
-from evalmill.http_agents.usage import read_call
-from evalmill.records import Call, ToolCall, Usage
+from evalmill.http_agents.turn import TurnRequest
 
 _RESULTS = {"code_interpreter": "code_interpreter_call.outputs", "file_search": "file_search_call.results"}
 _OURS = ("model", "input", "stream", "background", "previous_response_id", "conversation")
-_FILE_SEARCH_USD = 0.0025  # For each search. litellm has it as a constant, and not in its table.
 
 ASSISTANTS_ARE_GONE = """OpenAI has shut the Assistants API down, and its assistants can no longer be read. \
 evalmill runs this config on the Responses API, once it says what the assistant was. Add {missing} to it \
@@ -73,8 +69,7 @@ class Responses(HttpAdapter):
         for number in range(1, limit + 1):
             sent = body | session | {"input": [*session.get("input", ()), *news]}
             reply, _ = await client.meter.once(("response", number), partial(self._respond, sent, client))
-            answer, functions = _read(reply, self.model)
-            answer.calls[:0] = _hosted_fees(objects(reply["output"]), self.model, containers)
+            answer, functions = read_response(reply, self.model, containers)
             session = self._session_after(sent, reply)
             if not functions or answer.finish_reason:
                 answer.session = session
@@ -149,59 +144,3 @@ def _tool(given: str | Data, options: AdapterOptions) -> Data:
         "parameters": first(function, "parameters", "input_schema") or {"type": "object", "properties": {}},
         "strict": bool(function.get("strict")),  # Unlike the older APIs, this one is strict unless told.
     }
-
-
-def _read(reply: Data, model: str) -> tuple[TurnReply, list[ToolCall]]:
-    """Return what a response holds, and the functions that it asks us to call."""
-    answer = TurnReply(calls=[read_call(reply.get("usage"), None, reply.get("model") or model)])
-    functions: list[ToolCall] = []
-    texts: list[str] = []
-    for item in objects(reply["output"]):
-        kind = str(item.get("type"))
-        if kind == "function_call":
-            arguments, call_id = parsed(item.get("arguments")), as_id(item.get("call_id"))
-            functions.append(ToolCall(str(item.get("name")), arguments, id=call_id))
-        elif kind.endswith("_call"):
-            answer.tool_calls.append(_hosted_call(kind, item))
-            answer.steps += [{"role": "assistant", "content": text} for text in texts]
-            texts = []  # What came before a tool is not yet the answer.
-        elif kind == "message":
-            refusals = [str(part["refusal"]) for part in objects(item.get("content")) if part.get("refusal")]
-            answer.finish_reason = "content_filter" if refusals else answer.finish_reason
-            texts.append(content_of(item) + "".join(refusals))
-    answer.output = "\n\n".join(texts)
-    if reply.get("status") == "incomplete":
-        answer.finish_reason = finish_reason_of(reply.get("incomplete_details")) or "length"
-    return answer, functions
-
-
-def _hosted_fees(items: list[Data], model: str, containers: set[str]) -> Iterator[Call]:
-    """Yield OpenAI's fees for the tools in a response. `containers` are those paid for already."""
-    for item in items:
-        match item.get("type"):
-            case "code_interpreter_call" if (container := str(item.get("container_id"))) not in containers:
-                containers.add(container)
-                fee = catalog.lookup("openai/container").get("code_interpreter_cost_per_session")
-            case "web_search_call":
-                fees = catalog.describe("openai", model).get("search_context_cost_per_query") or {}
-                fee = fees.get("search_context_size_medium")
-            case "file_search_call":
-                fee = _FILE_SEARCH_USD
-            case "image_generation_call":
-                fee = None
-            case _:
-                continue
-        yield Call(model=item["type"].removesuffix("_call"), usage=Usage(0, 0, 0, 0, 0, fee))
-
-
-def _hosted_call(kind: str, item: Data) -> ToolCall:
-    arguments = {"input": item.get("code"), "queries": item.get("queries"), "action": item.get("action")}
-    error = item.get("error") or ("The tool failed." if is_failed(item.get("status")) else None)
-    return ToolCall(
-        as_text(item.get("name") or kind.removesuffix("_call")),
-        parsed(item.get("arguments"))
-        or {name: value for name, value in arguments.items() if value is not None},
-        first(item, "outputs", "results", "output"),
-        as_text(error) if error else None,
-        as_id(item.get("id")),
-    )

@@ -2,12 +2,13 @@
 
 from typing import Any
 
+from evalmill.execute.replies.turn import TurnReply
 from evalmill.http_agents.adapter import HttpAdapter
 from evalmill.http_agents.http_turn import TurnClient
 from evalmill.http_agents.langserve import LangServe, wants_input
 from evalmill.http_agents.options import AdapterOptions
 from evalmill.http_agents.server import Declined
-from evalmill.http_agents.turn import TurnReply, TurnRequest
+from evalmill.http_agents.turn import TurnRequest
 
 
 class Rest(HttpAdapter):

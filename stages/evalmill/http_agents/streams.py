@@ -5,22 +5,16 @@ from collections.abc import AsyncIterator, Callable
 from functools import lru_cache
 
 from evalmill.errors import TaskError
-from evalmill.http_agents.data import Data, as_text, first, first_object, objects
+from evalmill.execute.replies.data import Data, as_text, first, first_object, objects
+from evalmill.execute.replies.messages import role_of
+from evalmill.execute.replies.toolcalls import error_of, fill_result, read_steps
+from evalmill.execute.replies.turn import DETAIL_KEYS, TurnReply, finish_reason_of
 from evalmill.http_agents.events import StreamEvent
 from evalmill.http_agents.failures import BadReply, broken_stream, crash, is_error_kind, raise_if_error
 from evalmill.http_agents.graphs import GraphState, is_update
-from evalmill.http_agents.replies import (
-    DETAIL_KEYS,
-    STATE_KEYS,
-    find_answer,
-    finish_reason_of,
-    role_of,
-    session_of,
-    with_details,
-)
+from evalmill.http_agents.replies import STATE_KEYS, find_answer, session_of, with_details
 from evalmill.http_agents.templates import ReplyPaths
-from evalmill.http_agents.toolcalls import ToolCallJoiner, error_of, fill_result, read_steps
-from evalmill.http_agents.turn import TurnReply
+from evalmill.http_agents.toolcalls import ToolCallJoiner
 from evalmill.http_agents.usage import usage_event
 from evalmill.models.decoding import NOT_JSON
 
@@ -140,7 +134,8 @@ class _StreamReader:
         if final := find_answer(self._graph.state, query, STATE_KEYS):
             final.tool_calls = final.tool_calls or answer.tool_calls
             final.calls, final.session = answer.calls or final.calls, final.session or answer.session
-            final.first_token_s = answer.first_token_s
+            final.first_token_s, final.contexts = answer.first_token_s, final.contexts or answer.contexts
+            final.shows_tool_calls |= answer.shows_tool_calls
             return final
         if self._failed_step:
             raise crash(self._failed_step)
@@ -243,6 +238,7 @@ class _StreamReader:
         said = said if isinstance(said, dict) else {}
         self._add(said.get("content") or choice.get("text"))
         if "tool_calls" in said:
+            self._answer.shows_tool_calls = True
             self._fragments.add(said["tool_calls"])
         self._awaits_end = "delta" in choice and not choice.get("finish_reason")
         if not self._awaits_end:

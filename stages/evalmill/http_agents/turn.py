@@ -1,10 +1,11 @@
-"""One turn of a conversation: what is asked, and what comes back."""
+"""What an agent is asked in one turn of a conversation."""
 
 from typing import Any
 
 from msgspec import Struct
 
-from evalmill.records import Call, Message, Task, ToolCall
+from evalmill.execute.replies.turn import TurnReply as TurnReply
+from evalmill.records import Message, Task
 
 
 class TurnRequest(Struct):
@@ -32,17 +33,3 @@ class TurnRequest(Struct):
     def full_context(self) -> dict[str, Any]:
         """The context, with the history where EvalView puts it."""
         return self.context | {"conversation_history": self.history} if self.history else self.context
-
-
-class TurnReply(Struct, omit_defaults=True):
-    """What the agent answered in one turn. It is checkpointed: add fields with defaults, and rename none."""
-
-    output: str = ""
-    steps: list[Message] = []
-    """What was said on the way to the output."""
-    tool_calls: list[ToolCall] = []
-    calls: list[Call] = []
-    """The usage that the agent reports."""
-    finish_reason: str | None = None
-    first_token_s: float | None = None
-    session: Any = None

@@ -40,6 +40,10 @@ class Check(Struct, frozen=True, kw_only=True, omit_defaults=True, forbid_unknow
     def reads_expected(self) -> bool:
         return "expected" in self.needs
 
+    def compares_text(self, task: Task) -> bool:
+        """Whether it looks for a right answer, which it must not find in the rest of an agent's data."""
+        return False
+
     def prepare(self, settings: JudgeSettings) -> Self:
         """The check, ready to run under these settings. Raises UsageError if its arguments are bad."""
         return self
@@ -54,6 +58,9 @@ class Rule(Check, frozen=True):
     @property
     def needs(self) -> tuple[Need, ...]:
         return ("expected",) if getattr(self, "value", None) is None else ()
+
+    def compares_text(self, task: Task) -> bool:
+        return "expected" in self.needs or hasattr(self, "value")
 
     def find(self, answer: str, task: Task, trace: Trace) -> Finding:
         """Score an answer. Raises NoAnswer if there is nothing to compare."""

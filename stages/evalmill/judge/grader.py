@@ -16,6 +16,7 @@ from evalmill.judge import evidence
 from evalmill.judge.answers import without_reasoning
 from evalmill.judge.base import Check, NoAnswer, Rule, Texts
 from evalmill.judge.custom import OFFERED, CustomStep
+from evalmill.judge.data_answers import answer_within
 from evalmill.judge.llm import Question
 from evalmill.judge.panel import PanelStep
 from evalmill.judge.selection import AnyCheck, selected, stated_by
@@ -111,6 +112,8 @@ class Grader:
                 own = checks.task_for(step, task)
                 if isinstance(step.check, Check):
                     evidence.require(step.check, own, seen)
+                    if trace.is_data and self._settings.extract is None and step.check.compares_text(own):
+                        text = answer_within(text, own)
                 verdicts.append(await step.run(text, own, seen, ctx))
             except Halted as error:  # The other checks go on, so that a plan counts every call.
                 halted = error
@@ -198,7 +201,10 @@ def _one_turn(trace: Trace, turn: int) -> Trace:
     if turn >= len(outputs):
         raise NoAnswer(f"The conversation ended before turn {turn + 1}.")
     events = [event for event in trace.events if event.turn == turn or not event.tool_call]
-    return replace(trace, output=outputs[turn], turn_outputs=outputs[: turn + 1], events=events)
+    shows = bool(trace.tool_calls) or trace.shows_tool_calls
+    return replace(
+        trace, output=outputs[turn], turn_outputs=outputs[: turn + 1], events=events, shows_tool_calls=shows
+    )
 
 
 def _identity(settings: JudgeSettings, checks: list[AnyCheck], default_model: str | None) -> dict[str, Any]:

@@ -59,6 +59,9 @@ class Judge(Quality, frozen=True):
     exact_first: bool = False
     """An answer that is exactly the expected text passes without a call."""
 
+    def compares_text(self, task: Task) -> bool:
+        return task.expected is not None
+
     def pose(self, answer: str, task: Task, trace: Trace) -> tuple[str, Sections]:
         accepted = listed(task.expected)
         if len(accepted) == 1:

@@ -65,12 +65,13 @@ def trace_lines(result: Result) -> bytes:
     rows = [_event_row(job, step, event) for step, event in enumerate(trace.events + result.judge_events)]
     if trace.first_token_s is not None:
         next(row for row in reversed(rows) if row.kind == "message").first_token_s = trace.first_token_s
-    if trace.state is not None:
+    keys = job.variant, job.task.id, job.repeat
+    for passage in trace.contexts or job.task.contexts:
         rows.append(
-            TraceRow(
-                job.variant, job.task.id, job.repeat, len(rows), "state", content=encode(trace.state).decode()
-            )
+            TraceRow(*keys, len(rows), "context", "agent" if trace.contexts else "case", content=passage)
         )
+    if trace.state is not None:
+        rows.append(TraceRow(*keys, len(rows), "state", content=encode(trace.state).decode()))
     return _lines(rows)
 
 

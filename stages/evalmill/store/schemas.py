@@ -56,14 +56,14 @@ class ResultRow(_Keys):
 
 
 class TraceRow(_Keys):
-    """A row of traces/: one event, or the final state."""
+    """A row of traces/: one event, a passage, or the final state."""
 
     step: Int32
-    kind: str  # message, tool_call, model_call or state
-    role: str | None = None  # A message's chat role; for a model call agent, judge, user or tool
+    kind: str  # message, tool_call, model_call, context or state
+    role: str | None = None  # A message's chat role, whom a model call was for, or whose passage it is
     agent: str | None = None
     name: str | None = None  # The tool's or the model's
-    content: str | None = None  # A message's text, a tool's result, a judge's reply, or the state as JSON
+    content: str | None = None  # A message, a tool's result, a judge's reply, a passage, or the state as JSON
     arguments: str | None = None  # JSON text: a tool call's arguments, or the calls a message asks for
     tool_call_id: str | None = None
     error: str | None = None

@@ -1,0 +1,91 @@
+"""What an agent answered in one turn, and what a reply may state beside its answer."""
+
+from typing import Any
+
+from msgspec import Struct
+
+from evalmill.execute.replies.data import Data, as_text, first, objects
+from evalmill.execute.replies.toolcalls import read_steps
+from evalmill.execute.replies.usage import USAGE_KEYS, take_total
+from evalmill.models.replies import FINISH
+from evalmill.records import Call, Message, ToolCall, Trace
+
+CALL_KEYS = ("tool_calls", "toolCalls", "tools_called", "tools_used", "function_calls")
+_STEP_KEYS = ("intermediate_steps", "steps")
+_PASSAGE_KEYS = ("contexts", "retrieved_contexts", "retrieval_context", "source_documents", "documents")
+_UNFIT = {name: reason for name, reason in FINISH.items() if reason in ("length", "content_filter")}
+
+DETAIL_KEYS = frozenset((*USAGE_KEYS, *CALL_KEYS, *_PASSAGE_KEYS, "context", "finish_reason"))
+"""All that `add_details` reads."""
+
+
+class TurnReply(Struct, omit_defaults=True):
+    """What the agent answered in one turn. It is checkpointed: add fields with defaults, and rename none."""
+
+    output: str = ""
+    steps: list[Message] = []
+    """What was said on the way to the output."""
+    tool_calls: list[ToolCall] = []
+    calls: list[Call] = []
+    """The usage that the agent reports."""
+    finish_reason: str | None = None
+    first_token_s: float | None = None
+    session: Any = None
+    contexts: list[str] = []
+    shows_tool_calls: bool = False
+    """It has a place for tool calls, so that none there means none made."""
+    is_data: bool = False
+    """The output is all the JSON data that the agent gave, and not a part that it called its answer."""
+
+    def trace(self, **more: Any) -> Trace:
+        """The answer as a trace, without the steps and the calls."""
+        return Trace(
+            self.output,
+            finish_reason=self.finish_reason,
+            contexts=self.contexts,
+            shows_tool_calls=self.shows_tool_calls,
+            is_data=self.is_data,
+            **more,
+        )
+
+
+def has_details(data: Data) -> bool:
+    """Whether an object tells how an answer was made. A `cost` or some `steps` could be part of the answer."""
+    steps = data.get("steps")
+    return bool(
+        data.keys() & {*CALL_KEYS, *_PASSAGE_KEYS, "intermediate_steps", "cost_usd", "latency_s"}
+        or isinstance(data.get("context"), list)
+        or "token" in str(first(data, "usage", "token_usage", "usage_metadata")).lower()
+        or steps == []
+        or any(first(step, "tool", "tool_name") for step in objects(steps))
+    )
+
+
+def add_details(answer: TurnReply, reply: Data) -> TurnReply:
+    """Add the tool calls, the passages and the usage that a reply states beside its answer."""
+    for key in (*_STEP_KEYS, *CALL_KEYS):
+        if key in reply:
+            given, known = reply[key], {call.name for call in answer.tool_calls}
+            calls = read_steps(given)  # The same calls may be stated in two places.
+            answer.tool_calls += [call for call in calls if call.name not in known]
+            answer.shows_tool_calls |= bool(calls) or given == [] or (given is None and key in CALL_KEYS)
+    answer.contexts = answer.contexts or _passages(first(reply, *_PASSAGE_KEYS, "context"))
+    take_total(answer.calls, reply)
+    answer.finish_reason = answer.finish_reason or _UNFIT.get(str(reply.get("finish_reason")).lower())
+    return answer
+
+
+def _passages(given: Any) -> list[str]:
+    """Read passages: texts, or a framework's documents. An object is the request's `context`, sent back."""
+    texts = []
+    for each in given if isinstance(given, list) else [given] if isinstance(given, str) else ():
+        document = first(each, "node", "kwargs") or each
+        text = first(document, "page_content", "pageContent", "text", "content")
+        texts += [as_text(text or each)] if each else []
+    return texts
+
+
+def finish_reason_of(ending: Any) -> str | None:
+    """Return the finish reason, if it is one that makes an answer unfit."""
+    stated = first(ending, "finish_reason", "stop_reason", "finishReason", "stopReason", "reason")
+    return _UNFIT.get(str(stated).lower())
