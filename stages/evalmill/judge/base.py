@@ -71,10 +71,6 @@ def listed(texts: Texts | None) -> list[str]:
     return [texts] if isinstance(texts, str) else texts or []
 
 
-def expected_of(task: Task, check: Check) -> list[str]:
-    return listed(task.expected)
-
-
 def require_text(answer: str) -> None:
     if not answer or answer.isspace():
         raise NoAnswer("The answer is empty.")
