@@ -169,7 +169,8 @@ USED = ["forbidden_tools=delete_db", 'tool_call:tool=delete_db,arguments={"all":
 
 @pytest.mark.parametrize("reply", ASKING + [{"messages": [*said, DONE]} for said in TRANSCRIPTS])
 def test_a_reply_that_calls_a_tool_or_asks_for_it_shows_that_call(reply):
-    for run in returning(reply, check=USED), logged({"reply": reply}, None, checks=USED):
+    log = Eval([{"input": ASKED, "output": reply}], agent="recorded", checks=USED)
+    for run in returning(reply, check=USED), log.run():
         assert [score["passed"] for score in row_of(run)["scores"]] == [False, True]
         assert "delete_db" not in row_of(run)["output"]
 

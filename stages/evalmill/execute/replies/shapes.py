@@ -70,8 +70,8 @@ def _said(data: Any, query: str) -> TurnReply | None:
             return add_details(TurnReply(text, finish_reason=finish_reason_of(choice)), data)
         case {"object": "chat.completion"} | {"choices": [{"message": _}, *_]}:
             return _completion(data)
-        case {"choices": None | []} | {"error": {"message": _}} | {"type": "error", "error": _} if (
-            all(key in _SDK_KEYS for key, value in data.items() if value)
+        case {"choices": None | []} | {"error": {"message": _}} | {"type": "error", "error": _} if all(
+            key in _SDK_KEYS for key, value in data.items() if value
         ):
             return _completion(data)
         case {"candidates": [{"content": {"parts": _} as content} as candidate, *_]}:
