@@ -1,7 +1,9 @@
 """Other tools' files and public data sets, read with no flag. The rows are our own, in their shapes."""
 
 import json
+from contextlib import suppress
 
+import msgspec
 import pandas as pd
 import pytest
 from hypothesis import given
@@ -371,3 +373,29 @@ def test_an_evalview_cases_tools_are_not_dropped(extra):
         one(case, **MODEL)
     role, _, name = suggested(str(raised.value), "--field")[0][1].partition("=")
     assert one(case, fields={role: name}, **MODEL).input == Q
+
+
+KEYS = sorted({key for row in [*CHOICES.values(), *(row for row, *_ in OPEN.values())] for key in row})
+KEYS += ["turns", "messages", "checks", "rubric", "tools", "vars", "__expected", "tool_calls", "cost", "qas"]
+INNER = st.sampled_from(
+    ["text", "label", "labels", "choices", "role", "content", "type", "from", "value", "A", "input"]
+)
+LEAVES = st.sampled_from(
+    [None, "", "B", "1", 0, 2, 1.5, True, P, "user", "assistant", "contains", "[", "[[1]]"]
+)
+VALUES = st.recursive(
+    LEAVES, lambda it: st.lists(it, max_size=3) | st.dictionaries(INNER, it, max_size=3), max_leaves=6
+)
+
+
+@given(
+    st.sampled_from([*CHOICES.values(), *(row for row, *_ in OPEN.values())]),
+    st.dictionaries(st.sampled_from(KEYS), VALUES, max_size=3),
+    st.data(),
+)
+def test_a_damaged_row_is_read_or_refused(row, extra, data):
+    row = row | extra | {data.draw(st.sampled_from([*row])): data.draw(VALUES)}
+    for options in (MODEL, {"agent": "recorded", "recorded": True}):
+        with suppress(UsageError):
+            for task in read([row], **options):
+                assert msgspec.json.decode(msgspec.json.encode(task), type=Task).input == task.input

@@ -1,5 +1,7 @@
 """Files that would run, and give a wrong score, if all that has no role were passed over."""
 
+import json
+
 import pytest
 
 from evalmill import Task
@@ -44,6 +46,8 @@ def test_a_column_of_answers_is_not_passed_over(name, checks):
         {"answer": {"rank": 1, "text": "Lima"}},
         {"answers": [{"start": 1, "text": "Lima"}]},
         {"references": ["Lima"]},
+        {"wrong_answer": "Cusco", "right_answer": "Lima"},
+        {"outputs": {"run": "r1", "answer": "Lima"}},
     ],
 )
 def test_the_advice_leads_to_the_right_answer(row):
@@ -106,7 +110,7 @@ def by_task(task): ...
 def by_annotation(case: Task): ...
 
 
-@pytest.mark.parametrize("name", ["story", "context"])
+@pytest.mark.parametrize("name", ["story", "context", "system_prompt"])
 def test_only_an_agent_that_is_handed_the_task_can_read_its_fields(name):
     rows = [ASKED | {name: PASSAGE}]
     for agent in (by_input, "http://localhost:1/chat"):
@@ -141,6 +145,7 @@ def test_criteria_can_be_the_rubric():
         ({"draft_answer": "b"}, {"template": "{input} {draft_answer}"}),
         ({"context": "billing", "system": "gpt-4", "text": "short", "criteria": "accuracy"}, MODEL),
         ({"notes": PASSAGE, "source": PASSAGE, "explanation": PASSAGE, "difficulty": 3, "a": 1}, MODEL),
+        ({"gold_passage": PASSAGE, "expected": "Lima", "prompt_text": "x"}, {"agent": "http://localhost:1"}),
         ({"options": {"stream": True}, "function": "sum", "check": True}, MODEL),
         ({"choices": ["Lima", "Peru"]}, MODEL),
         ({"passage": "Lima lies on the coast."}, {"agent": "my:agent"}),
@@ -181,3 +186,45 @@ def test_a_footnote_is_passed_over_only_if_it_is_set_apart(capsys):
 def test_an_unknown_header_is_shown_rather_than_the_title():
     with pytest.raises(UsageError, match="row 3 is 'Asked', 'Said'"):
         read(save("a.csv", "Autumn set,\n\nAsked,Said\na,b\n"))
+
+
+def test_tools_by_name_can_be_expected():
+    (task,) = followed([ASKED | {"tools": ["search"]}], agent=by_input)
+    assert task.expectations[0].args == {"names": ["search"]}
+
+
+def test_a_whole_prompt_beside_its_parts_is_not_sent():
+    row = {"instruction": "Add these numbers.", "input": "4, 6", "output": "10"}
+    (task,) = read([row | {"text": "Task: Add these numbers. Input: 4, 6 Response: 10"}], **MODEL)
+    assert task.input == "Add these numbers.\n\n4, 6"
+
+
+def test_a_turns_context_reaches_a_model():
+    turns = [{"input": "Hi"}, {"input": "Which city?", "context": {"fact": PASSAGE, "user": 7}}]
+    assert read([{"turns": turns}], **MODEL)[0].turns[1].input == f"fact: {PASSAGE}\n\nWhich city?"
+    assert read([{"turns": turns}], agent=by_task)[0].turns[1].input == "Which city?"
+
+
+@pytest.mark.parametrize(
+    "document",
+    [
+        {"my set": {"test cases": [ASKED]}},
+        {"my set": ASKED, "version": 1},
+        {"test set": [ASKED], "train set": [{"question": "Other?"}]},
+    ],
+)
+def test_the_advice_leads_to_the_list_of_cases(document):
+    assert [task.input for task in followed(save("a.json", json.dumps(document)))] == ["Which city?"]
+
+
+def test_the_advice_reads_a_table_with_no_header():
+    path = save("a.csv", "Which city?,Lima\nWhich river?,Rimac\n")
+    message = refusal(path)
+    fields = dict(value.split("=") for _, value in suggested(message, "--field") if "NAME" not in value)
+    for options in ({"fields": fields}, {"columns": (suggested(message, "--columns")[0][1],)}):
+        assert [task.expected for task in read(path, **options)] == ["Lima", "Rimac"]
+
+
+def test_a_layouts_name_for_its_input_may_hold_the_cases():
+    for document in ({"inputs": ["a", "b"]}, {"conversations": [{"turns": ["a"]}, {"turns": ["b"]}]}):
+        assert [task.input for task in read(save("a.json", json.dumps(document)))] == ["a", "b"]

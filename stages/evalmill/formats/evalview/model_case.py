@@ -7,7 +7,7 @@ from msgspec.structs import replace
 from evalmill.config import Settings
 from evalmill.errors import UsageError
 from evalmill.records import Task
-from evalmill.setup.cases.messages import as_messages, is_messages, with_system, with_text
+from evalmill.setup.cases.messages import as_messages, is_messages, with_contexts, with_system, with_text
 from evalmill.setup.cases.values import as_text
 
 _SYSTEM = ("system_prompt", "system", "instructions")
@@ -28,13 +28,8 @@ def for_model(task: Task, settings: Settings, ignored: Collection[str]) -> Task:
             )
     if settings.template:
         return task
+    task = with_contexts(task, (*_SYSTEM, *_HISTORY, *_TOOLS, *ignored))
     said = task.input
-    prose = [
-        f"{key}: {as_text(value)}"
-        for key, value in context.items()
-        if key not in (*_SYSTEM, *_HISTORY, *_TOOLS) and len(as_text(value).split()) > 3
-    ]
-    said = with_text(said, prose, []) if prose else said
     for history in (context[key] for key in _HISTORY if key in context):
         said = (
             [*history, *as_messages(said)]

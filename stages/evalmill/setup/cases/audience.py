@@ -22,7 +22,9 @@ class Audience:
         models = [each for each in self._unaided if each.models and not (each.agent or each.adapter)]
         self.has_model = bool(models)
         """A model is called directly."""
-        self.has_tools = all(each.tools or each.mcp_servers or "tools" in each.params for each in models)
+        self.has_tools = all(
+            each.tools or each.mcp_servers or "tools" in each.params for each in self._unaided
+        )
         self.has_system = all(each.system is not None for each in models)
         self.is_live = any(each.agent != "recorded" for each in variants)
 

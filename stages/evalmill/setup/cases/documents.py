@@ -1,5 +1,6 @@
 """Finding the cases in a parsed JSON, YAML or TOML document."""
 
+import shlex
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +16,9 @@ LIST_NAMES = frozenset(
     | {"records", "questions", "outputs"}
 )
 _CASE_NAMES = ROLE_NAMES - {"output", "id", "tags", "tag", "category", "image", "images"} | {"thresholds"}
+
+# Configs have `inputs` and `vars` too, but not beside these.
+_LAID_OUT_NAMES = ("outputs", "assert", "label", "answer", "answerKey", "conversations")
 
 
 class NoCases(UsageError):
@@ -44,7 +48,7 @@ def cases_in(document: Any, path: Path, roles: Roles, below: str | None = None) 
         raise NoCases(f"{path} holds no cases. It should be a list of objects, each with an `input`.")
     if registry.load("formats", "evalview").is_skill_test(document):
         raise NoCases(f"{path} tests an EvalView skill, which is not a file of cases.")
-    return [document] if roles.has_input(document) else _nested(document, path, roles)
+    return [document] if roles.names_input(document) else _nested(document, path, roles)
 
 
 def _nested(document: dict[str, Any], path: Path, roles: Roles) -> list[Any]:
@@ -55,12 +59,18 @@ def _nested(document: dict[str, Any], path: Path, roles: Roles) -> list[Any]:
         return [with_prefix(case, document) for case in next(iter(lists.values()))]
     if keyed := _keyed(document, roles):
         return keyed
+    if roles.has_input(document) and not document.keys().isdisjoint(_LAID_OUT_NAMES):
+        return [document]
     inner = {key: value for key, value in document.items() if isinstance(value, dict)}
     for key, value in inner.items():
         for name in (name for name, item in value.items() if holds_cases(name, item, roles)):
-            raise UsageError(f"{path}: the cases are nested. Point at them with --field rows={key}.{name}.")
+            raise UsageError(
+                f"{path}: the cases are nested. Point at them with --field rows={shlex.quote(f'{key}.{name}')}."
+            )
         if roles.has_input(value) or _keyed(value, roles):
-            raise UsageError(f"{path}: the cases are nested. Point at them with --field rows={key}.")
+            raise UsageError(
+                f"{path}: the cases are nested. Point at them with --field rows={shlex.quote(key)}."
+            )
     if any(normal_name(key) in _CASE_NAMES for key in document):
         return [document]
     raise NoCases(
@@ -77,7 +87,7 @@ def with_prefix(case: Any, document: dict[str, Any]) -> Any:
 
 def several_lists(path: Path, keys: list[str]) -> UsageError:
     return UsageError(
-        f"{path}: {quote_names(keys)} could each hold the cases. Choose with --field rows={keys[0]}."
+        f"{path}: {quote_names(keys)} could each hold the cases. Choose with --field rows={shlex.quote(keys[0])}."
     )
 
 

@@ -110,11 +110,11 @@ def _large_object(scanner: "_Scanner", path: Path, roles: Roles, wanted: str | N
             rest[key] = [item for item in scanner.items() if found or not wanted]
         else:
             rest[key] = scanner.value()
-        is_case = is_case or (key in rest and roles.has_input([key]))
+        is_case = is_case or (key in rest and roles.names_input([key]))
     if not streamed:
         yield from cases_in(rest, path, roles, wanted)
         return
-    others = [key for key in rest if holds_cases(key, rest[key], roles) or roles.has_input([key])]
+    others = [key for key in rest if holds_cases(key, rest[key], roles) or roles.names_input([key])]
     if others and not wanted:
         raise several_lists(path, streamed + others)
 

@@ -122,7 +122,10 @@ def _with_distractors(right: Any, row: Row) -> list[str]:
 
 
 def _yes_or_no(value: Any, row: Row) -> Any:
-    return {"true": ["yes", "true"], "false": ["no", "false"]}.get(as_text(value).lower(), value)
+    truth = as_text(value).lower()
+    if "label" in row:  # SuperGLUE's
+        truth = {"1": "true", "0": "false"}.get(truth, truth)
+    return {"true": ["yes", "true"], "false": ["no", "false"]}.get(truth, value)
 
 
 def _cause_or_effect(value: Any, row: Row) -> str:
@@ -233,7 +236,7 @@ LAYOUTS = (
     Layout(
         "BoolQ",
         "passage question answer|label",
-        {"passage": "passage", "expected": "answer *"},
+        {"passage": "passage", "expected": "* answer label"},
         {"expected": _yes_or_no},
     ),
     Layout("SVAMP, ASDiv", "body question", {"passage": "body"}),
@@ -273,7 +276,7 @@ LAYOUTS = (
     Layout(
         "promptfoo CSV",
         r"_expected\d*",
-        {"output": "* __providerOutput"},
+        {"output": "* __providerOutput", "passage": "__prefix", "second_input": "__suffix"},
         variables=lambda row: [key for key in row if not key.startswith("__")],
     ),
     Layout(

@@ -1,14 +1,17 @@
 """Inputs that are more than text: message lists, content parts and scripted turns."""
 
+from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
+from msgspec.structs import replace
+
 from evalmill._util.spelt import unspelt
 from evalmill.errors import UsageError, did_you_mean
-from evalmill.records import Expectation, Message, Turn, text_of
+from evalmill.records import Expectation, Message, Task, Turn, text_of
 from evalmill.setup.cases.images import image_part
 from evalmill.setup.cases.own_checks import STATING_KEYS, stated_in
-from evalmill.setup.cases.values import as_list, as_text, not_text, parsed_cell
+from evalmill.setup.cases.values import as_list, as_text, is_prose, not_text, parsed_cell
 
 _ROLES = {role: role for role in ("system", "developer", "user", "assistant", "tool", "function")}
 _ROLES |= {"human": "user", "ai": "assistant"}
@@ -141,6 +144,18 @@ def with_text(given: str | list[Message], before: list[str], after: list[str]) -
     else:
         content = with_text(last["content"], before, after)
     return [message | {"content": content} if message is last else message for message in given]
+
+
+def with_contexts(task: Task, left_out: Collection[str]) -> Task:
+    """The task with the prose of each turn's context before its input, since a model is handed no context."""
+
+    def told(given: Any, context: dict[str, Any]) -> Any:
+        texts = {key: as_text(value) for key, value in context.items() if key not in left_out}
+        prose = [f"{key}: {text}" for key, text in texts.items() if is_prose(text)]
+        return with_text(given, prose, []) if prose else given
+
+    turns = tuple(replace(turn, input=told(turn.input, turn.context)) for turn in task.turns)
+    return replace(task, input=told(task.input, turns[0].context if turns else task.context), turns=turns)
 
 
 def with_images(given: str | list[Message], images: Any, folder: Path) -> list[Message]:

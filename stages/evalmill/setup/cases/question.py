@@ -6,7 +6,7 @@ from msgspec.structs import force_setattr
 
 from evalmill.records import Task
 from evalmill.setup.cases.fields import Fields, Getter, Row
-from evalmill.setup.cases.messages import all_text, with_system, with_text
+from evalmill.setup.cases.messages import with_system, with_text
 from evalmill.setup.cases.multiple_choice import MultipleChoice
 from evalmill.setup.cases.names import normal_name
 from evalmill.setup.cases.options import Numbering
@@ -28,9 +28,8 @@ class Question:
                 self._system = fields.getter("system", take=False)
         self.has_work = any((self.passages, self._contexts, self.choice.has_work, self._second, self._system))
 
-    def complete(self, task: Task, row: Row) -> list[str]:
+    def complete(self, task: Task, row: Row, asked: str) -> list[str]:
         """Add the parts to the task. Returns the texts that set it apart from others with the same input."""
-        asked = all_text(task.input)
         before = [*dict.fromkeys(self._passages(row, asked) + self._retrieved(task, row, asked))]
         after = [text] if self._second and (text := _part(self._second(row))) else []
         listed = self.choice.add_options(task, row, asked) if self.choice.has_work else []

@@ -99,10 +99,13 @@ class Roles:
         return named + [path for path in (self.template.paths if self.template else ()) if path != FILE_NAME]
 
     def has_input(self, keys: Collection[str]) -> bool:
+        return self.names_input(keys) or self.layout(keys).has_own_input
+
+    def names_input(self, keys: Collection[str]) -> bool:
         paths = self.input_paths
         if any(split_path(path, keys)[0] is not None for path in paths):
             return True
-        return any(normal_name(key) in INPUT_NAMES for key in keys) or self.layout(keys).has_own_input
+        return any(normal_name(key) in INPUT_NAMES for key in keys)
 
     def with_roles(self, keys: Collection[str]) -> Collection[str]:
         """The keys, less those that --field metadata names."""

@@ -15,12 +15,14 @@ from evalmill.records import Expectation, Message, Task, text_of
 from evalmill.setup.cases.fields import Fields, Getter, Row
 from evalmill.setup.cases.images import looks_like_image
 from evalmill.setup.cases.messages import (
+    all_text,
     calls_in,
     input_of,
     is_messages,
     stated_in_turns,
     turns_of,
     up_to_last_question,
+    with_contexts,
     with_images,
 )
 from evalmill.setup.cases.names import ABSENT, key_for, normal_name
@@ -147,7 +149,12 @@ class RowReader:
         if self._recorded:
             self._recorded.read(task, row)
             force_setattr(task, "repeat", self._read_repeat(self._repeat(row)) if self._repeat else 0)
-        return self._add_extras(task, content, row) if self._has_extras else (task, content)
+        if self._has_extras:
+            return self._add_extras(task, content, row)
+        for word in self._unused.words:
+            if type(given) is not str or word in given:
+                self._unused.check(row, task, all_text(given))
+        return task, content
 
     def _read_input(self, given: Any, row: Row) -> tuple[Any, Any]:
         if self._template:
@@ -232,15 +239,18 @@ class RowReader:
             force_setattr(task, "turns", turns)
             self._expect_by_turn(task, row[self._turns])
             content = [turn.input for turn in turns]
+            if self._roles.audience.has_model:
+                task = with_contexts(task, self._roles.metadata)
         images = parsed_cell(self._image(row)) if self._image else None
         if images and ("image" in self._roles.paths or looks_like_image(images)):
             task.metadata.pop(self._fields.key("image") or "", None)
             force_setattr(task, "input", with_images(task.input, images, self._folder))
             content = task.input
-        if self._question.has_work and (passages := self._question.complete(task, row)):
+        asked = all_text(task.input)
+        if self._question.has_work and (passages := self._question.complete(task, row, asked)):
             content = [*passages, content]
-        if self._unused.has_work:
-            self._unused.check(row, task)
+        if self._unused.has_work or self._unused.words:
+            self._unused.check(row, task, asked)
         return task, content
 
     def _cut_transcript(self, task: Task, messages: list[Message]) -> list[Message]:

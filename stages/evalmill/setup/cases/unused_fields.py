@@ -10,7 +10,8 @@ from evalmill.records import Task
 from evalmill.setup.cases.fields import Fields
 from evalmill.setup.cases.messages import all_text
 from evalmill.setup.cases.names import key_for, normal_name
-from evalmill.setup.cases.values import as_text, is_prose, parsed_cell
+from evalmill.setup.cases.roles import INPUT_NAMES
+from evalmill.setup.cases.values import as_list, as_text, is_prose, parsed_cell, text_key
 
 # What a field is for, by its normal name. The first that fits counts.
 _KINDS = {
@@ -20,36 +21,22 @@ _KINDS = {
     "checks": r"(must|should)(_not)?_(contain|include|mention|match|say|call)s?|(not_)?contains|check|assert"
     r"|(expected|required|forbidden|reference)_(tool_calls|tools?|keywords|facts|phrases|words)|_threshold",
     "options": r"(\w+_)?(choices|options)|candidates|alternatives|endings|distractors|[ab]|(option|choice)_?\w",
-    "question": r"(\w+_)?(contexts?|passages?|paragraphs?)|(source_|input_)?(article|story|documents?|docs|text)"
-    r"|body|premise|hypothesis|sentence_?\d?|table|schema|background|scenario|dialog(ue)?|conversation"
-    r"|(chat_|conversation_)?history|instructions?|input|question|prompt|query|files|_prefix|_suffix",
+    "question": r"(?!gold|reference|expected|relevant|retrieved|supporting)(\w+_)?(contexts?|passages?|paragraphs?)"
+    r"|(source_|input_)?(article|story|documents?|docs|text)|body|premise|hypothesis|sentence_?\d?|table|schema"
+    r"|background|scenario|dialog(ue)?|conversation|(chat_|conversation_)?history|instructions?|input|question"
+    r"|prompt|query|files",
+    "system": r"system(_prompt|_message)?",
     "better answer": r"(correct|reference|gold|golden|true|right|ideal)_answers?|ground_truths|gold",
 }
-_ANSWER_WORDS = {"answer", "answers", "expected", "gold", "golden", "solution", "truth", "truths"}
-_ANSWER_WORDS |= {"reference", "references"}
+_INPUT_KINDS = ("question", "options", "system", "variable")
+_ANSWER_WORDS = r"answers?|expected|gold|golden|solution|truths?|references?"
+_RIGHT_WORDS = r"(?<!in)correct|right|gold|tru|reference|ideal|final"
 # Beside a recorded answer, these are that answer or somebody's grade of it.
 _UNRECORDED_ANSWERS = {"label", "correct", "output", "outputs", "response", "completion"}
-_ABOUT_THE_CASE = {
-    "reason",
-    "reasoning",
-    "rationale",
-    "explanation",
-    "description",
-    "note",
-    "notes",
-    "source",
-}
-_ABOUT_THE_CASE |= {
-    "summary",
-    "translation",
-    "title",
-    "topic",
-    "subject",
-    "result",
-    "steps",
-    "test",
-    "metadata",
-}
+# An input may speak of these without needing them.
+_ASKED_FOR = (
+    r"reason(ing)?|rationale|explanation|notes?|source|summary|translation|title|topic|subject|result|steps"
+)
 
 
 class UnusedFields:
@@ -74,29 +61,36 @@ class UnusedFields:
                 continue
             if self._matters(kind):
                 self._suspects.setdefault(kind, []).append(key)
-            elif not (kind or name in _ABOUT_THE_CASE or self._is_answer(name)) and self._matters("question"):
+            elif not (kind or re.fullmatch(_ASKED_FOR, name) or self._is_answer(name)) and self._matters(
+                "question"
+            ):
                 self._mentions[key] = name.replace("_", " ")
-        self.has_work = bool(self._suspects or self._mentions)
+        self.has_work = bool(self._suspects)
+        self.words = tuple(self._mentions.values())
+        """Without other work, only a row whose input holds one of these needs a check."""
 
     def _is_answer(self, name: str) -> bool:
         if name in _UNRECORDED_ANSWERS:
             return not self._roles.recorded
-        return not _ANSWER_WORDS.isdisjoint(re.findall("[a-z]+", name))
+        return any(re.fullmatch(_ANSWER_WORDS, word) for word in re.findall("[a-z]+", name))
 
     def _matters(self, kind: str) -> bool:
         """Whether nothing else in this run could read a field of this kind."""
         roles = self._roles
-        if kind in ("question", "options", "variable"):
+        if kind == "system" and roles.audience.has_model:  # It is sent, unless --system takes its place.
+            return False
+        if kind in _INPUT_KINDS:
             return not roles.template and roles.audience.sees_input_alone
         if kind == "tools":
-            return roles.audience.has_model and not roles.audience.has_tools
+            return roles.audience.sees_input_alone and not roles.audience.has_tools
         if kind == "answer":  # Other checks ask for an expected value themselves, or need none.
             return roles.checks <= {"judge"} and not roles.settings.rubric
         if kind == "better answer":
             return self._fields.name("expected") == "answer" and "expected" not in roles.paths
         return bool(kind) and "own" not in roles.checks
 
-    def check(self, row: dict[str, Any], task: Task) -> None:
+    def check(self, row: dict[str, Any], task: Task, asked: str) -> None:
+        """`asked` is the text of the input, before anything was added to it."""
         left_out = [
             key
             for key, name in self._mentions.items()
@@ -104,10 +98,11 @@ class UnusedFields:
         ]
         for kind, keys in self._suspects.items():
             keys = [key for key in keys if parsed_cell(row[key]) not in (None, "", [], {})]
-            if kind in ("question", "options", "variable"):
-                left_out += [key for key in keys if self._is_left_out(kind, key, row, task)]
+            if kind in _INPUT_KINDS:
+                left_out += [key for key in keys if self._is_left_out(kind, key, row, task, asked)]
             elif keys:
-                self._check_instruction(kind, keys[0], row, task)
+                likeliest = max(keys, key=lambda key: bool(re.search(_RIGHT_WORDS, key.lower())))
+                self._check_instruction(kind, likeliest, row, task)
         if left_out:
             keys = [
                 key for key in row if key in left_out or (_is_letter(key) and any(map(_is_letter, left_out)))
@@ -115,27 +110,30 @@ class UnusedFields:
             send = shlex.quote(",".join([*self._passages, *keys]))
             self._refuse(keys, f"would not be sent. To send it with the input, give --field passage={send}")
 
-    def _is_left_out(self, kind: str, key: str, row: dict[str, Any], task: Task) -> bool:
+    def _is_left_out(self, kind: str, key: str, row: dict[str, Any], task: Task, asked: str) -> bool:
         """Whether the input lacks a field's options or prose. A few words are taken for a label."""
         roles, value, sent, name = self._roles, parsed_cell(row[key]), all_text(task.input), normal_name(key)
         if (kind == "options" and task.options) or (
             _is_letter(key) and not (key_for("a", row) and key_for("b", row))
         ):
             return False
-        if name in ("input", "question", "prompt", "query") and any(sent in text for text in _texts(value)):
-            return False  # The input was chosen over a longer form of it.
+        if isinstance(value, str) and asked in value and (len(asked) > 15 or name in INPUT_NAMES):
+            return False  # It is a longer form of the input, such as a whole prompt.
         if name == "context" and not roles.audience.has_model:
             # An adapter sends an object. A list, or what `grounding` reads, is the agent's to retrieve.
             is_retrieved = "grounding" in roles.checks or "contexts" in roles.paths
             return type(value) is str and not is_retrieved and is_prose(value) and value.strip() not in sent
         is_settings = isinstance(value, dict) and not any(type(item) is list for item in value.values())
-        is_any_text = kind == "variable" or (kind == "options" and not is_settings) or key.startswith("__")
+        is_any_text = kind == "variable" or (kind == "options" and not is_settings)
         return any(text not in sent and (is_any_text or is_prose(text)) for text in _texts(value))
 
     def _check_instruction(self, kind: str, key: str, row: dict[str, Any], task: Task) -> None:
         value = parsed_cell(row[key])
         if kind == "tools" and (isinstance(value, dict | list) or normal_name(key) == "tools"):
-            self._refuse([key], "would not reach the model. Give it those tools with --tool or --mcp-servers")
+            fix = "Give the agent those tools itself, or a model with --tool or --mcp-servers"
+            if all(isinstance(item, str) for item in as_list(value)):
+                fix = f"If they are to be called, give --field expected_tools={shlex.quote(key)}"
+            self._refuse([key], f"would not be used. {fix}")
         if kind == "rubric" and any(map(is_prose, _texts(value))):
             self._refuse([key], f"would not be judged by. To use it, give --field rubric={shlex.quote(key)}")
         if kind == "checks" and (isinstance(value, dict | list) or type(value) is str):
@@ -144,7 +142,7 @@ class UnusedFields:
             )
         is_answer = kind == "answer" and not (task.expected or task.expectations or task.scoring)
         if is_answer or (kind == "better answer" and _is_another(value, task.expected)):
-            path = f"{key}.{next(iter(value))}" if isinstance(value, dict) else key
+            path = f"{key}.{text_key(value)}" if isinstance(value, dict) else key
             self._refuse(
                 [key], f"looks like the expected value. To use it, give --field expected={shlex.quote(path)}"
             )

@@ -93,12 +93,17 @@ def not_text(value: Any, role: str, path: str = "NAME") -> str:
         return (
             f"the {role} is a list, not text. Pick one item, as in --field {role}={shlex.quote(path + '.0')}."
         )
-    texts = [key for key, item in value.items() if isinstance(item, str)] or [*value, "KEY"]
-    inner = shlex.quote(f"{path}.{next((key for key in texts if key in _TEXT_KEYS), texts[0])}")
+    inner = shlex.quote(f"{path}.{text_key(value)}")
     return (
         f"the {role} is an object with the keys {', '.join(map(repr, list(value)[:8])) or 'none'}, not "
         f"text. Point at the text inside it with a dotted path, as in --field {role}={inner}."
     )
+
+
+def text_key(value: dict[str, Any]) -> str:
+    """The key that is likeliest to hold an object's text."""
+    texts = [key for key, item in value.items() if isinstance(item, str)] or [*value, "KEY"]
+    return next((key for key in _TEXT_KEYS if key in value), texts[0])
 
 
 def parsed_cell(value: Any) -> Any:
