@@ -61,6 +61,7 @@ CHOICES = {
     "BIG-bench, flat": {"inputs": Q, "targets": ["iron"], "multiple_choice_targets": TWO},
     "other labels": {"question": Q, "options": {"F": "wood", "G": "iron"}, "answer": "G"},
     "numbered columns": {"question": Q, "choice_1": "wood", "choice_2": "iron", "answer": 2},
+    "an index with a point": {"question": Q, "choices": TWO, "answer": 1.0},
     "an index": {"question": Q, "options": TWO, "answer_index": 1},
 }
 
@@ -180,6 +181,15 @@ def test_an_unclear_numbering_is_refused(rows, provider):
     check = suggested(str(raised.value), "--check")[1][1]
     summary = Eval(rows, model="openai/m", checks=check).run().summary["variants"][0]
     assert summary["passed"] == sum(row["answer"] == 1 for row in rows)
+
+
+def test_numbers_that_are_the_options_own_texts(provider):
+    rows = numbered("choices", 1, 2, options=[2, 1])
+    with pytest.raises(UsageError) as raised:
+        read(rows, **MODEL)
+    provider(script=lambda request: "Answer: B" if "Q0" in request.prompt else "Answer: A")
+    check = suggested(str(raised.value), "--check")[2][1]
+    assert Eval(rows, model="openai/m", checks=check).run().summary["variants"][0]["passed"] == 2
 
 
 @given(

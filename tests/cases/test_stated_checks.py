@@ -190,3 +190,19 @@ def test_contexts(key, value):
     for source in (rows, write("a.csv", rows)):
         (task,) = read(source, fields={"contexts": key} if key == "found" else {}, **RECORDED)
         assert (task.input, task.contexts, key in task.metadata) == ("q", ("Lima",), True)
+
+
+@pytest.mark.parametrize(
+    "row",
+    [
+        {"messages": TRANSCRIPT},
+        {"messages": TRANSCRIPT, "tool_calls": None},
+        {"input": "q", "output": TRANSCRIPT},
+        {"input": "q", "output": "a", "tool_calls": [CALL]},
+        {"input": "q", "output": {"answer": "a", "tool_calls": [CALL]}},
+        {"input": "q", "actual_output": "a", "tools_called": [{"name": "delete_db", "input_parameters": {}}]},
+    ],
+)
+@pytest.mark.parametrize("suffix", ["jsonl", "csv"])
+def test_a_recorded_call_of_a_forbidden_tool_fails(row, suffix):
+    assert statuses(write(f"a.{suffix}", [row]), checks="forbidden_tools=delete_db") == ["failed"]

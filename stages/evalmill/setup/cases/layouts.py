@@ -275,7 +275,7 @@ LAYOUTS = (
     Layout("promptfoo", "vars", unnest=_spread("vars"), variables=_within("vars")),
     Layout(
         "promptfoo CSV",
-        r"_expected\d*",
+        r"_expected_?\d*",
         {"output": "* __providerOutput", "passage": "__prefix", "second_input": "__suffix"},
         variables=lambda row: [key for key in row if not key.startswith("__")],
     ),

@@ -106,6 +106,8 @@ class MultipleChoice:
         roles, letters = self._roles, [*LETTERS[: len(options.texts)]]
         if self._fields.layout.first == AS_TEXT:
             return None
+        if answer not in options.texts:  # pandas writes 1.0 in a column that has gaps.
+            answer = answer.removesuffix(".0")
         if not re.fullmatch(r"-?[0-9]{1,9}", answer):
             label = answer.strip("().").upper() if answer not in options.texts else answer
             return next((each.index(label) for each in (options.labels, letters) if label in each), None)

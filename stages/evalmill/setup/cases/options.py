@@ -89,7 +89,7 @@ class Numbering:
             how = " as the answers before it do" if self._has_read else ""
             raise UsageError(
                 f"the answer {answer} does not stand for one of the {len(texts)} options{how}. {_SAY_FIRST} "
-                "Or write the answers as letters."
+                "If they are the options' own texts, give --check choice:texts=true."
             )
         self._readings, self._has_read = fitting, True
         return None if fitting[0] == AS_TEXT else int(answer) - fitting[0]

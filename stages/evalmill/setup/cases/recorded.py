@@ -44,6 +44,8 @@ class RecordedFields:
             if usage := {name: int(count) for name, count in counts.items() if count is not None}:
                 recorded["usage"] = usage
         output = self._output(row) if self._output else None
+        if self._fields.cells and output and _is_reply(parsed := parsed_cell(output)):
+            output = parsed
         force_setattr(task, "output", output if type(output) is str else self._text(output, task))
 
     def _text(self, output: Any, task: Task) -> str | None:
@@ -89,6 +91,11 @@ class RecordedFields:
         if isinstance(value, str) and re.fullmatch(r"[A-Za-z_][\w.,;| -]*", value):
             return [{"name": name} for part in re.split("[,;|]", value) if (name := part.strip())]
         return [value] if isinstance(value, dict) else value if isinstance(value, list) else None
+
+
+def _is_reply(value: Any) -> bool:
+    """Whether a cell spells a whole reply. Other JSON there is what the model wrote."""
+    return is_messages(value) or (isinstance(value, dict) and bool(value.keys() & {"contexts", "tool_calls"}))
 
 
 def _amount(value: Any, units: dict[str, float]) -> float | None:

@@ -176,9 +176,11 @@ def _ambiguous(role: str, keys: list[str]) -> str:
 
 
 def _kind_of(check: object) -> str:
-    """The name of a check, however it is written. `choice` with a `first` is "numbered"."""
+    """The name of a check, however it is written. `choice` that says how to read numbers is "numbered"."""
     name = next(iter(check), "") if isinstance(check, dict) else getattr(check, "kind", check)
     if not isinstance(name, str) or (re.fullmatch(r"[^=]+:[\w.]+", name) and not name.startswith("json:")):
         return "own"
     kind = re.split("[=:]", name)[0]
-    return "numbered" if kind == "choice" and re.search(r"first'?[=:] ?'?\d", str(check)) else kind
+    return (
+        "numbered" if kind == "choice" and re.search(r"(first|texts)'?[=:] ?'?[\dtT]", str(check)) else kind
+    )

@@ -120,7 +120,7 @@ class RowReader:
         stating += [(get, rubric_of) for get in fields.each("rubric").values()]
         stating += [(get, tools_of) for get in fields.each("expected_tools").values()]
         for key in fields.keys:
-            if re.fullmatch(r"__expected\d*", key) and key not in self._roles.metadata:
+            if re.fullmatch(r"_expected_?\d*", normal_name(key)) and key not in self._roles.metadata:
                 read = _refuse_assertion if key == fields.key("expected") else assertion_in_cell
                 stating.append((fields.at(key), read))
         return stating
