@@ -93,6 +93,8 @@ class Task(Record, frozen=True):
     """The passages that an answer should rest on, or that a recorded answer was given."""
     recorded: dict[str, Any] = {}
     """What is recorded beside `output`: any of `messages`, `tool_calls`, `usage`, `cost_usd`, `latency_s`, `reply`."""
+    tools: tuple[dict[str, Any], ...] = ()
+    """The case's own tools for a model: each one's `name`, `parameters`, `description` and `mock_response`."""
 
     @property
     def messages(self) -> list[Message]:

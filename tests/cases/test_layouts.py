@@ -376,7 +376,7 @@ def test_an_evalview_cases_context_reaches_a_model():
     assert one(case, **MODEL).input == [{"role": "system", "content": "Hush."}, *SAID]
 
 
-@pytest.mark.parametrize("extra", [{"tools": [{"name": "t", "mock_response": "r"}]}, {"mocks": {"seed": 1}}])
+@pytest.mark.parametrize("extra", [{"mock_response": "r"}, {"mocks": {"seed": 1}}])
 def test_an_evalview_cases_tools_are_not_dropped(extra):
     case = {"name": "n", "input": {"query": Q}, "expected": {}} | extra
     with pytest.raises(UsageError, match="would not reach the model") as raised:
@@ -409,3 +409,35 @@ def test_a_damaged_row_is_read_or_refused(row, extra, data):
         with suppress(UsageError):
             for task in read([row], **options):
                 assert msgspec.json.decode(msgspec.json.encode(task), type=Task).input == task.input
+
+
+@pytest.mark.parametrize(("arguments", "passed"), [({"m": 3}, 1), ({"m": 4}, 0)])
+def test_a_rows_tools_are_offered_and_the_call_is_checked(provider, arguments, passed):
+    server = provider(script=lambda request: {"tool_calls": [{"name": "lift", "arguments": arguments}]})
+    call = {"id": "c", "type": "function", "function": {"name": "lift", "arguments": '{"m": 3}'}}
+    tools = [{"type": "function", "function": {"name": "lift", "parameters": {"type": "object"}}}]
+    rows = [{"messages": [*SAID, {"role": "assistant", "tool_calls": [call]}], "tools": tools}]
+    summary = Eval(rows, model="openai/m").run().summary["variants"][0]
+    assert (summary["passed"], summary["failed"]) == (passed, 1 - passed)
+    assert [(request["messages"], request["tools"]) for request in server.requests] == [(SAID, tools)]
+
+
+def test_an_evalview_cases_tool_gives_its_mock_response(provider):
+    def script(request):
+        last = request.body["messages"][-1]
+        return (
+            last["content"]
+            if last["role"] == "tool"
+            else {"tool_calls": [{"name": "weather", "arguments": {"city": "Oslo"}}]}
+        )
+
+    provider(script=script)
+    schema = {"type": "object", "properties": {"city": {"type": "string"}}}
+    tools = [{"name": "weather", "description": "d", "input_schema": schema, "mock_response": "Sleet"}]
+    case = {
+        "name": "n",
+        "input": {"query": Q},
+        "tools": tools,
+        "expected": {"tools": ["weather"], "output": {"contains": ["Sleet"]}},
+    }
+    assert Eval([case], model="openai/m").run().summary["variants"][0]["passed"] == 1

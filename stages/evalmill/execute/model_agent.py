@@ -7,7 +7,8 @@ from evalmill.config.models import refuse_secret_params
 from evalmill.context import Context
 from evalmill.execute.agent import Agent
 from evalmill.models import Model, Models
-from evalmill.records import Task
+from evalmill.records import Task, ToolCall
+from evalmill.tools.tool import Tool
 
 
 def sampling_params(settings: Settings) -> dict[str, Any]:
@@ -20,7 +21,7 @@ class ModelAgent(Agent):
     """A model that is sent each case, in a tool loop if the task has tools."""
 
     kind = "model"
-    sees = ("turns",)
+    sees = ("turns", "tools")
 
     def __init__(self, model: Model, endpoint: str, settings: Settings) -> None:
         self.name = model.name
@@ -38,7 +39,31 @@ class ModelAgent(Agent):
         models.get(self.name).verify(self._params)
 
     async def answer(self, task: Task, ctx: Context) -> str:
-        if not (task.history or ctx.has_tools):
+        if not (task.history or ctx.has_tools or task.tools):
             return (await ctx.chat(self.name, task.input, system=self._system, **self._params)).text
         messages = [*ctx.conversation, task.messages[-1]] if task.history else task.input
-        return (await ctx.tools.loop(self.name, messages, self._system, None, self._params)).text
+        own = [each for each in task.tools if each["name"] not in ctx.tools]
+        tools, params = ctx.tools, self._params
+        if ctx.has_tools or any("mock_response" in each for each in own):
+            tools = tools.select([*tools, *map(_mock, own)]) if own else tools
+        elif own:  # Nothing could answer a call, so the call is the answer.
+            params = params | {
+                "tools": [*params.get("tools", ()), *({"type": "function", "function": it} for it in own)]
+            }
+        reply = await tools.loop(self.name, messages, self._system, None, params)
+        for call in () if tools else reply.message.get("tool_calls") or ():
+            function = call.get("function") or {}
+            ctx.record(
+                ToolCall(
+                    str(function.get("name")), function.get("arguments"), id=call.get("id"), turn=ctx.turn
+                )
+            )
+        return reply.text
+
+
+def _mock(definition: dict[str, Any]) -> Tool:
+    async def respond(**arguments: Any) -> Any:
+        return definition.get("mock_response", "Done.")
+
+    described = {"description": definition.get("description", ""), "parameters": definition["parameters"]}
+    return Tool(respond, name=definition["name"], **described)

@@ -8,6 +8,7 @@ from evalmill.config import Settings
 from evalmill.errors import UsageError
 from evalmill.records import Task
 from evalmill.setup.cases.messages import as_messages, is_messages, with_contexts, with_system, with_text
+from evalmill.setup.cases.tool_definitions import tools_in
 from evalmill.setup.cases.values import as_text
 
 _SYSTEM = ("system_prompt", "system", "instructions")
@@ -20,8 +21,9 @@ def for_model(task: Task, settings: Settings, ignored: Collection[str]) -> Task:
     context = {key: value for key, value in task.context.items() if value and key not in ignored}
     given = task.metadata | task.route.get("adapter_options", {}) | context
     has_tools = settings.tools or settings.mcp_servers
+    task = replace(task, tools=() if "tools" in ignored else tools_in(given.get("tools")))
     for key in _TOOLS:
-        if given.get(key) and key not in ignored and not has_tools:
+        if given.get(key) and key not in ignored and not (has_tools or (key == "tools" and task.tools)):
             raise UsageError(
                 f"the case's `{key}` would not reach the model. Give it those tools with --tool or --mcp-servers. "
                 f"If they have no bearing on the score, say so with --field metadata={','.join([*ignored, key])}."

@@ -85,7 +85,7 @@ class TaskBuilder:
         """Pass a Task's main fields through the same checks, template and extraction as a row's."""
         names = _TASK_ROLES + (("output", "repeat") if self._roles.recorded else ())
         row = {name: value for name in names if (value := getattr(task, name)) not in (None, (), {})}
-        row |= {name: [*value] for name in ("options", "contexts") if (value := getattr(task, name))}
+        row |= {name: [*value] for name in ("options", "contexts", "tools") if (value := getattr(task, name))}
         built, content = self.build({"input": task.input} | row | named)
         if task.turns and task.turns[0].input != (built.input if self._roles.template else task.input):
             raise UsageError(TURNS_DIFFER)

@@ -10,6 +10,7 @@ from evalmill.setup.cases.messages import with_system, with_text
 from evalmill.setup.cases.multiple_choice import MultipleChoice
 from evalmill.setup.cases.names import normal_name
 from evalmill.setup.cases.options import Numbering
+from evalmill.setup.cases.tool_definitions import tools_in
 from evalmill.setup.cases.values import as_list, as_text, is_prose, parsed_cell
 
 
@@ -26,7 +27,10 @@ class Question:
             self._second = fields.getter("second_input", take=False)
             if "system" in roles.paths or (roles.audience.has_model and not roles.audience.has_system):
                 self._system = fields.getter("system", take=False)
-        self.has_work = any((self.passages, self._contexts, self.choice.has_work, self._second, self._system))
+        self._tools = fields.getter("tools", take=False) if roles.audience.has_model else None
+        self.has_work = any(
+            (self._tools, self.passages, self._contexts, self.choice.has_work, self._second, self._system)
+        )
 
     def complete(self, task: Task, row: Row, asked: str) -> list[str]:
         """Add the parts to the task. Returns the texts that set it apart from others with the same input."""
@@ -41,6 +45,8 @@ class Question:
             is_prose(system) or self._fields.name("system") != "system" or "system" in self._roles.paths
         ):
             force_setattr(task, "input", with_system(task.input, system))
+        if self._tools:
+            force_setattr(task, "tools", tools_in(self._tools(row)))
         return before + after
 
     def _passages(self, row: Row, asked: str) -> list[str]:

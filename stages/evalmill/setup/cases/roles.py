@@ -47,6 +47,7 @@ DEFAULT_NAMES = {
     "passage": _in_order("passage"),
     "contexts": _in_order("retrieved_contexts retrieval_context contexts context reference_contexts passage"),
     "system": _in_order("system_prompt system_message system"),
+    "tools": _in_order("tools functions function"),
     "checks": _in_order("checks check assert asserts assertions"),
     "rubric": _in_order("rubric"),
     "expected_tools": _in_order("expected_tools"),

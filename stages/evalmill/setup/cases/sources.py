@@ -36,7 +36,17 @@ _READERS = {
 }
 _FORMATS = "JSON, JSON Lines, YAML, TOML, CSV, TSV, xlsx or Parquet, plain or with gzip"
 _UNREADABLE_DATA = (".xls", ".xlsb", ".ods", ".numbers", ".arrow", ".feather")
-_STRUCTURED = ("turns", "expectations", "context", "route", "scoring", "options", "contexts", "recorded")
+_STRUCTURED = (
+    "turns",
+    "expectations",
+    "context",
+    "route",
+    "scoring",
+    "options",
+    "contexts",
+    "recorded",
+    "tools",
+)
 _OTHER_FOLDERS = ("__pycache__", "__MACOSX", "node_modules")
 
 

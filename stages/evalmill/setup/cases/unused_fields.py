@@ -57,7 +57,11 @@ class UnusedFields:
             if key in fields.variables and kind not in ("answer", "options"):
                 kind = "variable"
             # A field with a role may turn out not to hold what that role takes.
-            if key in fields.used and key not in (fields.key("options"), key_for("context", fields.keys)):
+            if key in fields.used and key not in (
+                fields.key("options"),
+                fields.key("tools"),
+                key_for("context", fields.keys),
+            ):
                 continue
             if self._matters(kind):
                 self._suspects.setdefault(kind, []).append(key)
@@ -129,7 +133,11 @@ class UnusedFields:
 
     def _check_instruction(self, kind: str, key: str, row: dict[str, Any], task: Task) -> None:
         value = parsed_cell(row[key])
-        if kind == "tools" and (isinstance(value, dict | list) or normal_name(key) == "tools"):
+        if (
+            kind == "tools"
+            and not task.tools
+            and (isinstance(value, dict | list) or normal_name(key) == "tools")
+        ):
             fix = "Give the agent those tools itself, or a model with --tool or --mcp-servers"
             if all(isinstance(item, str) for item in as_list(value)):
                 fix = f"If they are to be called, give --field expected_tools={shlex.quote(key)}"
