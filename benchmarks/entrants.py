@@ -10,6 +10,7 @@ from pathlib import Path
 import harness
 
 PEERS = Path(__file__).with_name("peers")
+ROUTES = ("openai", "anthropic")
 
 
 @dataclass(frozen=True)
@@ -20,6 +21,9 @@ class Entrant:
     npm: bool = False
     checkout: Path | None = None
     """Where evalmill's source is taken from, if not from the installed one."""
+    route: str = "openai"
+    """The provider whose API it calls."""
+    routes: tuple[str, ...] = ("openai",)
 
     @property
     def is_peer(self) -> bool:
@@ -38,7 +42,7 @@ class Entrant:
 ENTRANTS = {
     entrant.name: entrant
     for entrant in [
-        Entrant("evalmill", "evalmill"),
+        Entrant("evalmill", "evalmill", routes=ROUTES),
         Entrant(
             "floor", "Floor: the HTTP calls alone", ("aiohttp==3.14.5", "uvloop==0.24.0", "orjson==3.13.0")
         ),
@@ -51,7 +55,12 @@ ENTRANTS = {
             "pydantic-evals 2.85.0",
             ("pydantic-evals==2.85.0", "pydantic-ai-slim[openai]==2.85.0"),
         ),
-        Entrant("inspect", "Inspect AI 0.3.299", ("inspect-ai==0.3.299", "openai==3.77.0")),
+        Entrant(
+            "inspect",
+            "Inspect AI 0.3.299",
+            ("inspect-ai==0.3.299", "openai==3.77.0", "anthropic==2.25.0"),
+            routes=ROUTES,
+        ),
     ]
 }
 
@@ -108,14 +117,15 @@ def run(entrant: Entrant, tasks: int, concurrency: int | None, limit: float = 60
         cases, out = harness.write_sums(Path(scratch, "sums.jsonl"), tasks), Path(scratch, "out")
         out.mkdir()
         if entrant.name == "evalmill":
-            command = _evalmill(cases, concurrency, out)
+            command = _evalmill(cases, entrant.route, concurrency, out)
         else:
             command = [python, PEERS / f"{entrant.name}_peer.py", cases, server.url, concurrency, out]
-        process = harness.measure(command, server.env | env, cwd=Path(scratch), limit=limit)
+        env |= server.env | {"RACE_ROUTE": entrant.route}
+        process = harness.measure(command, env, cwd=Path(scratch), limit=limit)
         return Lap(entrant, tasks, process, server.stats())
 
 
-def _evalmill(cases: Path, concurrency: int | None, out: Path) -> list[object]:
-    judged = ["--model", "openai/agent", "--judge-model", "openai/judge", "--check", "judge"]
+def _evalmill(cases: Path, route: str, concurrency: int | None, out: Path) -> list[object]:
+    judged = ["--model", f"{route}/agent", "--judge-model", f"{route}/judge", "--check", "judge"]
     ceiling = ["--concurrency", concurrency] if concurrency else []
     return [harness.EVALMILL, "run", cases, *judged, *ceiling, "--out", out / "run"]

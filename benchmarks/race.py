@@ -10,7 +10,7 @@ import random
 import statistics
 import sys
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import harness
 from entrants import ENTRANTS, Entrant, Lap, prepare, run
@@ -26,11 +26,15 @@ class Race:
     times_the_fastest_peer: float
     times_the_floor: float | None = None
     peak_mb: float | None = None
+    route: str = "openai"
 
 
 RACES = {
     "instant": Race("Instant replies", 64, {}, tuple(ENTRANTS), 15, times_the_floor=2.5, peak_mb=250),
     "slow": Race("1 s replies", 1024, {"latency": 1, "spread": 0.3}, ("evalmill", "floor", "promptfoo"), 5),
+    "anthropic": Race(
+        "Instant replies, Anthropic's API", 64, {}, ("evalmill", "inspect"), 10, route="anthropic"
+    ),
 }
 HELP_SECONDS = 0.3
 
@@ -146,7 +150,9 @@ def main() -> int:
     prepare(dict.fromkeys(name for field in fields for name in field))
     found: list[Target] = []
     for race, field in zip(races, fields, strict=True):
-        found += hold(race, [ENTRANTS[name] for name in field], options)
+        able = [ENTRANTS[name] for name in field if race.route in ENTRANTS[name].routes]
+        if able:
+            found += hold(race, [replace(entrant, route=race.route) for entrant in able], options)
     found.append(help_time())
     met = [value >= goal if side == "at least" else value <= goal for _, value, side, goal in found]
     print("## Targets\n")

@@ -12,7 +12,7 @@ import tempfile
 from pathlib import Path
 
 import harness
-from entrants import ENTRANTS, Entrant, run
+from entrants import ENTRANTS, ROUTES, Entrant, run
 
 ROOT = Path(__file__).parent.parent
 MAX_SLOWDOWN = 1.05
@@ -27,6 +27,10 @@ def checked_out(commit: str, folder: Path) -> Entrant:
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("commit")
+    parser.add_argument("--route", choices=ROUTES, default="openai", help="the provider whose API is called")
+    parser.add_argument(
+        "--times", type=float, default=1 / MAX_SLOWDOWN, help="how many times as fast it must be"
+    )
     parser.add_argument("--tasks", type=int, default=5000)
     parser.add_argument("--runs", type=int, default=21, help="of each, of which the median counts")
     options = parser.parse_args()
@@ -37,6 +41,7 @@ def main() -> int:
             subprocess.run(
                 [sys.executable, "-m", "compileall", "-q", "stages", "pipeline"], cwd=entrant.checkout
             )
+        entrants = [dataclasses.replace(entrant, route=options.route) for entrant in entrants]
         laps = [[run(entrant, options.tasks, 64) for entrant in entrants] for _ in range(options.runs)]
     for lap in (lap for pair in laps for lap in pair if not lap.finished):
         sys.exit(f"{lap.entrant.label} did not finish:\n{lap.last_words}")
@@ -51,7 +56,7 @@ def main() -> int:
     ratio = {title: f"{now[title] / before[title]:.3f}" for title in figures}
     rows = {options.commit: before, ours.label: now, "Ratio": ratio}
     harness.print_table({"": label, **row} for label, row in rows.items())
-    return int(now["Seconds"] > MAX_SLOWDOWN * before["Seconds"] or now["Peak MB"] > before["Peak MB"])
+    return int(options.times * now["Seconds"] > before["Seconds"] or now["Peak MB"] > before["Peak MB"])
 
 
 if __name__ == "__main__":

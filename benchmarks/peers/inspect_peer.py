@@ -1,5 +1,6 @@
 """Inspect AI on the race's work. Arguments: cases file, base URL, concurrency, output folder."""
 
+import os
 import sys
 
 from inspect_ai import Task, eval
@@ -13,6 +14,8 @@ config = GenerateConfig(max_connections=int(concurrency))
 
 
 def model(name):
+    if os.environ["RACE_ROUTE"] == "anthropic":
+        return get_model(f"anthropic/{name}", base_url=url, api_key="k", config=config)
     return get_model(f"openai-api/local/{name}", base_url=f"{url}/v1", api_key="k", config=config)
 
 
