@@ -105,16 +105,19 @@ def test_a_reasoning_model_is_sent_the_newer_name_of_its_cap(provider):
     assert (server.requests[0].get("max_tokens"), server.requests[0]["max_completion_tokens"]) == (None, 9)
 
 
-def test_proxy_variables_are_honoured(provider, monkeypatch):
+@pytest.mark.parametrize("variable", ["HTTP_PROXY", "http_proxy", "ALL_PROXY"])
+def test_a_proxy_carries_all_but_calls_to_this_machine(provider, monkeypatch, variable):
     target, paths = provider(), []
     proxy = provider(script=lambda request: paths.append(request.path) or "By proxy.")
-    monkeypatch.setenv("OPENAI_BASE_URL", f"{target.url}/v1")
-    for name in ("no_proxy", "NO_PROXY", "http_proxy", "all_proxy", "ALL_PROXY"):
+    for name in ("no_proxy", "NO_PROXY", "http_proxy", "HTTP_PROXY", "all_proxy", "ALL_PROXY"):
         monkeypatch.delenv(name, raising=False)
-    monkeypatch.setenv("HTTP_PROXY", proxy.url)
-    assert (ask().text, paths) == ("By proxy.", [f"{target.url}/v1/chat/completions"])
-    monkeypatch.setenv("NO_PROXY", "127.0.0.1")
-    assert ask().text == "The answer is 3."
+    monkeypatch.setenv(variable, proxy.url)
+    monkeypatch.setenv("OPENAI_BASE_URL", "http://provider.invalid/v1")
+    assert (ask().text, paths) == ("By proxy.", ["http://provider.invalid/v1/chat/completions"])
+    assert ask("standin/any").text == "The answer is 3."
+    for host in ("127.0.0.1", "localhost", "LOCALHOST", "[::ffff:127.0.0.1]"):
+        monkeypatch.setenv("OPENAI_BASE_URL", f"{target.url}/v1".replace("127.0.0.1", host))
+        assert ask().text == "The answer is 3."
 
 
 class Secure(BaseHTTPRequestHandler):

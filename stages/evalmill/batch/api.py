@@ -193,7 +193,12 @@ class BatchApi(ABC):
         parts = urlsplit(self.base)
         url = parts._replace(path=parts.path + path, query="&".join(filter(None, [parts.query, query])))
         limit = timedelta(seconds=TRANSFER_SECONDS if is_large else REQUEST_SECONDS)
-        return self._http.client.request(method, url.geturl()).headers(self.headers).timeout(limit)
+        return (
+            self._http.client_for(self.base)
+            .request(method, url.geturl())
+            .headers(self.headers)
+            .timeout(limit)
+        )
 
     def posting(self, body: bytes, *, is_large: bool = False) -> RequestBuilder:
         request = self.request("POST", self.path, is_large=is_large)
@@ -268,7 +273,7 @@ async def _content(response: Response) -> bytes:
 
 async def read_results(chunks: AsyncIterator[bytes], secrets: Sequence[str]) -> AsyncGenerator[ResultLine]:
     """Each line's result. An unreadable line fails only its own request, and one that names none is left out."""
-    lines = Lines()
+    lines = Lines(MAX_REPLY_BYTES)
     async for chunk in chunks:
         for line in lines.feed(chunk):
             if result := _read_line(line, secrets):

@@ -10,13 +10,10 @@ from msgspec import Struct
 
 from evalmill.http_agents.failures import broken_stream
 from evalmill.models.decoding import NOT_JSON, OR_TOO_DEEP, decoded
-from evalmill.models.lines import Lines
+from evalmill.models.lines import EVENT_START, LAST_CHUNK, PADDING, SNIFFED, EventParser, Lines
 
-_PADDING = re.compile(rb"(?:\s+|\xef\xbb\xbf)*+")
-_SSE_START = re.compile(rb"(data|event|id|retry)?:")
 _INDENTED_JSON = re.compile(rb"\{\r?\n")
 _JSON_START = re.compile(r'\s*\{\s*"')
-_SNIFFED = len("retry:")
 
 
 class StreamEvent(Struct, gc=False):
@@ -35,14 +32,15 @@ async def events(chunks: AsyncIterator[bytes], sent_at: float) -> AsyncGenerator
     """Yield a body's events. Its first bytes tell the framing, since servers often give the wrong content type."""
     head = b""
     async for chunk in chunks:
-        head = _PADDING.split(head + chunk, 1)[1]
-        if len(head) >= _SNIFFED:
+        head = PADDING.split(head + chunk, 1)[1]
+        if len(head) >= SNIFFED:
             break
     async with aclosing(_whole_body(head, chunks)) as body:
-        if _SSE_START.match(head):
-            async with aclosing(_server_sent(body, sent_at)) as sent:
-                async for event in sent:
-                    yield event
+        if EVENT_START.match(head):
+            parser = EventParser()
+            async for chunk in body:
+                for name, data in parser.feed(chunk):
+                    yield _event(name, data.decode(errors="replace"), sent_at)
         elif _INDENTED_JSON.match(head):
             yield _event(None, b"".join([chunk async for chunk in body]).decode(errors="replace"), sent_at)
         else:
@@ -66,24 +64,7 @@ async def _whole_body(head: bytes, rest: AsyncIterator[bytes]) -> AsyncGenerator
     yield head
     async for chunk in rest:
         yield chunk
-    yield b"\n\n\n"  # The last event is often left unterminated, perhaps between CR and LF.
-
-
-async def _server_sent(body: AsyncIterator[bytes], sent_at: float) -> AsyncGenerator[StreamEvent]:
-    lines, after_cr, name, data = Lines(), False, "", list[str]()
-    async for chunk in body:
-        fresh = chunk.removeprefix(b"\n") if after_cr else chunk  # A CRLF may be cut in two.
-        after_cr = chunk.endswith(b"\r") if chunk else after_cr
-        for line in lines.feed(fresh.replace(b"\r\n", b"\n").replace(b"\r", b"\n")):
-            field, _, value = line.decode(errors="replace").partition(":")
-            if field == "data":
-                data.append(value.removeprefix(" "))
-            elif field == "event":
-                name = value.removeprefix(" ")
-            elif not line:
-                if (text := "\n".join(data)) or name not in ("", "message"):
-                    yield _event(name or "message", text, sent_at)
-                name, data = "", []
+    yield LAST_CHUNK
 
 
 def _event(name: str | None, text: str, sent_at: float) -> StreamEvent:

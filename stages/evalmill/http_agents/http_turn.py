@@ -89,7 +89,7 @@ class TurnClient:
             await asyncio.sleep(0)  # As in `Http.send`, calls into the client then come in bursts.
             sent_at = monotonic()
             try:
-                post = pool.client.post(url).headers(server.headers).body_bytes(data)
+                post = pool.client_for(url).post(url).headers(server.headers).body_bytes(data)
                 async with post.streamed_read_buffer_limit(0).build_streamed() as response:
                     request.headers, status = response.headers, response.status
                     try:

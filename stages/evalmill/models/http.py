@@ -4,18 +4,26 @@ import asyncio
 import sys
 import threading
 import types
+from collections import Counter
 from collections.abc import Generator, Iterable, Mapping
 from contextlib import suppress
 from datetime import timedelta
+from functools import lru_cache
+from ipaddress import ip_address
+from time import monotonic
+from typing import Any, NamedTuple
 
 from pyreqwest.client import Client, ClientBuilder
 from pyreqwest.exceptions import BuilderError, PyreqwestError
 from pyreqwest.http import Url
-from pyreqwest.response import Response
+from pyreqwest.response import Response, ResponseBodyReader
 
 from evalmill._version import __version__
 from evalmill.errors import Fault, Halted, TaskError
+from evalmill.models.assembler import Assembler
 from evalmill.models.faults import TransientError, Unreachable, excerpt, sort_model_status
+from evalmill.models.lines import EVENT_START, LAST_CHUNK, PADDING, SNIFFED
+from evalmill.models.replies import FIRST_TOKEN_S, decode
 
 MAX_REPLY_BYTES = 32 << 20
 _CONNECT_SECONDS = 10
@@ -23,6 +31,27 @@ _LEAVING_MS = 500
 _WANTED_FILES = 65_536
 _OTHER_FILES = 32
 _LONGEST_TIMEOUT = 86400 * 365
+# Each token of a stream comes in an envelope, which is not held against the size limit.
+_ENVELOPE_BYTES, _MOST_ENVELOPES = 512, 1 << 18
+_LEAST_STALL_S = 5.0
+_LOOKS = 5
+_CLOSING_S = 0.1
+
+
+class Received(NamedTuple):
+    """A successful reply."""
+
+    data: Any
+    """Its JSON, in the form that the API has when it does not stream."""
+    headers: Mapping[str, str]
+    first_token_s: float | None = None
+    """None unless it was streamed."""
+
+    def handed_on(self, completion: Any) -> tuple[Any, Mapping[str, str]]:
+        """What a transport's `send` returns, given the chat completion that it has made of `data`."""
+        if self.first_token_s is not None:
+            completion[FIRST_TOKEN_S] = self.first_token_s
+        return completion, self.headers
 
 
 class Http:
@@ -30,22 +59,24 @@ class Http:
 
     def __init__(self, timeout: float) -> None:
         self.timeout = min(timeout, _LONGEST_TIMEOUT)
-        self._client: Client | None = None
+        self._clients: dict[bool, Client] = {}
         self._others = _native_threads()
+        self._stall_s = max(_LEAST_STALL_S, self.timeout / 10)
+        self._stalls = Counter[int]()
 
-    @property
-    def client(self) -> Client:
-        """The pool itself, for streamed replies. Pass its errors through `classify`."""
-        if self._client is None:
-            self._client = (
+    def client_for(self, url: Url | str) -> Client:
+        """The pool itself, with no proxy for this machine's own addresses. Pass its errors through `classify`."""
+        is_local = _is_loopback(url)
+        if is_local not in self._clients:
+            builder = (
                 ClientBuilder()
                 .user_agent(f"evalmill/{__version__}")
                 .follow_redirects(False)
                 .timeout(timedelta(seconds=self.timeout))
                 .connect_timeout(timedelta(seconds=min(_CONNECT_SECONDS, self.timeout * 0.9)))
-                .build()
             )
-        return self._client
+            self._clients[is_local] = (builder.no_proxy() if is_local else builder).build()
+        return self._clients[is_local]
 
     async def send(
         self, method: str, url: Url | str, headers: Mapping[str, str], body: bytes | None = None
@@ -55,7 +86,7 @@ class Http:
         # With a turn of the loop before and after, such calls come in bursts, and a burst wakes it once.
         await _next_turn()
         try:
-            request = self.client.request(method, url).headers(headers)
+            request = self.client_for(url).request(method, url).headers(headers)
             if body is not None:
                 request = request.body_bytes(body)
             async with request.build_streamed() as response:
@@ -67,6 +98,78 @@ class Http:
         if len(data) > MAX_REPLY_BYTES:
             raise oversized()
         return response, data
+
+    async def stream(
+        self, url: Url | str, headers: Mapping[str, str], body: bytes, assembler: Assembler
+    ) -> Received:
+        """POST a request for a stream to a model's API, which may answer with plain JSON all the same."""
+        await _next_turn()
+        sent_at, key, content = monotonic(), hash(body), b""
+        try:
+            request = self.client_for(url).post(url).headers(headers).body_bytes(body)
+            del body  # It may be a large copy, which is not needed once it is sent.
+            async with request.streamed_read_buffer_limit(0).build_streamed() as response:
+                reader, skipped = response.body_reader, 0
+                while len(content) < SNIFFED and (chunk := await reader.read_chunk()) is not None:
+                    content = PADDING.split(content + chunk.to_bytes(), 1)[1]
+                    if (skipped := skipped + len(chunk)) > MAX_REPLY_BYTES:
+                        raise oversized()
+                if response.status == 200 and EVENT_START.match(content):
+                    data = await self._assemble(reader, content, assembler, key)
+                    first_at = assembler.first_token_at
+                    return Received(data, response.headers, first_at and first_at - sent_at)
+                if rest := await reader.read(MAX_REPLY_BYTES + 1):
+                    content += rest.to_bytes()
+        except PyreqwestError as error:
+            raise self.classify(error) from None
+        await _next_turn()
+        if len(content) > MAX_REPLY_BYTES:
+            raise oversized()
+        check_status(response, content, assembler.secrets)
+        return Received(decode(content, assembler.secrets), response.headers)
+
+    async def _assemble(self, reader: ResponseBodyReader, head: bytes, assembler: Assembler, key: int) -> Any:
+        """Feed the stream to the assembler, until it ends, breaks or stalls."""
+        # What looked like a stall may be this request's own pause, so each further try waits longer.
+        stall_s = self._stall_s * 4 ** self._stalls[key]
+        loop, size, seen, silent, longest = asyncio.get_running_loop(), len(head), 0, 0, 0
+        timer: asyncio.TimerHandle
+
+        def look() -> None:
+            # Looks are counted, not seconds, so that time in which this process could not read is no silence.
+            nonlocal timer, seen, silent, longest
+            silent = silent + 1 if size == seen and assembler.is_writing else 0
+            seen, longest = size, max(longest, silent)
+            if silent < _LOOKS:
+                timer = loop.call_later(stall_s / _LOOKS, look)
+            else:
+                deadline.reschedule(0)
+
+        assembler.feed(head)
+        timer = loop.call_later(stall_s / _LOOKS, look)
+        try:
+            async with asyncio.timeout(None) as deadline:
+                while not assembler.is_over and (chunk := await reader.read_chunk()) is not None:
+                    size += len(chunk)
+                    if size > MAX_REPLY_BYTES + _ENVELOPE_BYTES * min(assembler.events, _MOST_ENVELOPES):
+                        raise oversized()
+                    assembler.feed(chunk.to_bytes())
+                timer.cancel()
+                if assembler.is_over:  # Only a body that is read to its end leaves the connection of use.
+                    deadline.reschedule(loop.time() + _CLOSING_S)
+                    await reader.read(_ENVELOPE_BYTES)
+        except PyreqwestError as error:
+            return assembler.result(None if assembler.is_over else self.classify(error))
+        except TimeoutError:
+            if assembler.is_over:
+                return assembler.result()
+            self._stalls[key] += 1
+            return assembler.result(_stalled(stall_s))
+        finally:
+            timer.cancel()
+        self._stall_s = max(self._stall_s, 2 * longest * stall_s / _LOOKS)  # Such a pause was no stall.
+        assembler.feed(LAST_CHUNK)
+        return assembler.result()
 
     def classify(self, error: PyreqwestError) -> TaskError:
         """The task error that a pyreqwest error stands for."""
@@ -82,10 +185,24 @@ class Http:
         return TransientError("connection", f"The connection broke: {cause}")
 
     async def close(self) -> None:
-        client, self._client = self._client, None
-        if client is not None:
+        clients, self._clients = self._clients, {}
+        for client in clients.values():
             await client.close()
+        if clients:
             await _let_native_threads_leave(self._others)
+
+
+@lru_cache(256)
+def _is_loopback(url: Url | str) -> bool:
+    try:
+        host = (Url(str(url)).host_str or "").rstrip(".")
+        if host.rpartition(".")[2] == "localhost":
+            return True
+        address = ip_address(host.strip("[]"))
+    except ValueError:
+        return False
+    address = getattr(address, "ipv4_mapped", None) or address
+    return address.is_loopback or address.is_unspecified
 
 
 @types.coroutine
@@ -138,6 +255,14 @@ def usable_sockets() -> int:
 
 def timed_out(seconds: float) -> TransientError:
     return TransientError("timeout", f"No complete reply within {seconds:g} s (--timeout).")
+
+
+def _stalled(seconds: float) -> TransientError:
+    fault = TransientError(
+        "stalled", f"The reply stopped midway for {seconds:g} s. A longer --timeout waits longer."
+    )
+    fault.timed_out = True
+    return fault
 
 
 def oversized() -> Fault:

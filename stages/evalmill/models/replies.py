@@ -25,6 +25,14 @@ _BROKEN = re.compile(
 )
 # Reasoning is kept, since some providers want it sent back with a tool's result.
 _KEPT = ("tool_calls", "refusal", "reasoning_content", "thinking_blocks", "reasoning_details")
+FIRST_TOKEN_S = "evalmill.first_token_s"
+"""The key of a completion under which a transport hands on the seconds to a stream's first token."""
+# What errors in a stream or a response are called, since they have no status of their own.
+_STATUS_OF = {
+    **dict.fromkeys(("rate_limit_exceeded", "rate_limit_error", "insufficient_quota", "slow_down"), 429),
+    **dict.fromkeys(("context_length_exceeded", "invalid_prompt", "invalid_request_error"), 400),
+    **dict.fromkeys(("overloaded_error", "server_is_overloaded"), 529),
+}
 _UNKNOWN = Usage()
 _MAX_TOKENS = 2**31 - 1
 
@@ -52,9 +60,9 @@ def read_choice(data: Any, secrets: Iterable[str]) -> tuple[Message, str | None]
         reason = reason.lower() if reason else None
     except (LookupError, TypeError, AttributeError):
         raise _no_answer(data, secrets) from None
-    if _states_error(data):
+    if states_error(data):
         raise _no_answer(data, secrets)
-    if is_broken(reason) or is_broken(choice.get("native_finish_reason")) or _states_error(choice):
+    if is_broken(reason) or is_broken(choice.get("native_finish_reason")) or states_error(choice):
         shown = excerpt(encode(choice).decode(), secrets)
         raise TransientError("provider_error", f"The provider broke off its reply: {shown}")
     if "refusal" in message:
@@ -71,7 +79,7 @@ def is_broken(reason: Any) -> bool:
     return isinstance(reason, str) and reason not in FINISH and bool(_BROKEN.search(reason))
 
 
-def _states_error(part: dict[str, Any]) -> bool:
+def states_error(part: dict[str, Any]) -> bool:
     error = part.get("error")
     return any(error.values()) if isinstance(error, dict) else bool(error)
 
@@ -92,13 +100,20 @@ def read_completion(data: Any, usage: Usage, cap: int | None, secrets: Iterable[
 
 
 def _no_answer(data: Any, secrets: Iterable[str]) -> TaskError:
-    """The error for a reply that is no answer. Gateways put their upstream's status inside an HTTP 200."""
-    text = encode(data).decode()
-    if not (isinstance(data, dict) and _states_error(data)):
-        return TransientError("bad_reply", f"The reply holds no answer: {excerpt(text, secrets)}")
-    code = data["error"].get("code") if isinstance(data["error"], dict) else None
-    if isinstance(code, int) and 400 <= code < 600:
-        return sort_status(code, text, secrets=secrets)
+    if isinstance(data, dict) and states_error(data):
+        return stated_fault(data, secrets)
+    return TransientError(
+        "bad_reply", f"The reply holds no answer: {excerpt(encode(data).decode(), secrets)}"
+    )
+
+
+def stated_fault(data: dict[str, Any], secrets: Iterable[str]) -> TaskError:
+    """The fault for an `error` under HTTP 200, where gateways and streams put what a status would have said."""
+    text, error = encode(data).decode(), data["error"]
+    for code in (error.get("code"), error.get("type")) if isinstance(error, dict) else ():
+        status = _STATUS_OF.get(code) if isinstance(code, str) else code
+        if isinstance(status, int) and 400 <= status < 600:
+            return sort_status(status, text, secrets=secrets)
     return TransientError("provider_error", f"An error under HTTP 200: {excerpt(text, secrets)}")
 
 

@@ -1,0 +1,105 @@
+"""One model's address, and the choice of whether to ask it for a stream."""
+
+import re
+from collections.abc import Mapping, Sequence
+from time import monotonic
+
+from pyreqwest.http import Url
+
+from evalmill.errors import Rejected, TaskError
+from evalmill.models.assembler import Assembler
+from evalmill.models.faults import TransientError
+from evalmill.models.http import Http, Received, check_status
+from evalmill.models.lines import EVENT_START, LAST_CHUNK
+from evalmill.models.replies import decode
+
+QUICK_S, SLOW_S = 0.5, 2.0
+QUICK_REPLIES = 128
+"""After this many quick replies in a row, a stream would only cost CPU."""
+_ABOUT_STREAMS = r"(?i)\bstream|include_usage|extra (inputs|fields)|additional properties"
+_NO_STREAMS = r"(?i)^HTTP 501|(?=.*\bstream).*(support|implement)"
+
+
+class Endpoint:
+    """Posts requests, and has them streamed unless replies are quick, or streams are refused or flawed."""
+
+    def __init__(
+        self,
+        http: Http,
+        url: Url | str,
+        secrets: Sequence[str],
+        assembler: type[Assembler],
+        asks: Sequence[bytes] = (b',"stream":true',),
+        stream_url: Url | str | None = None,
+    ) -> None:
+        """`asks` are what may be added to a request's members to ask for a stream, best first."""
+        self._http, self._secrets, self._assembler = http, secrets, assembler
+        self._url, self._stream_url = url, stream_url or url
+        self._asks, self._refused = asks, set[bytes]()
+        self._quick, self._enough = 0, QUICK_REPLIES
+        self._was_cut = self._is_flawed = self._is_sound = False
+
+    async def send(self, headers: Mapping[str, str], body: bytes) -> Received:
+        """The reply to a request, which is a JSON object without `stream`."""
+        sent_at, ask = monotonic(), self._ask()
+        try:
+            received = await (
+                self._whole(headers, body) if ask is None else self._streamed(headers, body, ask)
+            )
+        except TransientError as fault:
+            if fault.timed_out or (fault.maybe_billed and monotonic() - sent_at > SLOW_S):
+                self._was_cut |= ask is None
+                self._quick = 0
+            raise
+        seconds = monotonic() - sent_at
+        if seconds < QUICK_S:
+            self._quick += 1
+        elif self._quick < self._enough:
+            self._quick = 0
+        elif seconds > SLOW_S:
+            self._quick, self._enough = 0, 2 * self._enough
+        return received
+
+    def _ask(self) -> bytes | None:
+        # A lesser kind of stream may leave the cost unknown, so it is only for replies that need it.
+        if not self._was_cut and (self._quick >= self._enough or self._refused or self._is_flawed):
+            return None
+        return next((ask for ask in self._asks if ask not in self._refused), None)
+
+    async def _whole(self, headers: Mapping[str, str], body: bytes) -> Received:
+        response, content = await self._http.send("POST", self._url, headers, body)
+        if response.status != 200:
+            check_status(response, content, self._secrets)
+        if EVENT_START.match(content):  # Some servers stream unasked.
+            assembler = self._assembler(self._secrets)
+            assembler.feed(content + LAST_CHUNK)
+            return Received(assembler.result(), response.headers)
+        return Received(decode(content, self._secrets), response.headers)
+
+    async def _streamed(self, headers: Mapping[str, str], body: bytes, ask: bytes) -> Received:
+        assembler = self._assembler(self._secrets)
+        try:
+            received = await self._http.stream(
+                self._stream_url, headers, b"".join((memoryview(body)[:-1], ask, b"}")), assembler
+            )
+        except TaskError as fault:
+            if not _refuses_streams(fault):
+                self._is_flawed |= assembler.is_over and fault.kind == "broken_stream" and not self._is_sound
+                raise
+        else:
+            if assembler.events:
+                self._is_sound |= assembler.has_usage
+                self._is_flawed = not self._is_sound
+            return received
+        self._refused.add(ask)
+        try:
+            return await self.send(headers, body)
+        except Rejected:  # So it was the request that was refused, and not the stream.
+            self._refused.discard(ask)
+            raise
+
+
+def _refuses_streams(fault: TaskError) -> bool:
+    if isinstance(fault, TransientError):
+        return not fault.maybe_billed and bool(re.match(_NO_STREAMS, fault.message))
+    return fault.kind == "bad_request" and bool(re.search(_ABOUT_STREAMS, fault.message))
