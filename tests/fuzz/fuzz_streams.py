@@ -18,9 +18,10 @@ from evalmill.batch.api import UNREADABLE, read_results
 from evalmill.batch.openai import OpenAI
 from evalmill.cost.prices import Price
 from evalmill.errors import TaskError
+from evalmill.execute.replies.data import objects
+from evalmill.execute.replies.turn import TurnReply
 from evalmill.http_agents import responses
 from evalmill.http_agents.crewai import CrewAI
-from evalmill.http_agents.data import objects
 from evalmill.http_agents.events import events_in
 from evalmill.http_agents.langgraph import LangGraph
 from evalmill.http_agents.langserve import LangServe
@@ -28,7 +29,7 @@ from evalmill.http_agents.options import AdapterOptions
 from evalmill.http_agents.replies import STATE_KEYS, read_reply
 from evalmill.http_agents.streams import read_stream
 from evalmill.http_agents.templates import ReplyPaths
-from evalmill.http_agents.turn import TurnReply, TurnRequest
+from evalmill.http_agents.turn import TurnRequest
 from evalmill.http_agents.usage import usage_in
 from evalmill.models.decoding import NOT_JSON, decoded
 from evalmill.models.faults import sort_status

@@ -193,20 +193,6 @@ def test_connect_asks_for_the_key_that_a_server_wants(serve, evalmill):
     assert "--header 'Authorization: Bearer" in done.stderr and "No agent" not in done.stderr
 
 
-@pytest.mark.parametrize(("more", "times"), [({}, 1), ({"cost": 0.1}, 0)])
-@pytest.mark.parametrize("in_case", [True, False])
-def test_a_max_cost_that_cannot_be_checked_is_explained_once(serve, capsys, more, times, in_case):
-    server = serve(lambda request: {"output": "Paris"} | more)
-    case = {"input": {"query": "q"}, "expected": {"output": {"contains": ["Paris"]}}}
-    for name in "ab":
-        limit = {"thresholds": {"max_cost": 1}} if in_case else {}
-        Path(f"{name}.yaml").write_text(json.dumps({"name": name} | case | limit))
-
-    Eval("*.yaml", agent=server.url, checks=[] if in_case else ["max_cost=1"]).run("run")
-
-    assert capsys.readouterr().err.count("Have the agent report `cost`") == times
-
-
 def test_a_run_stops_when_no_reply_can_be_read_and_says_what_to_give(serve, evalmill, sums):
     server = serve(lambda request: {"said": "Paris"})
 

@@ -13,6 +13,7 @@ from evalmill import Eval, Task
 from evalmill._util.jsonio import encode
 from evalmill.config import addresses
 from evalmill.errors import AgentFault, Fault, TaskError
+from evalmill.execute.replies.turn import TurnReply
 from evalmill.http_agents.crewai import CrewAI
 from evalmill.http_agents.events import events
 from evalmill.http_agents.langserve import LangServe, joined
@@ -20,7 +21,7 @@ from evalmill.http_agents.options import AdapterOptions
 from evalmill.http_agents.replies import STATE_KEYS, read_reply
 from evalmill.http_agents.streams import read_stream
 from evalmill.http_agents.templates import BodyTemplate, ReplyPaths
-from evalmill.http_agents.turn import TurnReply, TurnRequest
+from evalmill.http_agents.turn import TurnRequest
 from evalmill.records import Usage
 from support.agent_servers import RESULT, Deed, Raw, graph_messages, sse
 from support.driving import rows

@@ -256,7 +256,8 @@ def _cautions(summary: Summary) -> Iterator[Sentence]:
         yield STAND_IN_NOTE
     if summary["judge"]["self_judged"] and any("judge" in each["usage"] for each in summary["variants"]):
         yield Sentence(
-            "The judge is the model under test, which may favour itself. --judge-model names another.",
+            f"The judge is the model under test {', '.join(summary['judge']['models'])}, which may favour itself. "
+            "--judge-model names another.",
             "warning",
         )
     for each in summary["variants"]:

@@ -181,6 +181,8 @@ class Context:
         session, clock, started_at = self._session, self._activity.clock, time()
         callee = session.models.get(model)
         body = {"messages": conversation, **callee.spec.params, **params}
+        if "tools" in body and self.role == "agent":
+            self._activity.offered_tools = True
         row_key, key = self._job.row_key, self._key(self.role, callee.spec.model, callee.endpoint, body)
         if (entry := session.checkpoint.get(row_key, key)) and (paid := entry.reply):
             reply = replace(paid.reply, from_cache=True)

@@ -67,7 +67,17 @@ class Session:
 class Activity:
     """What one stage has done for one task so far. All of that task's contexts share it."""
 
-    __slots__ = ("asked", "clock", "events", "is_over", "is_untimed", "outage", "scratch", "tools")
+    __slots__ = (
+        "asked",
+        "clock",
+        "events",
+        "is_over",
+        "is_untimed",
+        "offered_tools",
+        "outage",
+        "scratch",
+        "tools",
+    )
 
     def __init__(self, first_event_id: int = 0) -> None:
         self.clock = Clock()
@@ -78,6 +88,8 @@ class Activity:
         """A sync agent that timed out runs on in its thread, and must not go on spending."""
         self.is_untimed = False
         """A reply came from a batch, which does not say how long it took."""
+        self.offered_tools = False
+        """The agent has offered a model tools, so the trace shows each that the model asked for."""
         self.outage: TaskError | None = None
         """It stands even if the agent catches it, since an answer made in an outage is no fair answer."""
         self.tools = _NO_TOOLS

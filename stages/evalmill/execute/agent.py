@@ -5,6 +5,7 @@ from contextlib import AbstractAsyncContextManager, nullcontext
 from typing import Any, Literal
 
 from evalmill.context import Context
+from evalmill.execute.traced import records_tool_calls
 from evalmill.models import Models
 from evalmill.records import Task, Trace
 
@@ -34,6 +35,10 @@ class Agent(ABC):
     def concurrency(self, asked: int) -> int:
         """How many of its tasks may be under way, given --concurrency or its default."""
         return asked
+
+    def shows_tool_calls(self, ctx: Context) -> bool:
+        """Whether any tool call of its would be in the trace, even where its answer does not say so."""
+        return ctx.has_tools or records_tool_calls(type(self))
 
     def admit(self, task: Task) -> None:  # noqa: B027
         """Raise UsageError for a case that it cannot take. Called for each before any call."""

@@ -66,6 +66,9 @@ class _WrapperVariant(PythonAgent):
         self.name = wrapper.name + (f"@{model.name}" if model else "")
         self.identity |= wrapper.identity
 
+    def shows_tool_calls(self, ctx: Context) -> bool:
+        return True
+
     def concurrency(self, asked: int) -> int:
         return self._wrapper.concurrency(asked)
 
@@ -85,11 +88,14 @@ def build_agents(
 ) -> list[Agent]:
     """The agent of each variant, given its model. Options for URLs apply to the variants that have one."""
     has_url = any(is_url(variant.settings.agent) for variant in variants)
+    has_recorded = any(variant.settings.agent == RECORDED for variant in variants)
     agents = []
     for variant, model in zip(variants, models, strict=True):
         settings = variant.settings
         if has_url and not is_url(settings.agent):
             settings = dataclasses.replace(settings, adapter=None, headers={}, adapter_options={})
+        if has_recorded:  # Then --field output names a part of the row, and not of a reply.
+            settings = dataclasses.replace(settings, fields={})
         agents.append(_agent(settings, model, endpoints, case_secrets))
     return agents
 
@@ -119,6 +125,8 @@ def _agent(
             raise UsageError(
                 f"The agent {code.name} chooses its own model. Name the judge with --judge-model."
             )
+        if "output" in settings.fields:
+            raise UsageError(f"The agent {code.name} gives its answer as text. Remove the `output` field.")
         return code
     if settings.agent != RECORDED:
         return PythonAgent(settings.agent, model, settings)

@@ -28,6 +28,7 @@ class ModelAgent(Agent):
         self.models = (model.name,)
         self._system = settings.system
         self._params = sampling_params(settings)
+        self._declares_tools = "tools" in model.spec.params | self._params
         shaping = {"model": model.spec.model, "endpoint": endpoint, "system": self._system}
         self.identity = (
             {name: value for name, value in shaping.items() if value is not None}
@@ -38,8 +39,11 @@ class ModelAgent(Agent):
     def verify(self, models: Models) -> None:
         models.get(self.name).verify(self._params)
 
+    def shows_tool_calls(self, ctx: Context) -> bool:
+        return True
+
     async def answer(self, task: Task, ctx: Context) -> str:
-        if not (task.history or ctx.has_tools or task.tools):
+        if not (task.history or ctx.has_tools or task.tools or self._declares_tools):
             return (await ctx.chat(self.name, task.input, system=self._system, **self._params)).text
         messages = [*ctx.conversation, task.messages[-1]] if task.history else task.input
         own = [each for each in task.tools if each["name"] not in ctx.tools]

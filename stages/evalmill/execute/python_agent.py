@@ -12,8 +12,9 @@ from evalmill.context import Context
 from evalmill.errors import AgentFault, TaskError, UsageError, causes_of, own_error_behind
 from evalmill.execute.agent import Agent
 from evalmill.execute.replies import answer_in
+from evalmill.execute.traced import reconciled, records_tool_calls
 from evalmill.models import Model
-from evalmill.records import Task, Trace
+from evalmill.records import Task, Trace, text_of
 
 
 class PythonAgent(Agent):
@@ -37,6 +38,7 @@ class PythonAgent(Agent):
                 "Add one, or name the judge with --judge-model."
             )
         self._model = model.name if model else None
+        self._definition, self._path = definition_of(function), settings.fields.get("output")
         self.models = (model.name,) if model else ()
         self.name = short_name(function) + (f"@{model.name}" if model else "")
         shaping = {
@@ -46,9 +48,13 @@ class PythonAgent(Agent):
             and not isinstance(model.reference, str)
             and [model.spec.model, model.endpoint, model.spec.params],
             "seed": settings.seed,
+            "output_field": self._path,
             **settings.tool_limits,
         }
         self.identity = {name: value for name, value in shaping.items() if value}
+
+    def shows_tool_calls(self, ctx: Context) -> bool:
+        return self._hook.takes("ctx") and (ctx.has_tools or records_tool_calls(self._definition))
 
     async def answer(self, task: Task, ctx: Context) -> str | Trace:
         try:
@@ -60,7 +66,10 @@ class PythonAgent(Agent):
                 model=self._model,
                 environment=ctx.environment,
             )
-            return well_formed(value) if isinstance(value, str) else await answer_in(value)
+            if isinstance(value, str) and self._path is None:
+                return reconciled(well_formed(value), ctx.events)
+            answer = await answer_in(value, text_of(task.messages[-1]), self._path)
+            return answer if isinstance(value, Trace) else reconciled(answer, ctx.events)
         except Exception as error:
             if fault := None if own_error_behind(error) else _fault_in(error):
                 raise fault from None

@@ -61,7 +61,8 @@ class Executor:
         """The agent's trace, or None if the run has stopped and the task stays pending."""
         agent, activity, started_at = self.agents[attempt.job.variant], attempt.activity, time()
         if agent.kind == "recorded":
-            return _trace(attempt, await agent.answer(attempt.job.task, attempt.ctx), started_at, None)
+            told = await agent.answer(attempt.job.task, attempt.ctx)
+            return _trace(attempt, told, started_at, None if isinstance(told, str) else told.latency_s)
         if self._session.models.halted:
             return None
         activity.clock = Clock()  # Neither setting up nor queueing is the agent's time.
@@ -78,6 +79,8 @@ class Executor:
         outcome = activity.outage or outcome
         latency_s = activity.clock.elapsed_s
         trace = None if isinstance(outcome, Halted) else _trace(attempt, outcome, started_at, latency_s)
+        if trace and not trace.shows_tool_calls:
+            trace.shows_tool_calls = activity.offered_tools or agent.shows_tool_calls(attempt.ctx)
         if agent.kind == "code" or activity.tools or self._user:
             attempt.ctx.count_reported()
         return trace

@@ -85,6 +85,8 @@ def records_tool_calls(definition: Any) -> bool:
                 waiting += [cell.cell_contents for cell in code.__closure__ or ()]
             modules = [it for name in names if inspect.ismodule(it := code.__globals__.get(name))]
             waiting += [vars(module)[name] for module in modules for name in names & vars(module).keys()]
+        elif inspect.ismethod(code):
+            waiting += [code.__func__, code.__self__]
         elif inspect.isclass(code):
             waiting += [value for base in code.__mro__ for value in vars(base).values()]
         else:

@@ -7,6 +7,7 @@ from typing import Any
 from urllib.parse import urlsplit
 
 from evalmill.errors import UsageError
+from evalmill.execute.replies.turn import TurnReply
 from evalmill.http_agents.events import StreamEvent
 from evalmill.http_agents.failures import BadReply
 from evalmill.http_agents.http_turn import TurnClient
@@ -15,7 +16,7 @@ from evalmill.http_agents.replies import OUTPUT_KEYS, read_reply
 from evalmill.http_agents.server import Statuses
 from evalmill.http_agents.streams import read_stream
 from evalmill.http_agents.templates import BodyTemplate, ReplyPaths
-from evalmill.http_agents.turn import TurnReply, TurnRequest
+from evalmill.http_agents.turn import TurnRequest
 from evalmill.http_agents.usage import usage_in
 from evalmill.records import Call
 

@@ -8,7 +8,6 @@ from msgspec.structs import replace
 
 from evalmill._util.hooks import definition_of, describe
 from evalmill._util.jsonio import encode
-from evalmill._util.terminal import say
 from evalmill.config import Settings
 from evalmill.config.adapters import AT_OPENAI, find_adapter, is_built_in, usual_name, with_context
 from evalmill.config.addresses import is_url, options_digest, url_digest
@@ -18,12 +17,13 @@ from evalmill.errors import Fault, TaskError, UsageError
 from evalmill.execute.agent import Agent
 from evalmill.execute.agents import CaseSecrets, is_remote
 from evalmill.execute.model_agent import sampling_params
+from evalmill.execute.replies.data import first, objects
+from evalmill.execute.replies.turn import TurnReply
 from evalmill.http_agents.adapter import HttpAdapter
-from evalmill.http_agents.data import first, objects
 from evalmill.http_agents.http_turn import TurnClient
 from evalmill.http_agents.options import NOT_SHAPING
 from evalmill.http_agents.routes import Routes, default_url
-from evalmill.http_agents.turn import TurnReply, TurnRequest
+from evalmill.http_agents.turn import TurnRequest
 from evalmill.http_agents.turn_accounting import TurnMeter
 from evalmill.models import Model, Models
 from evalmill.models.faults import excerpt
@@ -54,7 +54,6 @@ class RemoteAgent(Agent):
         self._has_user = settings.user is not None
         self._provider_models: set[str] = set()
         self._costs: ReportedCosts | None = None
-        self._has_explained = False
         self._threads, self._numbers = os.urandom(12).hex(), count()
         self.sees = ("context", "turns", "route", *(["metadata"] if b"metadata" in encode(options) else []))
         self.name = adapter or "agent"
@@ -68,7 +67,11 @@ class RemoteAgent(Agent):
             shaping |= {"adapter": self.name, "source": source_fingerprint(code)}
         self.name += f"@{model}" if model else ""
         shaping["adapter_options"] = options_digest(_shaping(options, adapter))
+        shaping["output_field"] = None if model else settings.fields.get("output")
         self.identity = {name: value for name, value in shaping.items() if value}
+
+    def shows_tool_calls(self, ctx: Context) -> bool:
+        return False  # Each reply says.
 
     def admit(self, task: Task) -> None:
         route = self._routes.of(task)
@@ -93,12 +96,12 @@ class RemoteAgent(Agent):
         turn.is_last = ctx.turn + 1 >= len(task.turns) and not self._has_user
         ctx.record(*task.messages[len(task.history) :])
         answer = await self._within_budget(route.adapter, turn, meter)
-        if not self._has_explained and ctx.events.calls()[-1].usage.cost_usd is None:
-            self._explain_unknown_cost(ctx)
         ctx.record({"role": "assistant", "content": answer.output})
         scratch["thread_id"], scratch["session"] = turn.thread_id, answer.session or turn.session
         first_token_s = scratch.setdefault("first_token_s", answer.first_token_s)
-        return Trace(answer.output, finish_reason=answer.finish_reason, first_token_s=first_token_s)
+        trace = answer.trace(first_token_s=first_token_s)
+        trace.shows_tool_calls = answer.shows_tool_calls or route.adapter.options.reports_tool_calls
+        return trace
 
     async def _within_budget(self, adapter: HttpAdapter, turn: TurnRequest, meter: TurnMeter) -> TurnReply:
         models = meter.ctx.models
@@ -117,18 +120,6 @@ class RemoteAgent(Agent):
             return answer
         finally:
             self._costs.settle(charged, meter.paid, meter.unpriced)
-
-    def _explain_unknown_cost(self, ctx: Context) -> None:
-        is_limited = any(stated.check == "max_cost" for stated in ctx.task.expectations) or any(
-            str(spec).startswith(("max_cost", "{'max_cost", "MaxCost")) for spec in ctx.settings.checks
-        )
-        if is_limited:
-            self._has_explained = True
-            say(
-                f"Case {ctx.task.id!r} cannot pass its `max_cost`, since the agent's cost is unknown; nor can others "
-                "like it. Have the agent report `cost`, or its input and output tokens and a model with a price "
-                "(--adapter-option model=NAME, --price), or else remove `max_cost`."
-            )
 
 
 class NamedAdapter(RemoteAgent):

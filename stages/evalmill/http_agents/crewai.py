@@ -6,16 +6,17 @@ from typing import Any
 from urllib.parse import quote, urlsplit
 
 from evalmill.errors import Fault, UsageError
+from evalmill.execute.replies.data import as_text, first, objects
+from evalmill.execute.replies.toolcalls import read_steps
+from evalmill.execute.replies.turn import TurnReply
+from evalmill.execute.replies.usage import amount
 from evalmill.http_agents.adapter import HttpAdapter
-from evalmill.http_agents.data import as_text, first, objects
 from evalmill.http_agents.failures import BadReply, crash, is_failed
 from evalmill.http_agents.http_turn import TurnClient
 from evalmill.http_agents.options import AdapterOptions
 from evalmill.http_agents.replies import OUTPUT_KEYS
 from evalmill.http_agents.server import Declined
-from evalmill.http_agents.toolcalls import read_steps
-from evalmill.http_agents.turn import TurnReply, TurnRequest
-from evalmill.http_agents.usage import amount
+from evalmill.http_agents.turn import TurnRequest
 from evalmill.models.faults import excerpt
 from evalmill.records import ToolCall
 

@@ -8,9 +8,10 @@ from evalmill._util.hooks import Hook, describe, name_of
 from evalmill._util.jsonio import encode, plain
 from evalmill.errors import AgentFault, Fault, TaskError, UsageError, causes_of, own_error_behind
 from evalmill.execute.replies.data import first
+from evalmill.execute.replies.shapes import read_data
 from evalmill.execute.replies.turn import TurnReply
 from evalmill.http_agents.adapter import HttpAdapter
-from evalmill.http_agents.failures import BadReply, crash
+from evalmill.http_agents.failures import BadReply, crash, raise_if_error
 from evalmill.http_agents.http_turn import TurnClient
 from evalmill.http_agents.options import AdapterOptions
 from evalmill.http_agents.replies import read_reply
@@ -53,7 +54,7 @@ class CustomAdapter(HttpAdapter):
         if ctx.settings.verbose:
             show_reply(ctx, "returned", encode(value), secrets)
         try:
-            return _read(value, turn)
+            return _read(value, turn, ctx.settings.fields.get("output"))
         except TaskError:
             client.meter.last_body = encode(value)
             raise
@@ -74,19 +75,24 @@ def _instance(kind: type, given: dict[str, Any]) -> Any:
         raise UsageError(f"Cannot make the adapter {name_of(kind)}: {describe(error)}") from error
 
 
-def _read(value: Any, turn: TurnRequest) -> TurnReply:
+def _read(value: Any, turn: TurnRequest, path: str | int | None) -> TurnReply:
     if value is None:
         raise AgentFault("no_output", "The adapter returned None.")
     if isinstance(value, str):
-        return TurnReply(plain(value))
+        return TurnReply(plain(value)) if path is None else read_data(plain(value), turn.query, path)
     if isinstance(value, Trace):
-        return _from_trace(value)
+        answer = _from_trace(value)
+        answer.output = answer.output if path is None else read_data(answer.output, turn.query, path).output
+        return answer
     reply = plain(value) if isinstance(value, dict) else _as_data(value)
     if isinstance(totals := first(reply, "metrics"), dict) and "final_output" in reply:
         # An ExecutionTrace must state a cost, so there 0 stands for an unknown one.
         reply |= {"cost": totals.get("total_cost") or None, "tokens": totals.get("total_tokens")}
         reply.pop("session_id", None)
-    return read_reply(reply, turn.query)
+    if path is None:
+        return read_reply(reply, turn.query)
+    raise_if_error(reply if isinstance(reply, dict) else {})
+    return read_data(reply, turn.query, path)
 
 
 def _as_data(value: Any, depth: int = 0) -> Any:

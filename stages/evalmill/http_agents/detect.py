@@ -10,7 +10,7 @@ import anyio
 
 from evalmill._util.jsonio import encode
 from evalmill.errors import TaskError
-from evalmill.http_agents.data import first, objects
+from evalmill.execute.replies.data import first, objects
 from evalmill.http_agents.events import events_in
 from evalmill.http_agents.langserve import is_schema, wants_input
 from evalmill.http_agents.replies import read_reply

@@ -7,7 +7,7 @@ from typing import Any
 
 from evalmill._util.outages import tells_of_outage
 from evalmill.errors import AgentFault, Fault, TaskError
-from evalmill.http_agents.data import Data, as_text, first, first_object
+from evalmill.execute.replies.data import Data, as_text, first, first_object
 
 
 class BadReply(Fault):

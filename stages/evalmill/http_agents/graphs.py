@@ -2,9 +2,9 @@
 
 from typing import Any
 
-from evalmill.http_agents.data import Data, first_object, objects
+from evalmill.execute.replies.data import Data, first_object, objects
+from evalmill.execute.replies.messages import is_message
 from evalmill.http_agents.failures import CANCELLED, raise_if_error
-from evalmill.http_agents.replies import is_message
 
 
 class GraphState:

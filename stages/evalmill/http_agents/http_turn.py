@@ -13,10 +13,10 @@ from pyreqwest.response import Response
 
 from evalmill._util.jsonio import encode
 from evalmill.errors import Fault
+from evalmill.execute.replies.turn import TurnReply
 from evalmill.http_agents.events import StreamEvent, events
 from evalmill.http_agents.failures import BadReply
 from evalmill.http_agents.server import Declined, Moved, Statuses
-from evalmill.http_agents.turn import TurnReply
 from evalmill.http_agents.turn_accounting import TurnMeter
 from evalmill.models import http
 from evalmill.models.decoding import NOT_JSON, OR_TOO_DEEP, decoded

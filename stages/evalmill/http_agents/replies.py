@@ -3,8 +3,7 @@
 from typing import Any
 
 from evalmill.execute.replies.data import Data, as_text, first, first_object
-from evalmill.execute.replies.messages import after_query, read_messages
-from evalmill.execute.replies.messages import is_message as is_message
+from evalmill.execute.replies.messages import after_query, is_message, read_messages
 from evalmill.execute.replies.turn import TurnReply, add_details, has_details
 from evalmill.http_agents.failures import (
     BadReply,

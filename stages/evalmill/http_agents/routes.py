@@ -75,6 +75,11 @@ class Routes:
         given = {name: self._options[name] for name in COMMON if name in self._options} | expanded(inherited)
         own = case.get("adapter_options", {})
         given |= {name: value for name, value in own.items() if name not in USERS_OWN}
+        if "output" in settings.fields and is_built_in(adapter):
+            paths = given.get("response")
+            given["response"] = (paths if isinstance(paths, dict) else {}) | {
+                "output": str(settings.fields["output"])
+            }
         options = read_options(
             {name: given[name] for name in given if is_built_in(adapter) or name in COMMON}
         )

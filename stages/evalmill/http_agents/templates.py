@@ -6,12 +6,13 @@ from typing import Any
 
 from evalmill.config.addresses import with_texts
 from evalmill.errors import UsageError, did_you_mean
-from evalmill.http_agents.data import as_text
+from evalmill.execute.replies.data import as_text
+from evalmill.execute.replies.toolcalls import read_steps
+from evalmill.execute.replies.turn import TurnReply, passages_in
+from evalmill.execute.replies.usage import read_call
 from evalmill.http_agents.failures import BadReply, crash, raise_if_error
 from evalmill.http_agents.replies import read_reply, read_value, with_details
-from evalmill.http_agents.toolcalls import read_steps
-from evalmill.http_agents.turn import TurnReply, TurnRequest
-from evalmill.http_agents.usage import read_call
+from evalmill.http_agents.turn import TurnRequest
 
 _PLACEHOLDER = re.compile(r"\{\{\s*(\w+)((?:\.[^.{}\s]+)*)\s*\}\}")
 _VALUES: dict[str, Callable[[TurnRequest], Any]] = {
@@ -25,7 +26,17 @@ _VALUES: dict[str, Callable[[TurnRequest], Any]] = {
     "thread_id": lambda turn: turn.thread_id,
     "session_id": lambda turn: next(iter(turn.session.values())) if turn.session else None,
 }
-_PARTS = ("output", "error", "tool_calls", "session_id", "model", "cost", "input_tokens", "output_tokens")
+_PARTS = (
+    "output",
+    "error",
+    "tool_calls",
+    "contexts",
+    "session_id",
+    "model",
+    "cost",
+    "input_tokens",
+    "output_tokens",
+)
 _POSITION = re.compile(r"(?:^|\.)(-?\d+)(?=[.\[]|$)")
 
 
@@ -98,8 +109,11 @@ class ReplyPaths:
 
     def with_parts(self, answer: TurnReply, reply: Any) -> TurnReply:
         found = {part: value for part in self._beside if (value := self.find(part, reply)) is not None}
+        answer.shows_tool_calls |= "tool_calls" in found
         if "tool_calls" in found:
             answer.tool_calls = read_steps(found["tool_calls"])
+        if "contexts" in found:
+            answer.contexts = passages_in(found["contexts"])
         if found.get("session_id"):
             answer.session = {"session_id": found["session_id"]}
         if found.keys() & {"model", "cost", "input_tokens", "output_tokens"}:

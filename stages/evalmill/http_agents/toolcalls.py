@@ -6,7 +6,6 @@ from msgspec.structs import replace
 
 from evalmill.execute.replies.data import Data, as_text, first, objects
 from evalmill.execute.replies.toolcalls import as_id, parsed
-from evalmill.execute.replies.toolcalls import read_steps as read_steps
 from evalmill.records import ToolCall
 
 

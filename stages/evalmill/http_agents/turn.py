@@ -4,7 +4,6 @@ from typing import Any
 
 from msgspec import Struct
 
-from evalmill.execute.replies.turn import TurnReply as TurnReply
 from evalmill.records import Message, Task
 
 

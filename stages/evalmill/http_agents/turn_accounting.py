@@ -15,11 +15,11 @@ from evalmill.context.pricing import priced
 from evalmill.cost.prices import Price
 from evalmill.errors import AgentFault, Halted, Rejected, TaskError
 from evalmill.execute.agent import DEFAULT_CONCURRENCY
-from evalmill.http_agents.data import objects
+from evalmill.execute.replies.data import objects
+from evalmill.execute.replies.turn import TurnReply
 from evalmill.http_agents.events import events_in
 from evalmill.http_agents.options import ModelOption
 from evalmill.http_agents.server import AgentServer, Declined, Moved
-from evalmill.http_agents.turn import TurnReply
 from evalmill.models import http
 from evalmill.models.decoding import NOT_JSON, decoded
 from evalmill.models.faults import TransientError

@@ -1,9 +1,7 @@
 """The usage that a stream's events, or a reply that is no answer, report."""
 
 from evalmill.execute.replies.data import Data, first, first_object, objects
-from evalmill.execute.replies.usage import amount as amount
-from evalmill.execute.replies.usage import read_call as read_call
-from evalmill.execute.replies.usage import take_total
+from evalmill.execute.replies.usage import read_call, take_total
 from evalmill.records import Call
 
 

@@ -35,6 +35,7 @@ _ASSUMED_CONCURRENCY = 64
 _SHOWN_AT_EACH_END = 800
 _BATCH_WINDOW_S = 86400.0
 _ANSWER_TO_COME = Trace("An answer of some 100 words, from which a plan estimates the cost of judging. " * 7)
+_ANSWER_AND_PASSAGE = Trace(_ANSWER_TO_COME.output, contexts=_ANSWER_TO_COME.output or "")
 
 
 class Plan(ReuseCounts):
@@ -98,7 +99,7 @@ class _DryRunner(LocalRunner):
             self._dry_run.first_requests.setdefault(
                 "agent", {"role": "agent", "messages": attempt.job.task.messages}
             )
-            return _ANSWER_TO_COME
+            return _ANSWER_TO_COME if attempt.task.contexts else _ANSWER_AND_PASSAGE
         return await super()._run_agent(attempt) or _ANSWER_TO_COME
 
 

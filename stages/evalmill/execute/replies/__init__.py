@@ -12,7 +12,7 @@ from evalmill.execute.replies.shapes import read_data
 from evalmill.records import Reply, Trace
 
 
-async def answer_in(value: Any, query: str = "", path: str | int | None = None) -> str | Trace:
+async def answer_in(value: Any, query: str, path: str | int | None) -> str | Trace:
     """What a Python agent's value says. `path` is where in it the answer is."""
     if inspect.isawaitable(value):
         return await answer_in(await value, query, path)

@@ -69,13 +69,13 @@ def add_details(answer: TurnReply, reply: Data) -> TurnReply:
             calls = read_steps(given)  # The same calls may be stated in two places.
             answer.tool_calls += [call for call in calls if call.name not in known]
             answer.shows_tool_calls |= bool(calls) or given == [] or (given is None and key in CALL_KEYS)
-    answer.contexts = answer.contexts or _passages(first(reply, *_PASSAGE_KEYS, "context"))
+    answer.contexts = answer.contexts or passages_in(first(reply, *_PASSAGE_KEYS, "context"))
     take_total(answer.calls, reply)
     answer.finish_reason = answer.finish_reason or _UNFIT.get(str(reply.get("finish_reason")).lower())
     return answer
 
 
-def _passages(given: Any) -> list[str]:
+def passages_in(given: Any) -> list[str]:
     """Read passages: texts, or a framework's documents. An object is the request's `context`, sent back."""
     texts = []
     for each in given if isinstance(given, list) else [given] if isinstance(given, str) else ():
