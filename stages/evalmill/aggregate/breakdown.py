@@ -1,8 +1,9 @@
 """`--by`: verdicts by a key of the tasks' metadata, by a column, or by a setting in which variants differ."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
+from typing import Any
 
 from evalmill._util.jsonio import encode
 from evalmill.aggregate.figures import NO_GROUP, group_summaries
@@ -12,6 +13,7 @@ from evalmill.aggregate.sql import Connection, connect, literal
 from evalmill.aggregate.totals import VerdictCounts, most_tries
 from evalmill.aggregate.types import PooledSummary, Summary
 from evalmill.errors import UsageError, did_you_mean
+from evalmill.records import Task
 from evalmill.store.manifest import VariantRecord
 
 _COLUMNS = ("category", "task_id", "repeat", "finish_reason", "error_kind", "expected")
@@ -40,12 +42,43 @@ def check_keys(folder: Path, records: Sequence[VariantRecord], keys: Sequence[st
         for key in keys:
             if _has(db, "1") and not (_setting(db, key, records) or _has(db, _value_of(key))):
                 sample = "SELECT DISTINCT unnest(json_keys(metadata)) FROM (FROM results LIMIT 1000)"
-                known = {"category", *(name for (name,) in db.execute(sample).fetchall())}
-                known |= {name for each in records for name in each.settings}
-                raise UsageError(
-                    f"--by {key}: no result in {folder} has it, and no variants differ in it. "
-                    f"{did_you_mean(key, known - {key})}"
-                )
+                fields = {name for (name,) in db.execute(sample).fetchall()}
+                raise _unknown(key, f"result in {folder}", fields, records)
+
+
+def checking_keys(
+    tasks: Iterable[Task], records: Sequence[VariantRecord], keys: Sequence[str]
+) -> Iterator[Task]:
+    """The tasks, after the last of which a key that none of their results could have is refused."""
+    columns = (*_COLUMNS, *_COLUMNS_AFTER_METADATA)
+    unseen = [key for key in keys if key not in columns and not _setting_name(key, records)]
+    fields: set[str] = set()
+    for task in tasks:
+        if unseen:
+            unseen = [key for key in unseen if all(_at(path, task.metadata) is None for path in _paths(key))]
+            fields.update(task.metadata if len(fields) < 1000 else ())
+        yield task
+    if unseen:
+        raise _unknown(unseen[0], "case", fields, records)
+
+
+def _unknown(key: str, holder: str, fields: set[str], records: Sequence[VariantRecord]) -> UsageError:
+    known = {
+        *_COLUMNS,
+        *_COLUMNS_AFTER_METADATA,
+        *fields,
+        *(name for each in records for name in each.settings),
+    }
+    return UsageError(
+        f"--by {key}: no {holder} has it, and no variants differ in it. {did_you_mean(key, known - {key})}"
+    )
+
+
+def _at(path: Sequence[str], value: Any) -> Any:
+    for step in path:
+        items = dict(enumerate(value)) if isinstance(value, list | tuple) else value
+        value = {str(name): it for name, it in items.items()}.get(step) if isinstance(items, dict) else None
+    return value
 
 
 def _has(db: Connection, value: str) -> bool:
@@ -54,9 +87,8 @@ def _has(db: Connection, value: str) -> bool:
 
 def _setting(db: Connection, key: str, records: Sequence[VariantRecord]) -> str | None:
     """SQL for the value of the variants' setting, if the key means one. A case's own field comes first."""
-    name = key.removeprefix("settings.").replace("-", "_")
-    is_setting = name == "model" or any(name in each.settings for each in records)
-    if not is_setting or key in _COLUMNS or _has(db, f"coalesce({', '.join(_in_metadata(key))})"):
+    name = _setting_name(key, records)
+    if not name or key in _COLUMNS or _has(db, f"coalesce({', '.join(_in_metadata(key))})"):
         return None
     if name == "model":
         return "model" if _has(db, "model") else None
@@ -66,6 +98,11 @@ def _setting(db: Connection, key: str, records: Sequence[VariantRecord]) -> str 
         if (value := each.settings.get(name)) is not None
     )
     return f"CASE variant {' '.join(cases)} END"
+
+
+def _setting_name(key: str, records: Sequence[VariantRecord]) -> str | None:
+    name = key.removeprefix("settings.").replace("-", "_")
+    return name if name == "model" or any(name in each.settings for each in records) else None
 
 
 def _by_variant(db: Connection, value: str, tries: int) -> dict[str, dict[str | None, VerdictCounts]]:
@@ -105,7 +142,13 @@ def _value_of(key: str) -> str:
 
 
 def _in_metadata(key: str) -> list[str]:
-    """SQL for each place that a key may mean. It may itself hold dots, or be a dotted path."""
-    paths = dict.fromkeys([(key,), tuple(key.split(".")), tuple(key.removeprefix("metadata.").split("."))])
-    pointers = ["".join("/" + step.replace("~", "~0").replace("/", "~1") for step in path) for path in paths]
+    """SQL for each place in the metadata that a key may mean."""
+    pointers = [
+        "".join("/" + step.replace("~", "~0").replace("/", "~1") for step in path) for path in _paths(key)
+    ]
     return [f"json_extract_string(metadata, {literal(pointer)})" for pointer in pointers]
+
+
+def _paths(key: str) -> Iterable[tuple[str, ...]]:
+    """A key may itself hold dots, or be a dotted path."""
+    return dict.fromkeys([(key,), tuple(key.split(".")), tuple(key.removeprefix("metadata.").split("."))])

@@ -1,6 +1,6 @@
 """A request with its evaluation built and its cases validated, before anything is spent or the folder is touched."""
 
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import AsyncIterator, Iterable, Iterator
 from contextlib import asynccontextmanager, closing
 
 import anyio
@@ -11,7 +11,7 @@ from evalmill._util.terminal import say
 from evalmill.config.variants import variants_of
 from evalmill.errors import UsageError
 from evalmill.execute.recorded import RECORDED
-from evalmill.records import Job, text_of
+from evalmill.records import Job, Task, text_of
 from evalmill.run.callbacks import Callbacks
 from evalmill.run.evaluation import Evaluation
 from evalmill.run.request import RunRequest
@@ -52,7 +52,7 @@ class PreparedRun:
         if self.grader.needs_environment and request.command == "rejudge":
             raise UsageError(
                 "A check asks for the live `environment`, and only its final state is stored. Have the check "
-                "take `state`, or use `evalmill run`, which takes the agent through each task again."
+                "take `state`, or use `evalmill run --reuse`, which takes the agent through each task again."
             )
         self.can_answer = not is_answered
         # An agent behind an adapter shows its own requests.
@@ -67,7 +67,7 @@ class PreparedRun:
 
     def spool_tasks(self) -> None:
         admissions = [self.grader.admit, *(agent.admit for agent in self.evaluation.agents.values())]
-        for task in self.request.tasks():
+        for task in self._tasks():
             try:
                 for admit in admissions:
                     for each in (task, *task.by_template.values()):
@@ -81,6 +81,15 @@ class PreparedRun:
             say("No check calls a judge, so --rubric has no effect. Add --check judge to use it.")
         if self.settings.until_decided:
             self.spool.shuffle(self.settings.seed)
+
+    def _tasks(self) -> Iterable[Task]:
+        inherited = self.request.continues.settings.get("by", ()) if self.request.continues else ()
+        keys = [key for key in self.settings.by if key not in inherited]
+        if not keys or self.settings.stages:  # A user's stage may add to the metadata.
+            return self.request.tasks()
+        from evalmill.aggregate.breakdown import checking_keys
+
+        return checking_keys(self.request.tasks(), self.evaluation.records(0), keys)
 
     def match_variants(self, previous: Manifest | None) -> None:
         """Settle the keys that the variants' work is stored under."""
