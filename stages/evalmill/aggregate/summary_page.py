@@ -255,9 +255,11 @@ def _cautions(summary: Summary) -> Iterator[Sentence]:
     if summary["stand_in"]:
         yield STAND_IN_NOTE
     if summary["judge"]["self_judged"] and any("judge" in each["usage"] for each in summary["variants"]):
+        judges = summary["judge"]["models"]  # A check may name a judge of its own.
+        tested = {name for each in summary["variants"] for name in each["usage"]["agent"]["models"]}
+        own = ", ".join([name for name in judges if name in tested] or judges)
         yield Sentence(
-            f"The judge is the model under test {', '.join(summary['judge']['models'])}, which may favour itself. "
-            "--judge-model names another.",
+            f"The judge is the model under test {own}, which may favour itself. --judge-model names another.",
             "warning",
         )
     for each in summary["variants"]:
@@ -273,7 +275,8 @@ def _cautions(summary: Summary) -> Iterator[Sentence]:
         if count := each["cut_off"]:
             share = percent(count / rows)
             yield Sentence(
-                f"{each['variant']}: {counted(count, 'answer')} cut off ({share}). Raise --max-tokens.",
+                f"{each['variant']}: {counted(count, 'answer')} cut off ({share}). "
+                "Raise --max-tokens, or an agent's own limit.",
                 "warning",
             )
         if count := each["no_answer"]:

@@ -58,7 +58,8 @@ def _installed(name: str) -> Any:
         return resolve(installed[name].value.partition("[")[0].strip(), "adapter")
     if provider := _MODELS.get(name.lower()):
         raise UsageError(
-            f"A model needs no adapter. In place of `adapter: {name}`, give --model {provider}/NAME."
+            f"A model needs no adapter. "
+            f"In place of `adapter: {name}` or --adapter {name}, give --model {provider}/NAME."
         )
     raise UsageError(
         f"There is no adapter {name!r}. {did_you_mean(name, [*BUILT_IN, *installed.names])} "

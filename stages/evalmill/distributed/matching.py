@@ -50,7 +50,7 @@ def matching_pieces(paths: Sequence[str]) -> list[Piece]:
         if differences := _differences(_shaping(first), _shaping(piece)) or _task_differences(first, piece):
             raise UsageError(
                 f"{first} and {piece} are not shards of the same run: {'; '.join(differences)}. "
-                "Run one of them again in its folder, with the other's cases and options."
+                "Run one of them again in its folder, with --reuse and the other's cases and options."
             )
     return pieces
 

@@ -34,8 +34,9 @@ _MAX_UNREAD = 20
 
 _CANNOT_BE_KEPT = (
     "--max-cost cannot be kept, since the agent's cost is unknown. Have it report `cost`, or its input and "
-    "output tokens and a model with a price (--adapter-option model=NAME, --price). Or tell `evalmill run --reuse` "
-    "what to count for each turn: --adapter-option max_turn_cost=USD, which is 0 for an agent that costs nothing."
+    "output tokens and a model with a price (--adapter-option model=NAME --price NAME=INPUT,OUTPUT). "
+    "Or tell `evalmill run --reuse` what to count for each turn: --adapter-option max_turn_cost=USD, "
+    "which is 0 for an agent that costs nothing."
 )
 
 

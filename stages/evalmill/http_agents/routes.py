@@ -116,11 +116,13 @@ class Routes:
             raise UsageError(f"A case cannot name code to run. If you trust it, give --adapter {adapter}.")
         if "host" in map(str.lower, case.get("headers", ())):
             raise UsageError(
-                "A case cannot set the Host header, which may lead to another server. Use --header."
+                "A case cannot set the Host header, which may lead to another server. "
+                "Move it from the case to --header."
             )
         if not is_built_in(adapter) and b"://" in encode(case.get("adapter_options")):
             raise UsageError(
-                "A case cannot give an adapter of your own a URL as an option. Use --adapter-option."
+                "A case cannot give an adapter of your own a URL as an option. "
+                "Move it from the case to --adapter-option."
             )
         shares_url = (adapter in AT_OPENAI) == (self._adapter in AT_OPENAI)
         url = case.get("endpoint") or default_url(adapter, self._url if shares_url else "")

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from evalmill._util.terminal import say
-from evalmill.store.manifest import read_manifest
+from evalmill.store.manifest import read_manifest, rerun_command
 
 _NEEDS_OTHER_OPTIONS = ("unknown_model", "bad_request")
 """Stops that `resume` would only meet again, since it cannot change the agent or the judge."""
@@ -30,10 +30,9 @@ def say_how_to_finish(folder: Path, outputs: Sequence[str] = ()) -> None:
     say(f"To finish this run: {shlex.join(words)}")
     if stop == "budget":
         say("Add a higher --max-cost to that, which counts what has been spent.")
-    elif stop in _NEEDS_OTHER_OPTIONS:
-        say(
-            f"To correct a model's name or an option, use `evalmill run` again with --out {shlex.quote(path)}."
-        )
+    elif stop in _NEEDS_OTHER_OPTIONS or (not stop and any(each.opaque for each in manifest.variants)):
+        # An error may suggest an option that `resume` does not take, and `run` alone would doubt the answers.
+        say(f"To correct a model's name or an option, give the options again: {rerun_command(path)}")
 
 
 def short_path(path: Path | str) -> str:

@@ -127,7 +127,8 @@ class Evaluation:
             if (current := self.models.get(name).endpoint) != endpoint:
                 raise UsageError(
                     f"This run calls {name} at {endpoint}, but the environment now points to {current}. "
-                    "Set the base URL back to resume it, or use `evalmill run` to redo its calls at the new one."
+                    "Set the base URL back to resume it, or use `evalmill run` to redo its calls at the new one, "
+                    "with --reuse if only the judge has moved."
                 )
         for agent in self.agents.values() if agents_have_work or self.grader.needs_environment else ():
             agent.verify(self.models)

@@ -22,7 +22,7 @@ from evalmill.execute.recorded import RECORDED
 from evalmill.records import Task
 from evalmill.setup.cases import read_tasks
 from evalmill.store.folder import RunFolder
-from evalmill.store.manifest import UNIMPORTABLE, Manifest, read_manifest
+from evalmill.store.manifest import UNIMPORTABLE, Manifest, read_manifest, rerun_command
 from evalmill.store.spool import saved_tasks
 
 
@@ -76,7 +76,9 @@ def request_to_continue(command: str, path: str | os.PathLike[str], options: Map
     allowed = {name for group in CHANGEABLE[command] for name in fields_of(group)}
     for name in given.keys() - allowed:
         flag = flag_of(fields_of(Settings)[name])
-        raise UsageError(f"`{command}` cannot change --{flag}. Use `evalmill run` with --out {folder.path}.")
+        raise UsageError(
+            f"`{command}` cannot change --{flag}. Give all the options again: {rerun_command(folder.path)}"
+        )
     for import_path in reversed(manifest.import_paths):
         search_first((folder.path.resolve() / import_path).resolve())
     stored_answers_only = command == "rejudge" or (manifest.finished and "timeout" not in given)

@@ -130,7 +130,7 @@ def find_reuse(run: PreparedRun, folder: RunFolder, previous: Manifest | None) -
     if found.lost and run.request.command == "rejudge" and not can_answer:
         raise UsageError(
             f"The checkpoint in {folder.path} has lost {found.lost:,} of the answers, so nothing was changed. "
-            "Use `evalmill run` with the new checks, which asks for those again."
+            "Use `evalmill run --reuse` with the new checks, which asks for those again."
         )
     stale = stale_keys(run, folder, found, changed_variants) if doubted else None
     if len(found.missing_rows):

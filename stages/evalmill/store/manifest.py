@@ -1,5 +1,6 @@
 """What a run folder says about itself."""
 
+import shlex
 from pathlib import Path
 from typing import Any
 
@@ -127,6 +128,11 @@ class Manifest(msgspec.Struct):
 
 class _Stamp(msgspec.Struct):
     evalmill_format: int
+
+
+def rerun_command(folder: Path | str) -> str:
+    """What stands in for `resume` where that cannot go on. Like it, this vouches for the stored answers."""
+    return f"evalmill run CASES... --out {shlex.quote(str(folder))} --reuse"
 
 
 def read_manifest(folder: Path) -> Manifest:

@@ -15,6 +15,7 @@ from evalmill._util.jsonio import decoder, encode
 from evalmill._util.redaction import conceal, reveal
 from evalmill.errors import UsageError
 from evalmill.records import Task
+from evalmill.store.manifest import rerun_command
 from evalmill_pipeline.checkpoint.files import replace_file
 
 decode_task = decoder(Task)
@@ -75,7 +76,7 @@ class Spool:
 def saved_tasks(folder: Path, name: str, revealed: bool = False) -> Iterator[Task]:
     """Tasks that are to be run must be `revealed`, with their secrets put back."""
     path, digest = _path(folder, name), xxh3_64()
-    fix = f"Give the case files again: evalmill run CASES... --out {folder.parent}, with the same options."
+    fix = f"Give the case files again: {rerun_command(folder.parent)}, with the same options."
     damaged = UsageError(f"{path} is missing or damaged. {fix} Finished work is reused.")
     try:
         with BufferedReader(pa.input_stream(path, compression="zstd")) as lines:

@@ -239,7 +239,10 @@ class Tools(Mapping[str, Tool]):
             liveness.answered(ctx.row_key)
             return _ToolOutcome(result, told, monotonic() - started)
         if liveness.is_down(self._limit_s):
-            down = f"The tool {tool.name!r} has stopped answering. If it is only slow, raise --tool-timeout."
+            down = (
+                f"The tool {tool.name!r} has stopped answering. "
+                "If it is only slow, run again with --reuse and a higher --tool-timeout."
+            )
             raise ctx.blame(Fault("tool", down), "tool", tool.name)
         told = f"Timeout: the tool had not answered after {limit_s:g} s."
         return _ToolOutcome(None, told, monotonic() - started, limit_s)
