@@ -15,7 +15,7 @@ from evalmill.formats.evalview.config import config_options
 from evalmill.judge import BUILT_IN
 from evalmill.judge.base import NoAnswer, Rule
 from evalmill.judge.specs import parse, spec_of
-from evalmill.records import Task, Trace
+from evalmill.records import Call, Task, Trace, Usage
 from fuzz.fuzz_cases import tasks_in
 from fuzz.targets import target
 from support.cases import save
@@ -53,7 +53,9 @@ thresholds: {max_latency: 500}
 def try_rule(check, answer):
     """A check that was taken gives a finding on any answer."""
     try:
-        score, _ = check.find(answer, Task("q", "5"), Trace(answer))
+        score, _ = check.find(
+            answer, Task("q", "5"), Trace(answer, calls=[Call(usage=Usage(cost_usd=0.1))], latency_s=1.0)
+        )
     except (NoAnswer, RecursionError):  # A schema that is its own $ref makes the result an `error`.
         return
     except Fault as fault:

@@ -415,3 +415,22 @@ def test_an_expected_value_with_several_numbers_is_refused_until_it_states_one(e
     with pytest.raises(UsageError, match=r"several numbers.*after '####'"):
         grade("number", "5", expected)
     assert outcome("number", "5", f"{expected}\n#### 5") == "passed"
+
+
+@pytest.mark.parametrize(
+    ("output", "expected", "status"),
+    [
+        ("It is 5 km.", "5 m", "failed"),
+        ("The answer is **90** minutes", "90 seconds", "failed"),
+        ("20 °F", "20°C", "failed"),
+        ("5 kg", "5 metres", "failed"),
+        ("It is 0.005 km.", "5 m", "passed"),
+        ("1.5 hours", "90 min", "passed"),
+        ("5 Meters", "5 m", "passed"),
+        ("5", "5 m", "passed"),
+        ("5 km", "5", "passed"),
+        ("5 km/h", "5 km per hour", "passed"),
+    ],
+)
+def test_a_unit_counts_where_both_sides_give_one(output, expected, status):
+    assert outcome("number", output, expected) == status

@@ -354,3 +354,21 @@ def test_a_named_evalview_config_runs_its_projects_cases_and_refuses_a_typo(serv
     write(config, f"endpoint: {url}\nstreamin: true\n")
     with pytest.raises(UsageError, match="Did you mean 'streaming'"):
         Eval(config).run("other")
+
+
+def test_a_model_in_place_of_a_configs_own_gets_its_system_prompt_and_must_get_its_tools(provider, evalmill):
+    server = provider()
+    Path(".evalview").mkdir(exist_ok=True)
+    Path("case.yaml").write_text(
+        "name: a\ninput: {query: What is 1 + 7?}\nexpected: {output: {contains: ['8']}}"
+    )
+    Path("mine.py").write_text("def add(a: int, b: int): return a + b")
+    Path(".evalview/config.yaml").write_text(
+        "adapter: anthropic\nsystem_prompt: Be brief.\ntools: [{name: add}]"
+    )
+    refused = evalmill("run", "case.yaml", "--model", "openai/agent")
+    assert (refused.returncode, len(server.requests)) == (2, 0)
+    assert "--tool" in refused.stderr
+    evalmill("run", "case.yaml", "--model", "openai/agent", "--tool", "mine:add")
+    assert server.requests[0]["messages"][0] == {"role": "system", "content": "Be brief."}
+    assert server.requests[0]["tools"][0]["function"]["name"] == "add"

@@ -354,10 +354,12 @@ def test_a_case_cannot_define_a_model(provider):
         (["--max-tokens", "1", "--max-tokens", "100"], "variants:"),
         (["--timeout=5", "--timeout", "9"], "Keep one"),
         (["--rubric", "Strict.", "--rubric", "Kind."], "Keep one"),
+        (["--param", "seed=1", "--param", "seed=2"], "'seed' twice"),
+        (["--field", "expected=input", "--field", "expected=id"], "'expected' twice"),
     ],
 )
 def test_a_repeated_flag_that_makes_no_variants_is_refused(evalmill, sums, repeated, advice):
     done = evalmill("run", sums(2), "--model", "standin/agent", *repeated, "--out", "run")
     assert (done.returncode, Path("run").exists()) == (2, False)
-    assert "is given 2 times" in done.stderr
+    assert f"{repeated[-2]} is given" in done.stderr
     assert advice in done.stderr

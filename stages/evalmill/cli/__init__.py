@@ -5,6 +5,7 @@ import os
 import pkgutil
 import sys
 import threading
+from collections import Counter
 from contextlib import suppress
 from importlib import import_module
 
@@ -32,6 +33,25 @@ class _Commands(click.Group):
             return None
         command: click.Command = import_module(f"{commands.__name__}.{cmd_name}").command
         return command
+
+    def resolve_command(
+        self, ctx: click.Context, args: list[str]
+    ) -> tuple[str | None, click.Command | None, list[str]]:
+        name, command, rest = super().resolve_command(ctx, args)
+        if command:
+            _refuse_repeats(command, click.Context(command, ctx, name, resilient_parsing=True), rest)
+        return name, command, rest
+
+
+def _refuse_repeats(command: click.Command, ctx: click.Context, args: list[str]) -> None:
+    """Refuse a repeat of a flag that takes one value, of which click would silently keep the last."""
+    _, _, given = command.make_parser(ctx).parse_args([*args])
+    for flag, times in Counter(given).items():
+        if times > 1 and isinstance(flag, click.Option) and not (flag.multiple or flag.is_bool_flag):
+            from evalmill.config.variants import Variant
+
+            varies = " To compare values, list them under `variants:`." * hasattr(Variant, str(flag.name))
+            raise UsageError(f"{flag.opts[0]} is given {times} times, and takes one value. Keep one.{varies}")
 
 
 @click.group("evalmill", cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})

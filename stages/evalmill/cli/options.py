@@ -1,15 +1,12 @@
 """Flags, derived from the settings' declarations."""
 
 import dataclasses
-from collections import Counter
 from collections.abc import Callable
 from typing import Any, TypeVar, get_origin
 
 import click
 
-from evalmill.config.build import fields_of, flag_of, option_of
-from evalmill.config.variants import Variant
-from evalmill.errors import UsageError
+from evalmill.config.build import flag_of, option_of
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -29,25 +26,7 @@ class SettingFlag(click.Option):
         self.section = section
 
 
-class Command(click.Command):
-    """Refuses a repeat of a flag that takes one value, of which click would silently keep the last."""
-
-    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
-        _, _, given = self.make_parser(ctx).parse_args([*args])
-        for flag, times in Counter(given).items():
-            if times > 1 and isinstance(flag, click.Option) and not (flag.multiple or flag.is_bool_flag):
-                varies = (
-                    " To compare values, list them under `variants:`."
-                    if flag.name in fields_of(Variant)
-                    else ""
-                )
-                raise UsageError(
-                    f"{flag.opts[0]} is given {times} times, and takes one value. Keep one.{varies}"
-                )
-        return super().parse_args(ctx, args)
-
-
-class SectionedCommand(Command):
+class SectionedCommand(click.Command):
     """Lists its flags under the headings of their settings' groups."""
 
     def format_options(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:

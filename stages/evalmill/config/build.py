@@ -94,7 +94,12 @@ def validated(field: dataclasses.Field[Any], value: Any, place: str = "", called
     if kind is tuple:
         value = [_as_text(item) for item in value] if isinstance(value, list | tuple) else [_as_text(value)]
     elif kind is dict and isinstance(value, str | list | tuple):
-        value = dict(_pair(text, field, place) for text in ([value] if isinstance(value, str) else value))
+        pairs = [_pair(text, field, place) for text in ([value] if isinstance(value, str) else value)]
+        value = dict(pairs)
+        for key in (key for key, each in pairs if each != value[key]):
+            raise UsageError(
+                f"{place}--{flag_of(field)} is given {key!r} twice, with different values. Keep one."
+            )
     elif field.type == str | None and isinstance(value, int | float):
         value = str(value)
     elif isinstance(value, str) and re.fullmatch(r"\.\d+", value) and "float" in str(field.type):

@@ -116,7 +116,9 @@ def _usual_config(sources: list[Any]) -> tuple[Path, list[Any], Options] | None:
 def _laid_over(lower: Options, upper: Options) -> Options:
     if _replaces_agent(lower, upper):
         dropped = (*THE_AGENTS, "timeout")
-        lower = {name: value for name, value in lower.items() if name not in dropped}
+        lower = _for_a_model(lower, upper) | {
+            name: value for name, value in lower.items() if name not in dropped
+        }
     elif lower.get("headers") and _is_elsewhere(lower, upper):
         say(
             "The config's headers are for another server, and are not sent. Give any that this one needs with --header."
@@ -128,6 +130,17 @@ def _laid_over(lower: Options, upper: Options) -> Options:
             added = validated(fields_of(Settings)[name], upper[name])
             merged[name] = merged_headers(lower[name], added) if name == "headers" else lower[name] | added
     return merged
+
+
+def _for_a_model(lower: Options, upper: Options) -> Options:
+    """What still holds of a file's agent, such as EvalView's `adapter: anthropic`, when --model takes its place."""
+    own = {} if "agent" in upper or _urls(lower) else lower.get("adapter_options", {})
+    if own.get("tools") and not upper.keys() & {"tools", "mcp_servers"}:
+        raise UsageError(
+            "The config's `tools` would not reach the model. Give it those with --tool or --mcp-servers, "
+            "or move them into the cases."
+        )
+    return {"system": own["system_prompt"]} if own.get("system_prompt") else {}
 
 
 def _replaces_agent(lower: Options, upper: Options) -> bool:

@@ -37,7 +37,10 @@ class StoredAgent(Agent):
         self.name, self.identity, self.sees = variant.name, variant.identity, variant.sees
 
     async def answer(self, task: Task, ctx: Context) -> str:
-        raise Halted("unanswered", "The run has no answer to this task yet.")
+        raise Halted(
+            "unanswered",
+            "The run has no answer to this task, or one that holds a secret which is no longer set.",
+        )
 
 
 class WrapperAgent(Agent):

@@ -6,10 +6,12 @@ from typing import Any
 
 from evalmill._util.hooks import Hook
 from evalmill._util.jsonio import plain, well_formed
+from evalmill._util.redaction import redact_known
 from evalmill.context import Context
 from evalmill.errors import Fault
 from evalmill.judge.prompts import passages
 from evalmill.judge.steps import Step, verdict_of
+from evalmill.judge.verdicts import in_range
 from evalmill.records import Score, Task, Trace, Verdict
 
 OFFERED = ("output", "expected", "task", "trace", "ctx", "state", "environment", "contexts")
@@ -42,10 +44,14 @@ class CustomStep(Step, frozen=True):
             passed = score
         elif score is None:
             score = passed
-        if not (isinstance(score, Real) and 0 <= float(score) <= 1 and isinstance(passed, bool | None)):
+        if not (
+            isinstance(score, Real)
+            and 0 <= (score := in_range(float(score))) <= 1
+            and isinstance(passed, bool | None)
+        ):
             raise Fault(
                 "check_error",
-                f"The check {self.name!r} returned {repr(value)[:200]}. "
+                f"The check {self.name!r} returned {redact_known(repr(value))[:200]}. "
                 "Return a bool, a number from 0 to 1, or a Score that holds either.",
             )
         return Score(

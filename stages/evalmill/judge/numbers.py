@@ -20,6 +20,7 @@ from evalmill.judge.expressions import (
 )
 from evalmill.judge.stated import Statement, final_answer, question_of
 from evalmill.judge.textual import differs
+from evalmill.judge.units import unit_after
 from evalmill.records import Task, Trace
 
 Margin = Annotated[float, Meta(ge=0, le=1e300)]
@@ -83,15 +84,33 @@ class Number(Rule, frozen=True, kw_only=True):
             values += _values(found.replace(".", ""))
         if found[-1] in MYRIADS and re.search(f"(?:多少|[几幾何몇]) ?{found[-1]}", question):
             values += _values(found[:-1])  # The question asks how many ten thousands.
-        accepted = [value for value in map(_expected, listed(task.expected)) if value]
-        if any(self._same(value, wanted) for value in values for wanted in accepted):
-            return MET
-        return differs(_shown(values[0]), list(map(_shown, accepted)))
+        accepted = {text: value for text in listed(task.expected) if (value := _expected(text))}
+        for text, wanted in accepted.items():
+            if any(self._same(value, wanted) for value in _in_unit_of(text, values, found, answer)):
+                return MET
+        if any(self._same(values[0], wanted) for wanted in accepted.values()):
+            return (
+                0.0,
+                f"Found {_shown(values[0])} in another unit than that of {quoted(next(iter(accepted)))}.",
+            )
+        return differs(_shown(values[0]), list(map(_shown, accepted.values())))
 
     def _same(self, found: Value, wanted: Value) -> bool:
         if isinstance(found, str) or isinstance(wanted, str):
             return found == wanted
         return agree(found, wanted, self.tolerance, self.relative)
+
+
+def _in_unit_of(expected: str, values: list[Value], found: str, answer: str) -> list[Value]:
+    """An answer's values, converted where it and an expected value such as "5 km" each give a unit."""
+    plain = re.fullmatch(r"\s*(-?[\d.,]+)\D{1,16}", expected)
+    wanted = plain and unit_after(plain[1], expected)
+    if not (wanted and (given := unit_after(found, answer))) or given == wanted:
+        return values
+    numerals = [each for each in values if isinstance(each, Numeral) and given.measures == wanted.measures]
+    return [
+        Numeral(MATH.divide(MATH.multiply(it.value, given.size), wanted.size), it.scale) for it in numerals
+    ]
 
 
 def _shown(value: Value) -> str:

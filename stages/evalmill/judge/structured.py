@@ -5,6 +5,7 @@ from functools import cached_property
 from typing import Any, Self
 
 from evalmill._util.patterns import occurs
+from evalmill._util.redaction import redact_known
 from evalmill.config.judging import JudgeSettings
 from evalmill.errors import UsageError
 from evalmill.judge.base import MET, Finding, Rule, Texts, quoted, require_text
@@ -48,7 +49,7 @@ class Json(Rule, frozen=True):
             value = first[0]
         if self._validator is not None:
             problem = next(self._validator.iter_errors(value), None)
-            return (0.0, f"At {problem.json_path}: {problem.message[:300]}") if problem else MET
+            return (0.0, f"At {problem.json_path}: {redact_known(problem.message)[:300]}") if problem else MET
         accepted = _accepted(task.expected)
         if accepted and not any(same_json(value, wanted) for wanted in accepted):
             return 0.0, "It is JSON, but not the expected value."

@@ -7,6 +7,7 @@ from msgspec import Meta
 from msgspec.structs import replace
 
 from evalmill._util.jsonio import encode, plain
+from evalmill._util.redaction import redact_known
 from evalmill.config.judging import JudgeSettings
 from evalmill.errors import UsageError, did_you_mean
 from evalmill.judge.base import MET, Finding, Rule, Texts, listed, quoted, share_met
@@ -131,7 +132,7 @@ class ToolCalled(Rule, frozen=True):
                 return MET
         if not given:
             return 0.0, f"Not called: {self.tool!r}"
-        return 0.0, f"{self.tool!r} was called only with {encode(given).decode()[:300]}"
+        return 0.0, f"{self.tool!r} was called only with {redact_known(encode(given).decode())[:300]}"
 
 
 class MaxCost(Rule, frozen=True):

@@ -85,12 +85,12 @@ def _score(score: Any) -> float:
         score = float(score.strip())
     if isinstance(score, bool) or not isinstance(score, int | float):
         raise Unreadable("it has no numeric score")
-    if not 0 <= (score := _in_range(score)) <= 1:
+    if not 0 <= (score := in_range(score)) <= 1:
         raise Unreadable("its score is not between 0 and 1")
     return float(score)
 
 
-def _in_range(score: float) -> float:
+def in_range(score: float) -> float:
     """The score, less a rounding error that takes it just past 0 or 1."""
     return min(max(score, 0), 1) if -1e-9 < score < 1 + 1e-9 else score
 
@@ -115,7 +115,7 @@ def _outcome_in(name: str, word: str) -> bool | None:
 def _is_quoted(score: float, reasoning: str | None, graded: str) -> bool:
     """Whether the graded text states this very score, and the reasoning adds nothing to that text."""
     graded = _unescaped(graded)
-    stated = (_in_range(float(each)) for each in re.findall(_STATED_SCORE, graded.lower()))
+    stated = (in_range(float(each)) for each in re.findall(_STATED_SCORE, graded.lower()))
     return score in stated and _words(_unescaped(reasoning or "")) in _words(graded)
 
 

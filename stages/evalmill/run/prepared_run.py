@@ -6,7 +6,7 @@ from contextlib import asynccontextmanager, closing
 import anyio
 
 from evalmill import registry
-from evalmill._util.redaction import register_environment
+from evalmill._util.redaction import redact_known, register_environment
 from evalmill._util.terminal import say
 from evalmill.config.variants import variants_of
 from evalmill.errors import UsageError
@@ -74,7 +74,7 @@ class PreparedRun:
                         admit(each)
             except UsageError as error:
                 raise UsageError(
-                    f"Case {task.id!r} ({text_of(task.messages[-1])[:40]!r}): {error}"
+                    f"Case {task.id!r} ({redact_known(text_of(task.messages[-1]))[:40]!r}): {error}"
                 ) from error
             self.spool.add(task)
         if self.settings.rubric and not self.grader.models:

@@ -44,7 +44,7 @@ def result_line(result: Result, variant: VariantRecord) -> bytes:
         reasoning_tokens=usage.reasoning_tokens,
         cost_usd=usage.cost_usd,
         judge_cost_usd=total_usage(judging).cost_usd if judging else 0.0,
-        started_at=int(trace.started_at * 1e6),
+        started_at=round(trace.started_at * 1e6),
         dataset=task.dataset,
         model=variant.model or _distinct([call.model for call in own]),
         served_model=_distinct([call.served_model for call in own]),
@@ -113,7 +113,7 @@ def _event_row(job: Job, step: int, event: Event) -> TraceRow:
             row.tool_call_id = _text(message.get("tool_call_id"))
             row.arguments = _text(message.get("tool_calls") or None)
     row.event_id, row.parent_id, row.turn = event.id, event.parent, event.turn
-    row.started_at = int(event.started_at * 1e6) if event.started_at else None
+    row.started_at = round(event.started_at * 1e6) if event.started_at else None
     return row
 
 
