@@ -71,6 +71,13 @@ def assert_whole(folder, count):
     assert evalmill.load(folder).summary["complete"] and not Path(folder, "damaged").exists()
 
 
+def assert_same(now, before):
+    """The earlier columns are as they were, but for the rounding of a time."""
+    for new, old in zip(now, before, strict=True):
+        assert abs(new["started_at"] - old["started_at"]).total_seconds() < 1e-5
+        assert {name: new[name] for name in old} == old | {"started_at": new["started_at"]}
+
+
 def repeats(server):
     return server.stats()["agent_repeats"] + server.stats()["judge_repeats"]
 
@@ -99,7 +106,7 @@ def test_a_finished_run_is_read_unchanged_and_then_upgraded_with_no_call(provide
         row | {"dataset": None, "model": "openai/agent", "served_model": None, "settings": "{}"}
         for row in before
     ]
-    assert rows("run") == upgraded
+    assert_same(rows("run"), upgraded)
     assert old("resume", "run") == 2
     assert evalmill(*command, "--template", "Then: {input}", "--out", "run").returncode == 1
     assert (len(rows("run")), server.stats()["agent_ok"], server.stats()["judge_ok"]) == (20, 20, 20)
@@ -209,5 +216,5 @@ def test_an_upgrade_that_is_killed_halfway_loses_nothing(renames):
     assert len({row["task_id"] for row in rows("run") + superseded}) == 10
     evalmill.resume("run")
     assert_whole("run", 10)
-    assert [{name: row[name] for name in before[0]} for row in rows("run")] == before
+    assert_same(rows("run"), before)
     assert read_manifest(Path("run")).spend == spend

@@ -19,8 +19,8 @@ from evalmill.batch.openai import OpenAI
 from evalmill.cost.prices import Price
 from evalmill.errors import TaskError
 from evalmill.execute.replies.data import objects
+from evalmill.execute.replies.responses import read_response
 from evalmill.execute.replies.turn import TurnReply
-from evalmill.http_agents import responses
 from evalmill.http_agents.crewai import CrewAI
 from evalmill.http_agents.events import events_in
 from evalmill.http_agents.langgraph import LangGraph
@@ -269,7 +269,7 @@ def _as_crew(reply):
 def _as_response(reply):
     if not (isinstance(reply, dict) and isinstance(reply.get("output"), list)):
         return TurnReply()
-    answer, functions = responses._read(reply, "m")
+    answer, functions = read_response(reply, "m", set())
     return replace(answer, tool_calls=answer.tool_calls + functions)
 
 
