@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from evalmill.errors import UsageError
+from evalmill.errors import Rejected, UsageError
 from evalmill.models.transport import Transport
 
 _NOT_AT_OPENAI = dict.fromkeys(("top_k", "min_p", "repetition_penalty"))
@@ -34,3 +34,13 @@ class Quirks:
     def reviewed(self, request: dict[str, Any], completion: Any) -> Any:
         """The completion as it should be read. Raises the fault that it stands for, if it is no fair answer."""
         return completion
+
+    def may_be_cut(self, completion: Any) -> bool:
+        """Whether the completion is from a server that shortens a prompt without saying so."""
+        return False
+
+    async def refuse_cut_prompt(self, request: dict[str, Any], completion: Any) -> None:
+        """Raise Rejected if the model was not shown the whole prompt."""
+
+    def halt_if_general(self, request: dict[str, Any], refusal: Rejected) -> None:
+        """Raise Halted if the refusal is of a parameter that every call has."""
