@@ -95,6 +95,14 @@ WHAT_IS_TESTED = [
         add("--reuse"),
         change("--tool-timeout 30"),
     ),
+    advice(
+        "config's `tools`",
+        [
+            rewrite("eval.yaml", "adapter: anthropic\nadapter_options: {tools: [{name: slow_tool}]}"),
+            f"{MODEL} eval.yaml",
+        ],
+        add(f"--tool {A}:slow_tool"),
+    ),
     advice("answers cut off", f"{MODEL} --max-tokens 5", change("--max-tokens 50")),
     advice(
         "Use --system", f"{MODEL} --param system=Add", swap("--param system=Add", ""), add("--system Add")
