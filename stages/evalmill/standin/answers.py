@@ -95,6 +95,7 @@ def _reply_schema(body: Json) -> Json | None:
         (body.get("response_format") or {}).get("json_schema")
         or (body.get("output_config") or {}).get("format")
         or body.get("output_format")
+        or (body.get("text") or {}).get("format")
     )
     return wanted.get("schema") if wanted else None
 
@@ -115,4 +116,4 @@ def _fill(schema: Json, root: Json) -> Any:
     top = schema.get("maximum", max(1, schema.get("minimum", 1)))
     plain: Json = {"number": top, "integer": top, "boolean": True, "array": [], "object": {}, "null": None}
     kind = schema.get("type", "string")
-    return plain.get(kind[0] if isinstance(kind, list) else kind, NO_MODEL)
+    return plain.get((kind[0] if isinstance(kind, list) else kind).lower(), NO_MODEL)

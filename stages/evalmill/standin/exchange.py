@@ -35,12 +35,23 @@ class Request:
         return text_of(messages[-1].get("content")) if messages else ""
 
 
+@dataclass(slots=True)
+class Stream:
+    """A body of server-sent events."""
+
+    events: list[str]
+    times: list[float]
+    """Seconds from the headers to each event, and last to the stream's end. Empty if all is sent at once."""
+    on_end: Callable[[bool], None] = lambda is_whole: None
+    """Told whether the client stayed to the end."""
+
+
 @dataclass(frozen=True, slots=True)
 class Response:
     """A reply under a script's full control. What it leaves unset is as the stand-in would send it."""
 
     status: int = 200
-    body: Json | list[Any] | str | bytes | None = None
+    body: Json | list[Any] | str | bytes | Stream | None = None
     """Sent as it is, in place of a rendered message or error."""
     headers: Mapping[str, object] = field(default_factory=dict)
     delay: float = 0
@@ -55,11 +66,26 @@ class Response:
     """Close the connection without a reply."""
     cut: bool = False
     """Close the connection halfway through the body."""
+    stall: float = 0
+    """Seconds of silence halfway through a stream, or before a whole reply. `math.inf` is for ever."""
+    end_early: bool = False
+    """End the body halfway, with nothing wrong at the level of HTTP."""
+    error: str | None = None
+    """End a stream halfway with an error event that says this. A whole reply becomes a 500."""
+    after: int | None = None
+    """The events before a stream is spoilt, in place of half of them. A negative number counts from the end."""
 
     @property
     def is_success(self) -> bool:
         """Whether the client gets a whole reply with a success status."""
-        return self.status < 300 and not (self.hang or self.drop or self.cut)
+        return self.status < 300 and not (self.hang or self.drop or self.cut or self.end_early or self.error)
+
+
+class Refused(Exception):
+    """The request gets this response, and no answer."""
+
+    def __init__(self, response: Response) -> None:
+        self.response = response
 
 
 Script = Callable[[Request], str | Json | Response | None]

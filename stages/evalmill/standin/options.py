@@ -14,8 +14,16 @@ class StandInOptions:
     port: int = _option(0, int, "The port on 127.0.0.1; 0 picks a free one.", most=65535)
     latency: float = _option(0, float, "Median seconds per reply.")
     spread: float = _option(0.5, float, "Sigma of the log-normal latency.", most=10)
+    token_time: float = _option(0, float, "Seconds per token of output, after the latency.")
+    proxy_timeout: float = _option(
+        0, float, "Seconds of silence after which a proxy ends a request; 0 is never."
+    )
+    caching: bool = _option(False, bool, "Cache prompts as the providers do, and count tools as tokens.")
     rpm: float = _option(0, float, "Requests per minute, per model; 0 is no limit.")
     tpm: float = _option(0, float, "Tokens per minute, per model; 0 is no limit.")
+    otpm: float = _option(
+        0, float, "Output tokens per minute, per model, on Anthropic's route; 0 is no limit."
+    )
     burst: float = _option(1, float, "Seconds of quota that may be spent at once.")
     slots: int | None = _option(None, int, "Requests in flight beyond which it answers 429.")
     no_headers: bool = _option(False, bool, "Send no rate-limit or Retry-After headers.")

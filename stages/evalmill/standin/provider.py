@@ -1,25 +1,45 @@
 """The stand-in's behaviour: routes, credit, quota, faults, latency, and its own count of them."""
 
 import asyncio
+import math
 import random
 import time
-from collections import defaultdict, deque
-from dataclasses import replace
+from collections import deque
+from collections.abc import Callable
 from functools import partial
 
+from evalmill.standin import delivery
 from evalmill.standin.answers import Answers, verdict, wants_verdict
 from evalmill.standin.batches import BatchEndpoints
+from evalmill.standin.bill import Bill
+from evalmill.standin.cache import PromptCache, Use, blocks_of
+from evalmill.standin.chat import OpenAIChat
 from evalmill.standin.connection import Handler, Send
-from evalmill.standin.exchange import Json, Request, Response, Script, error, text_of
-from evalmill.standin.formats import AnthropicMessages, OpenAIChat, WireFormat
+from evalmill.standin.embeddings import Embeddings
+from evalmill.standin.exchange import (
+    Json,
+    Refused,
+    Request,
+    Response,
+    Script,
+    Stream,
+    error,
+    text_of,
+    to_json,
+)
+from evalmill.standin.formats import WireFormat, completion_of
+from evalmill.standin.gemini import Gemini
+from evalmill.standin.messages import AnthropicMessages
 from evalmill.standin.options import StandInOptions
 from evalmill.standin.quota import Quota
 from evalmill.standin.responses import OpenAIResponses
+from evalmill.standin.table import row_of
 
 REQUESTS_KEPT = 1000
 COUNTS = (
     *("requests", "ok", "throttled", "faults", "no_credit", "peak_in_flight"),
     *("agent_ok", "judge_ok", "agent_repeats", "judge_repeats"),
+    *("embeddings_ok", "embeddings_repeats", "streams"),
     *("batches", "batch_requests"),
 )
 FAULTS = (
@@ -28,6 +48,9 @@ FAULTS = (
     Response(drop=True),
     Response(body={"id": "a reply that breaks off"}, cut=True),
 )
+_USUAL = Response()
+
+_Land = Callable[[Response, bool], None]
 
 
 class ScriptError(Exception):
@@ -42,7 +65,10 @@ class SimulatedProvider:
             ("GET", "/stats"): lambda _, send: send(Response(body=self.stats())),
             ("POST", "/chat/completions"): partial(self._chat, OpenAIChat()),
             ("POST", "/messages"): partial(self._chat, AnthropicMessages()),
-            ("POST", "/responses"): OpenAIResponses(self._chat),
+            ("POST", "/responses"): partial(self._chat, OpenAIResponses()),
+            ("POST", "/embeddings"): partial(self._chat, Embeddings()),
+            ("POST", ":generateContent"): partial(self._chat, Gemini()),
+            ("POST", ":streamGenerateContent"): partial(self._chat, Gemini()),
         }
         """Handlers by method and the end of the path, so that a client may put any prefix before it."""
         self.requests: deque[Json] = deque(maxlen=REQUESTS_KEPT)
@@ -51,7 +77,9 @@ class SimulatedProvider:
         self.script = script
         self._answers = Answers(options.pad, options.replay)
         self._random = random.Random(options.seed)
-        self._quotas: dict[str, Quota] = defaultdict(lambda: Quota(options.rpm, options.tpm, options.burst))
+        self._quotas: dict[str, Quota] = {}
+        self.cache = PromptCache()
+        self._bill = Bill()
         self._count = dict.fromkeys(COUNTS, 0)
         self.batches = BatchEndpoints(options, self.handle, self._count)
         self._answered: set[int] = set()
@@ -59,13 +87,15 @@ class SimulatedProvider:
         self._first = self._last = 0.0
 
     def stats(self) -> dict[str, float]:
-        return {**self._count, "busy_s": round(max(0.0, self._last - self._first), 3)}
+        return {**self._count, **self._bill.totals(), "busy_s": round(max(0.0, self._last - self._first), 3)}
 
     def handle(self, request: Request, send: Send) -> None:
         if request.body:
             self.requests.append(request.body)
         try:
             self._route(request, send)
+        except Refused as refusal:
+            send(refusal.response)
         except ScriptError as failure:
             self.script_error = self.script_error or failure.__cause__
             send(error(500, "api_error", f"The stand-in's script raised {failure.__cause__!r}."))
@@ -87,50 +117,87 @@ class SimulatedProvider:
         asyncio.get_running_loop().call_later(response.delay, send, response)
 
     def _chat(self, wire: WireFormat, request: Request, send: Send) -> None:
-        if not (request.body.get("messages") and request.model):
-            send(error(400, "invalid_request_error", "The body must be JSON with a model and messages."))
-            return
-        texts = [text_of(message.get("content")) for message in request.body["messages"]]
+        request = wire.as_chat(request)
+        body, model = request.body, request.model
+        if not (body.get("messages") and model):
+            raise Refused(
+                error(400, "invalid_request_error", "The body must be JSON with a model and messages.")
+            )
+        texts = [text_of(message.get("content")) for message in body["messages"]]
         conversation, prompt = "".join(texts), texts[-1]
-        tokens_in = len(conversation) // 4 + 4
-        refusal, headers = self._admit(wire, request, tokens_in)
-        if refusal:
-            send(refusal)
+        tokens_in, use = self._read_prompt(wire, body, conversation)
+        quota = self._quota(wire, model)
+        headers = self._admit(
+            wire, quota, wire.price(body, tokens_in, use.details["cached_tokens"] if use else 0)
+        )
+        judging = wire.name != "embeddings" and wants_verdict(request, conversation)
+        role = "embeddings" if wire.name == "embeddings" else "judge" if judging else "agent"
+        land = partial(self._land, role, hash((model, prompt)))
+        wanted = self._run_script(request)
+        message = wanted.message if isinstance(wanted, Response) else wanted
+        wanted = wanted if isinstance(wanted, Response) else _USUAL
+        is_batched = "x-batch-id" in request.headers
+        is_streamed = bool(body.get("stream")) and not is_batched
+        if wanted.body is not None or wanted.status >= 300:
+            self._deliver(delivery.scripted(wanted, headers, is_streamed=is_streamed), 0, None, send, land)
             return
-        judging = wants_verdict(request, conversation)
-        scripted = self._run_script(request)
-        message = scripted.message if isinstance(scripted, Response) else scripted
         if message is None:
             message = verdict(request, prompt) if judging else self._answers.answer(request, prompt)
         message = {"content": message} if isinstance(message, str) else message
-        reply = wire.reply(self._count["requests"], request.model, message, tokens_in)
-        response = Response(200, reply, headers)
-        if request.body.get("stream"):
-            events = "".join(wire.events(reply))
-            response = Response(200, events, headers | {"content-type": "text/event-stream"})
-        if isinstance(scripted, Response):
-            response = _overlay(scripted, response)
-        self._deliver(response, send, "judge" if judging else "agent", hash((request.model, prompt)))
+        tokens_out = 0 if role == "embeddings" else self._tokens_out(message)
+        usage: Json = {"prompt_tokens": tokens_in, "completion_tokens": tokens_out}
+        if use:
+            usage["prompt_tokens_details"] = use.details
+        completion = completion_of(self._count["requests"], body, message, usage)
+        reply = wire.reply(body, completion)
+        quota.charge_output(tokens_out)
+        if not (wanted.hang or wanted.drop):
+            tier = "batch" if is_batched else completion.tier or ""
+            self._bill.add(wire.provider, model, tier, completion.usage or usage)
+        seconds = self._options.token_time * tokens_out
+        if is_streamed:
+            self._count["streams"] += 1
+            self._deliver(delivery.streamed(wanted, headers, wire, body, reply, seconds), 0, use, send, land)
+        else:
+            self._deliver(delivery.whole(wanted, headers, reply), seconds + wanted.stall, use, send, land)
 
-    def _admit(self, wire: WireFormat, request: Request, tokens_in: int) -> tuple[Response | None, Json]:
-        """The response that turns this request away, if any, and the rate-limit headers."""
+    def _read_prompt(self, wire: WireFormat, body: Json, conversation: str) -> tuple[int, Use | None]:
+        """The prompt's tokens, and its use of the cache."""
+        if not self._options.caching or wire.name == "embeddings":
+            return len(conversation) // 4 + 4, None
+        blocks, by_marks = blocks_of(body), wire.name == "messages" or "claude" in body["model"]
+        use = self.cache.look_up(body, blocks, row_of(wire.provider, body["model"]), by_marks=by_marks)
+        return sum(block.chars for block in blocks) // 4 + 4, use
+
+    def _tokens_out(self, message: Json) -> int:
+        calls = message.get("tool_calls") if self._options.caching else None
+        return (len(message.get("content") or "") + (len(to_json(calls)) if calls else 0)) // 4 + 1
+
+    def _quota(self, wire: WireFormat, model: str) -> Quota:
+        if model not in self._quotas:
+            options = self._options
+            otpm = options.otpm if wire.name == "messages" else 0
+            self._quotas[model] = Quota(options.rpm, options.tpm, otpm, options.burst)
+        return self._quotas[model]
+
+    def _admit(self, wire: WireFormat, quota: Quota, price: int) -> Json:
+        """The rate-limit headers, unless credit, quota or a fault turns the request away."""
         options, count = self._options, self._count
         count["requests"] += 1
         self._first = self._first or time.monotonic()
         if options.credit is not None and count["ok"] + self._in_flight >= options.credit:
             count["no_credit"] += 1
-            return error(429, "insufficient_quota", "The account has no credit left."), {}
-        price = wire.price(request.body, tokens_in)
-        admitted, headers = self._quotas[request.model].charge(price, wire.limit_headers)
+            raise Refused(error(429, "insufficient_quota", "The account has no credit left."))
+        admitted, headers = quota.charge(price, wire.limit_headers)
         if options.no_headers:
             headers = {}
         if not admitted or (options.slots is not None and self._in_flight >= options.slots):
             count["throttled"] += 1
-            return error(429, "rate_limit_exceeded", "Rate limit reached.", headers), headers
+            raise Refused(error(429, "rate_limit_exceeded", "Rate limit reached.", headers))
         if self._random.random() < options.faults:
             count["faults"] += 1
-            return self._random.choice(FAULTS), headers
-        return None, headers
+            raise Refused(self._random.choice(FAULTS))
+        return headers
 
     def _run_script(self, request: Request) -> str | Json | Response | None:
         try:
@@ -138,21 +205,27 @@ class SimulatedProvider:
         except BaseException as cause:  # pytest's own failures are not Exceptions
             raise ScriptError from cause
 
-    def _deliver(self, response: Response, send: Send, role: str, key: int) -> None:
+    def _deliver(self, response: Response, seconds: float, use: Use | None, send: Send, land: _Land) -> None:
+        """Send the response after the latency, and the `seconds` that it takes to write."""
+        options = self._options
         self._in_flight += 1
         self._count["peak_in_flight"] = max(self._count["peak_in_flight"], self._in_flight)
         delay = response.delay
-        if self._options.latency:
-            delay += self._options.latency * self._random.lognormvariate(0, self._options.spread)
-        if delay:
-            asyncio.get_running_loop().call_later(delay, self._land, response, send, role, key)
-        else:
-            self._land(response, send, role, key)
+        if options.latency:
+            delay += options.latency * self._random.lognormvariate(0, options.spread)
+        if use and response.status < 300 and not (response.hang or response.drop):
+            _after(delay, self.cache.keep, use)
+        delay += seconds
+        if options.proxy_timeout:
+            response, delay = delivery.through_proxy(response, delay, options.proxy_timeout)
+        if math.isinf(delay):
+            response, delay = Response(hang=True), 0
+        _after(delay, _send, response, send, land)
 
-    def _land(self, response: Response, send: Send, role: str, key: int) -> None:
+    def _land(self, role: str, key: int, response: Response, is_whole: bool) -> None:
         count = self._count
         self._in_flight -= 1
-        if response.is_success:
+        if response.is_success and is_whole:
             self._last = time.monotonic()
             count["ok"] += 1
             count[f"{role}_ok"] += 1
@@ -161,15 +234,19 @@ class SimulatedProvider:
                 self._answered.add(key)
         else:
             count["throttled" if response.status == 429 else "faults"] += 1
-        send(response)
 
 
-def _overlay(wanted: Response, usual: Response) -> Response:
-    """A script's response, completed from the one that the stand-in would have sent."""
-    body = wanted.body
-    if body is None and wanted.status < 300:
-        body = usual.body
-    elif body is None:
-        code = "rate_limit_exceeded" if wanted.status == 429 else "api_error"
-        body = error(wanted.status, code, f"The stand-in's script sent a {wanted.status}.").body
-    return replace(wanted, body=body, headers={**usual.headers, **wanted.headers})
+def _send(response: Response, send: Send, land: _Land) -> None:
+    """Send the response, which is counted before the client can have all of it."""
+    if isinstance(response.body, Stream) and not (response.hang or response.drop):
+        response.body.on_end = partial(land, response)
+    else:
+        land(response, True)
+    send(response)
+
+
+def _after(delay: float, call: Callable[..., None], *args: object) -> None:
+    if delay:
+        asyncio.get_running_loop().call_later(delay, call, *args)
+    else:
+        call(*args)

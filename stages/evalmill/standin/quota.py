@@ -34,8 +34,8 @@ LimitHeaders = Callable[[str, Bucket], dict[str, object]]
 class Quota:
     """One model's limits."""
 
-    def __init__(self, rpm: float, tpm: float, burst: float) -> None:
-        limits = {"requests": rpm, "tokens": tpm}
+    def __init__(self, rpm: float, tpm: float, otpm: float, burst: float) -> None:
+        limits = {"requests": rpm, "tokens": tpm, "output-tokens": otpm}
         self._buckets = {kind: Bucket(limit, burst) for kind, limit in limits.items() if limit}
 
     def charge(self, tokens: int, limit_headers: LimitHeaders) -> tuple[bool, dict[str, object]]:
@@ -43,7 +43,7 @@ class Quota:
         headers: dict[str, object] = {}
         if not self._buckets:
             return True, headers
-        price = {"requests": 1, "tokens": tokens}
+        price = {"requests": 1, "tokens": tokens, "output-tokens": 1}
         wait = max(bucket.wait_for(price[kind]) for kind, bucket in self._buckets.items())
         for kind, bucket in self._buckets.items():
             bucket.level -= 0 if wait else price[kind]
@@ -51,3 +51,8 @@ class Quota:
         if wait:
             headers["retry-after"] = int(wait) + 1
         return not wait, headers
+
+    def charge_output(self, tokens: int) -> None:
+        """Output counts once it is made, but for the first token, which let the request in."""
+        if bucket := self._buckets.get("output-tokens"):
+            bucket.level -= tokens - 1

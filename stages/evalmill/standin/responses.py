@@ -5,81 +5,125 @@ from collections import OrderedDict
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 
-from evalmill.standin.connection import Send
-from evalmill.standin.exchange import Json, Request, Response, error
-from evalmill.standin.formats import OpenAIChat, event
+from evalmill.standin.exchange import Json, Refused, Request, error
+from evalmill.standin.formats import Completion, WireFormat, event, pieces, signature
 
 _THREADS_KEPT = 10_000
 _INCOMPLETE = {"length": "max_output_tokens", "content_filter": "content_filter"}
 
+_Events = Iterator[tuple[str, Json]]
 
-class OpenAIResponses(OpenAIChat):
+
+class OpenAIResponses(WireFormat):
     """The Responses endpoint. A script's message may hold `items`, such as a hosted tool's call, to go first."""
 
-    def __init__(self, chat: Callable[["OpenAIResponses", Request, Send], None]) -> None:
-        self._chat = chat
-        self._threads: OrderedDict[str, list[Json]] = OrderedDict()
-        self._conversation: list[Json] = []
+    name = "responses"
 
-    def __call__(self, request: Request, send: Send) -> None:
+    def __init__(self) -> None:
+        self._threads: OrderedDict[str, list[Json]] = OrderedDict()
+
+    def as_chat(self, request: Request) -> Request:
         body = request.body
-        previous, given = body.get("previous_response_id"), body.get("input", [])
+        previous = body.get("previous_response_id")
         if previous and previous not in self._threads:
             message = f"Previous response with id '{previous}' not found."
-            send(error(400, "previous_response_not_found", message))
-            return
-        items = [{"role": "user", "content": given}] if isinstance(given, str) else given
-        self._conversation = [*self._threads.get(previous or "", ()), *filter(None, map(_as_message, items))]
+            raise Refused(error(400, "previous_response_not_found", message))
         system = [{"role": "system", "content": body["instructions"]}] if body.get("instructions") else []
+        messages = [
+            *system,
+            *self._threads.get(previous or "", ()),
+            *filter(None, map(_as_message, items_in(body))),
+        ]
+        wanted = {"logprobs": True} if "message.output_text.logprobs" in (body.get("include") or ()) else {}
+        return replace(request, body=body | wanted | {"messages": messages})
 
-        def sent(response: Response) -> None:
-            if body.get("store") is False and isinstance(response.body, dict):
-                self._threads.pop(response.body.get("id", ""), None)
-            send(response)
-
-        self._chat(self, replace(request, body=body | {"messages": [*system, *self._conversation]}), sent)
-
-    def price(self, body: Json, tokens_in: int) -> int:
-        return max(tokens_in, int(body.get("max_output_tokens") or 0))
-
-    def reply(self, number: int, model: str, message: Json, tokens_in: int) -> Json:
-        completion = super().reply(number, model, message, tokens_in)
-        [choice] = completion["choices"]
-        output, reason = [*_as_items(choice["message"], number)], _INCOMPLETE.get(choice["finish_reason"])
-        name = f"resp_standin_{number}"
-        self._threads[name] = [*self._conversation, *filter(None, map(_as_message, output))]
+    def reply(self, body: Json, completion: Completion) -> Json:
+        output, reason = [*_as_items(body, completion)], _INCOMPLETE.get(completion.finish_reason)
+        name = f"resp_standin_{completion.number}"
+        if body.get("store") is not False:
+            conversation = body["messages"][bool(body.get("instructions")) :]
+            self._threads[name] = [*conversation, *filter(None, map(_as_message, output))]
         if len(self._threads) > _THREADS_KEPT:
             self._threads.popitem(last=False)
         return {
             "id": name,
             "object": "response",
             "created_at": int(time.time()),
-            "model": model,
+            "model": body["model"],
             "status": "incomplete" if reason else "completed",
             "error": None,
             "incomplete_details": reason and {"reason": reason},
             "output": output,
             "parallel_tool_calls": True,
+            "service_tier": completion.tier or "default",
             "tool_choice": "auto",
             "tools": [],
-            "usage": completion["usage"] and _usage(completion["usage"]),
+            "usage": completion.usage and _usage(completion.usage),
         }
 
-    def events(self, reply: Json) -> Iterator[str]:
+    def events(self, body: Json, reply: Json) -> Iterator[str]:
         for number, (kind, fields) in enumerate(_events(reply)):
             yield event(f"response.{kind}", **fields, sequence_number=number)
 
+    def error_event(self, reply: Json, message: str, sent: int) -> str:
+        failed = {"status": "failed", "error": {"code": "server_error", "message": message}}
+        return event("response.failed", response=_begun(reply) | failed, sequence_number=sent)
 
-def _events(reply: Json) -> Iterator[tuple[str, Json]]:
-    yield "created", {"response": reply | {"status": "in_progress", "output": []}}
+
+def items_in(body: Json) -> list[Json]:
+    given = body.get("input", [])
+    return [{"role": "user", "content": given}] if isinstance(given, str) else given
+
+
+def _begun(reply: Json) -> Json:
+    return reply | {"status": "in_progress", "incomplete_details": None, "output": [], "usage": None}
+
+
+def _events(reply: Json) -> _Events:
+    yield "created", {"response": _begun(reply)}
+    yield "in_progress", {"response": _begun(reply)}
     for index, item in enumerate(reply["output"]):
-        at = {"output_index": index, "item_id": item.get("id")}
-        yield "output_item.added", {"item": item | ({"content": []} if "content" in item else {}), **at}
-        for part in (part for part in item.get("content", ()) if "text" in part):
-            yield "content_part.added", {"content_index": 0, "part": part | {"text": ""}, **at}
-            yield "output_text.delta", {"content_index": 0, "delta": part["text"], "logprobs": [], **at}
-        yield "output_item.done", {"item": item, **at}
+        empty, inner = _IN_PIECES.get(item["type"], ({}, None))
+        yield "output_item.added", {"item": item | empty, "output_index": index}
+        for kind, fields in inner(item) if inner else ():
+            yield kind, {"output_index": index, "item_id": item.get("id"), **fields}
+        yield "output_item.done", {"item": item, "output_index": index}
     yield reply["status"], {"response": reply}
+
+
+def _message_events(item: Json) -> _Events:
+    for index, part in enumerate(item["content"]):
+        at, kind, logprobs = {"content_index": index}, part["type"], part.get("logprobs", [])
+        name = "refusal" if kind == "refusal" else "text"
+        yield "content_part.added", {"part": part | {name: ""} | ({"logprobs": []} if logprobs else {}), **at}
+        for place, piece in enumerate(pieces(part[name])):
+            yield f"{kind}.delta", {"delta": piece, "logprobs": logprobs[place : place + 1], **at}
+        yield f"{kind}.done", {name: part[name], "logprobs": logprobs, **at}
+        yield "content_part.done", {"part": part, **at}
+
+
+def _call_events(item: Json) -> _Events:
+    for piece in pieces(item["arguments"]):
+        yield "function_call_arguments.delta", {"delta": piece}
+    yield "function_call_arguments.done", {"arguments": item["arguments"]}
+
+
+def _summary_events(item: Json) -> _Events:
+    for index, part in enumerate(item.get("summary", ())):
+        at = {"summary_index": index}
+        yield "reasoning_summary_part.added", {"part": part | {"text": ""}, **at}
+        for piece in pieces(part["text"]):
+            yield "reasoning_summary_text.delta", {"delta": piece, **at}
+        yield "reasoning_summary_text.done", {"text": part["text"], **at}
+        yield "reasoning_summary_part.done", {"part": part, **at}
+
+
+_IN_PIECES: dict[str, tuple[Json, Callable[[Json], _Events]]] = {
+    "message": ({"content": [], "status": "in_progress"}, _message_events),
+    "function_call": ({"arguments": "", "status": "in_progress"}, _call_events),
+    "reasoning": ({"summary": [], "encrypted_content": None}, _summary_events),
+}
+"""By an item's type, the fields that are empty when it is added, and the events that fill them."""
 
 
 def _as_message(item: Json) -> Json | None:
@@ -91,20 +135,28 @@ def _as_message(item: Json) -> Json | None:
     return {"role": item["role"], "content": item["content"]} if "role" in item else None
 
 
-def _as_items(message: Json, number: int) -> Iterator[Json]:
+def _as_items(body: Json, completion: Completion) -> Iterator[Json]:
+    message, number = completion.message, completion.number
+    if thought := message.get("reasoning_content"):
+        is_summarised = (body.get("reasoning") or {}).get("summary")
+        summary = [{"type": "summary_text", "text": thought}] if is_summarised else []
+        name = f"rs_{number}"
+        yield {"type": "reasoning", "id": name, "summary": summary, "encrypted_content": signature(name)}
     yield from message.get("items", ())
+    done = {"status": "completed"}
     if message.get("refusal") or message["content"] is not None:
         text = {"type": "output_text", "text": message["content"], "annotations": []}
+        text["logprobs"] = completion.logprobs or []
         part = {"type": "refusal", "refusal": message["refusal"]} if message.get("refusal") else text
-        yield {
-            "type": "message",
-            "id": f"msg_{number}",
-            "role": "assistant",
-            "status": "completed",
-            "content": [part],
-        }
+        yield {"type": "message", "id": f"msg_{number}", "role": "assistant", "content": [part], **done}
     for call in message.get("tool_calls") or ():
-        yield {"type": "function_call", "id": f"fc_{call['id']}", "call_id": call["id"], **call["function"]}
+        yield {
+            "type": "function_call",
+            "id": f"fc_{call['id']}",
+            "call_id": call["id"],
+            **call["function"],
+            **done,
+        }
 
 
 def _usage(usage: Json) -> Json:

@@ -60,6 +60,10 @@ class StandIn:
     def stats(self) -> dict[str, float]:
         return self.provider.stats()
 
+    def age_cache(self, seconds: float) -> None:
+        """Make every cached prompt this much older."""
+        self.provider.cache.skipped += seconds
+
     def _run(self, listener: socket.socket) -> None:
         with closing(self._loop):
             self._loop.run_until_complete(self._serve(listener))
