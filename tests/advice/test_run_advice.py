@@ -10,7 +10,7 @@ from evalmill import Eval, UsageError, resume
 from evalmill.standin import Response
 from evalmill.store.folder import RunFolder
 from support import advised
-from support.advice import HTTP, MODEL, NUMBER, PRICE, PYTHON, A, advice, printed, verdicts
+from support.advice import HTTP, MODEL, NUMBER, PRICE, PYTHON, ROUTED, A, advice, printed, routed, verdicts
 from support.advised import CASES, RIGHT
 from support.driving import write_cases
 from support.hints import add, change, drop, move, paste, suggested, swap, take, then
@@ -153,6 +153,24 @@ THE_RUN = [
         f"{MODEL} --output other",
         swap("--out run", ""),
         move("--output", "--out"),
+    ),
+    advice(
+        "only to be given its secrets",
+        [f"{HTTP} --max-cost 9", "resume run --adapter-option max_turn_cost=0"],
+        RERUN,
+        then("--check number --agent $URL --max-cost 9 --adapter-option max_turn_cost=0"),
+    ),
+    advice(
+        "a secret of its own",
+        [
+            routed(headers={"x-api-key": "k-123456789"}),
+            f"{ROUTED} --agent $URL/flaky",
+            routed(headers={"x-api-key": "k-123456789", "x-b": "c"}),
+            "resume run",
+        ],
+        routed(headers={"x-api-key": "k-123456789"}),
+        paste("run", **{"CASES...": "routed.yaml"}),
+        then("--agent $URL/flaky"),
     ),
     advice("Cannot write to", f"{MODEL}".replace("--out run", "--out sums.jsonl/run"), change("--out run")),
     advice(

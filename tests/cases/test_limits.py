@@ -103,5 +103,5 @@ def test_a_config_is_bounded_as_cases_are_and_leaves_their_files_alone():
     with pytest.raises(UsageError, match=r"eval\.yaml: month"):
         read_config(save("eval.yaml", "model: m\nversion: 2024-13-45"))
     with pytest.raises(UsageError, match="home directory"):
-        read_config(save("eval.yaml", "model: m\nout: ~no-such-user/a"))
+        read_config(save("eval.yaml", "model: m\ncases: ~no-such-user/a"))
     assert read_config(save("a.yaml", "input: a\nexpected: 2024-13-45")) is None

@@ -80,7 +80,7 @@ def open_text(path: Path, encoding: str) -> Iterator[IO[str]]:
             near = f", near {bytes(error.object[max(error.start - 30, 0) : error.end + 10])!r}"
         raise UsageError(
             f"{path} is not {encoding} text{near}. Save it as UTF-8, or name its encoding, as in "
-            "--encoding cp1252 or --encoding utf-16."
+            f"--encoding cp1252 or --encoding {'utf-16-le' if encoding == 'utf-16' else 'utf-16'}."
         ) from None
     except LookupError as error:
         if type(error) is not LookupError:

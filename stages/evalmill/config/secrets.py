@@ -130,7 +130,8 @@ def _how_to_give(item: str, value: Any) -> str:
 
 def _cannot_change(flag: str, run: Path) -> UsageError:
     return UsageError(
-        f"`resume` takes {flag} only to be given its secrets again. Use `evalmill run` with --out {run}."
+        f"`resume` takes {flag} only to be given its secrets again. Give all the options again: "
+        f"evalmill run CASES... --out {shlex.quote(str(run))} --reuse"
     )
 
 
@@ -162,8 +163,8 @@ def with_case_secrets(
             if stored != task.route:
                 raise UsageError(
                     f"Case {task.id!r} has a secret of its own, which is not stored, and its file has changed or is "
-                    f"gone. Give the cases again: evalmill run CASES... --out {run}, with the same options. "
-                    "Finished work is reused."
+                    f"gone. Give the cases again: evalmill run CASES... --out {shlex.quote(str(run))} --reuse, "
+                    "with the same options. Finished work is reused."
                 )
             case_secrets[task.id] = route
         yield task

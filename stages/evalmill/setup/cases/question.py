@@ -39,10 +39,10 @@ class Question:
         listed = self.choice.add_options(task, row, asked) if self.choice.has_work else []
         if before or after or listed:
             force_setattr(task, "input", with_text(task.input, before, after + listed))
-        # A `system` of a word or two is more often the name of what was tested.
+        # A `system` of one word is more often the name of what was tested.
         system = _part(self._system(row)) if self._system else ""
         if system and (
-            is_prose(system) or self._fields.name("system") != "system" or "system" in self._roles.paths
+            not _is_label(system) or self._fields.name("system") != "system" or "system" in self._roles.paths
         ):
             force_setattr(task, "input", with_system(task.input, system))
         if self._tools:
@@ -65,11 +65,15 @@ class Question:
             force_setattr(task, "contexts", tuple(texts))
             is_sent = roles.audience.has_model and not (roles.template or key in self.passages)
             if normal_name(key) == "context" and isinstance(value, str) and "contexts" not in roles.paths:
-                is_sent &= is_prose(value)
+                is_sent &= not _is_label(value)
             else:
                 is_sent &= not roles.audience.has_tools
             return [text for text in texts if is_sent and text not in asked]
         return []
+
+
+def _is_label(text: str) -> bool:
+    return len(text.split()) < 2 and not is_prose(text)
 
 
 def _part(value: Any) -> str:

@@ -132,7 +132,8 @@ def _positional(first: Line, roles: Roles, name: str) -> Header:
     if pandas_header or any(normal_name(cells[int(path) - 1]) in INPUT_NAMES for path in roles.input_paths):
         raise UsageError(
             f"{name}: the first row ({quote_names(cells)}) may be a header, but positions are for files without "
-            "one. If it is, remove it or use its names. If it is a case, name the columns with --columns."
+            "one. If it is, remove it or use its names. If it is a case, name the columns with --columns, "
+            "in place of the positions."
         )
     return Header(names, number - 1, None)
 
