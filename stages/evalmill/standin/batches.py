@@ -13,18 +13,10 @@ from evalmill.standin.connection import Handler, Send
 from evalmill.standin.exchange import Json, Request, Response, error, from_json, to_json
 from evalmill.standin.formats import timestamp
 from evalmill.standin.options import StandInOptions
+from evalmill.standin.profiles import anthropic_type
 
 _PATH = re.compile(r"/(messages/batches|batches|files)(?:/([\w-]+))?(/\w+)?$")
 _ANTHROPIC_ID = re.compile(r"[\w-]{1,64}", re.ASCII)
-_ANTHROPIC_ERRORS = {
-    400: "invalid_request_error",
-    401: "authentication_error",
-    402: "billing_error",
-    403: "permission_error",
-    404: "not_found_error",
-    429: "rate_limit_error",
-    529: "overloaded_error",
-}
 _MAX_AT_OPENAI, _MAX_AT_ANTHROPIC = 50_000, 100_000
 _DAY = 86400
 
@@ -249,7 +241,7 @@ def _anthropic_line(batch: StoredBatch, name: str) -> tuple[str, Json]:
     if response.status == 200:
         return batch.id, {"result": {"type": "succeeded", "message": response.body}}
     assert isinstance(response.body, dict)
-    cause = response.body.get("error", {}) | {"type": _ANTHROPIC_ERRORS.get(response.status, "api_error")}
+    cause = response.body.get("error", {}) | {"type": anthropic_type(response.status)}
     return batch.id, {"result": {"type": "errored", "error": {"type": "error", "error": cause}}}
 
 

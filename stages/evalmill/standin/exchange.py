@@ -7,6 +7,8 @@ from typing import Any
 
 Json = dict[str, Any]
 
+KEY = "sk-standin-0123456789"
+
 # Only the standard module passes on the NaN and lone surrogates with which a script imitates a faulty server.
 to_json, from_json = json.dumps, json.loads
 
@@ -98,7 +100,11 @@ def text_of(content: Any) -> str:
     return "".join(part.get("text") or text_of(part.get("content")) for part in content)
 
 
+class PlainError(Json):
+    """The body of an error that is in no one provider's form."""
+
+
 def error(status: int, code: str, message: str, headers: Mapping[str, object] | None = None) -> Response:
     """An error that both providers' clients can read."""
-    body = {"type": "error", "error": {"type": code, "code": code, "message": message}}
+    body = PlainError(type="error", error={"type": code, "code": code, "message": message})
     return Response(status, body, headers or {})

@@ -12,6 +12,10 @@ def _option(default: object, kind: type, text: str, most: float = math.inf) -> A
 @dataclass(frozen=True, slots=True, kw_only=True)
 class StandInOptions:
     port: int = _option(0, int, "The port on 127.0.0.1; 0 picks a free one.", most=65535)
+    strict: str | None = _option(None, str, "Be this provider, such as openai, and refuse what it refuses.")
+    context: int | None = _option(
+        None, int, "Tokens that a strict model's context holds, in place of its own."
+    )
     latency: float = _option(0, float, "Median seconds per reply.")
     spread: float = _option(0.5, float, "Sigma of the log-normal latency.", most=10)
     token_time: float = _option(0, float, "Seconds per token of output, after the latency.")

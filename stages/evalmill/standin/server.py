@@ -6,13 +6,11 @@ import threading
 from contextlib import closing
 from typing import TYPE_CHECKING, Any, Self
 
-from evalmill.standin.exchange import Json, Script
+from evalmill.standin.exchange import KEY, Json, Script
 from evalmill.standin.options import StandInOptions
 
 if TYPE_CHECKING:
     import asyncio
-
-KEY = "sk-standin-0123456789"
 
 
 class StandIn:
@@ -50,7 +48,8 @@ class StandIn:
 
     @property
     def env(self) -> dict[str, str]:
-        return environment(self.url)
+        strict = self.provider.strict
+        return strict.environment(self.url) if strict else environment(self.url)
 
     @property
     def requests(self) -> list[Json]:

@@ -18,7 +18,7 @@ _FLAGS: list[click.Parameter] = [
         [f"--{option.name.replace('_', '-')}"],
         type=option.metadata["type"],
         is_flag=option.metadata["type"] is bool,
-        metavar=_METAVARS.get(option.metadata["type"]),
+        metavar="PROVIDER" if option.name == "strict" else _METAVARS.get(option.metadata["type"]),
         default=option.default,
         show_default=bool(option.default),
         help=option.metadata["help"],
