@@ -59,7 +59,7 @@ class Pacer:
         self._timer: asyncio.TimerHandle | None = None
         self._timer_at = math.inf
         self._free_below = 0  # with fewer in flight than this, there is nothing else to check
-        self._backlog = None if concurrency else ServerQueueLimit(timeout, calls)
+        self._backlog = None if concurrency else ServerQueueLimit(timeout, calls, self.rate)
         gaps = () if concurrency or per_minute or ceiling else first_gaps(calls)
         self._ramp = Ramp(gaps, steep=bool(concurrency))
         self._paused_until = -math.inf
@@ -103,10 +103,11 @@ class Pacer:
             else:
                 self._add_bucket(reading, call, now, taken=True)
         if self._backlog:
-            first = self._backlog.quickest == math.inf
-            if first:
+            if self._backlog.quickest == math.inf:
                 self._ramp.skip_first_gaps(now)
-            self._backlog.answered(call, self.finished, self.sent, self.rate(call) if first else 0)
+            self._backlog.answered(call, self.finished, self.sent)
+            if self._backlog.limit < self._free_below:
+                self._free_below = 0
         if self.discovery.pace:
             self.discovery.answered(call)
         if self.in_flight + 1 > self._ramp.height:
@@ -159,10 +160,12 @@ class Pacer:
 
     def rate(self, call: PacedCall) -> float:
         """Calls like this one that the known quotas allow a second; 0 if none is known."""
+        if not (self.buckets or self.discovery.pace):
+            return 0
         rates = [bucket.rate / max(1, call.amount(name)) for name, bucket in self.buckets.items()]
         if self.discovery.pace:
             rates.append(self.discovery.pace.rate)
-        return min(rates, default=0)
+        return min(rates)
 
     def width(self) -> int:
         """How many calls should be under way, in flight or ready to go, to leave no room unused."""
@@ -177,6 +180,10 @@ class Pacer:
     @property
     def has_waiters(self) -> bool:
         return bool(self._queue)
+
+    @property
+    def server_queues(self) -> bool:
+        return self._backlog is not None and self._backlog.is_found
 
     @property
     def stretch(self) -> float:
@@ -194,8 +201,6 @@ class Pacer:
         self, reading: QuotaReading, call: PacedCall, now: float, *, taken: bool
     ) -> TokenBucketEstimate:
         bucket = self.buckets[reading.name] = TokenBucketEstimate(reading, call, now, self.sent, taken=taken)
-        if self._backlog:
-            self._backlog.allow(self.rate(call))
         self._free_below = 0
         return bucket
 
@@ -258,13 +263,15 @@ class Pacer:
                 return burst.over_at - now, "ramp"
             discovery.conclude(burst, now, self.latency)
             self._ramp.restart(discovery.slots if discovery.is_sure_of_slots else 0, burst.round_trip)
-        limit, cause = self.sockets, "sockets"
+        limit, cause, patience = self.sockets, "sockets", math.inf
         if self.concurrency and self.concurrency <= limit:
             limit, cause = self.concurrency, "concurrency"
-        elif self._backlog and self._backlog.limit < limit and self._limits_backlog:
-            limit, cause = int(self._backlog.limit), "queue"
+        elif self._backlog and self._limits_backlog:
+            patience = self._backlog.patience(now)
+            if self._backlog.limit < limit:
+                limit, cause = int(self._backlog.limit), "queue"
         if in_flight >= limit:
-            return math.inf, cause
+            return patience, cause
         admitted = self.sent - self.refusals
         if in_flight >= discovery.slots and (delay := discovery.slots_delay(now, admitted)) > 0:
             return delay, "slots"
