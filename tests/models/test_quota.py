@@ -354,3 +354,18 @@ def test_with_no_limit_at_all_calls_in_flight_rise_fast(spread):
     server = Server(latency=1, spread=spread)
     simulate(server, 4)
     assert server.peak > 500
+
+
+def test_a_judge_whose_every_request_is_bad_halts_the_run_though_its_model_answers_the_agent():
+    async def attempt(request):
+        if request.role == "judge":
+            raise sort_status(400, "That makes no sense.")
+
+    async def main():
+        channel = virtual_models().channel("server")
+        await channel.run(attempt, Sized())
+        calls = [channel.run(attempt, Sized(role="judge")) for _ in range(60)]
+        return await asyncio.gather(*calls, return_exceptions=True)
+
+    last = run_virtually(main)[-1]
+    assert (type(last), last.kind) == (Halted, "bad_request")

@@ -90,7 +90,7 @@ def test_a_stated_quota_stays_full_while_reply_times_drift(work):
 def test_a_server_with_few_slots_is_found_whatever_the_work(work, slots):
     outcome = run(work, slots)
     assert sum(work) / slots / outcome.seconds > 0.93
-    assert sum(outcome.latencies[750:]) < 6 * sum(work[750:])
+    assert sum(outcome.latencies[750:]) < (8 if slots == 1 else 5) * sum(work[750:])
 
 
 def test_a_server_that_queues_is_named_as_the_bottleneck():

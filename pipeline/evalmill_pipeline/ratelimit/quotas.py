@@ -67,12 +67,21 @@ class TokenBucketEstimate:
         noted = call.marks and call.marks.get(self.name)
         if not noted:
             return
-        if call.number > self._newest:
+        if (used := call.used(self.name)) is not None:
+            self._settle(reading.remaining, noted, used, call)
+        elif call.number > self._newest:
             self._newest = call.number
             self._jitter = max(JITTER, 0.99 * self._jitter)
             self._correct(reading.remaining, noted, call)
-        if (used := call.used(self.name)) is not None:
-            self._level += noted.charge - used * self._scale
+
+    def _settle(self, remaining: float, noted: QuotaCharge, used: float, call: PacedCall) -> None:
+        """Replace a guessed charge by the true one, for a quota that is drawn on while a reply is written.
+
+        The reading may be from any moment of the call, and lacks what was not yet written. So it only gives bounds.
+        """
+        unwritten = self._charged - noted.charged + (call.others + 1) * max(noted.charge, used)
+        level = min(self._level + noted.charge - used, remaining + self.rate * call.latency)
+        self._level = max(level, remaining - unwritten if remaining else -self.per_minute)
 
     def refused(self, reading: QuotaReading, call: PacedCall, now: float, sent: int) -> bool:
         """Correct the level from a refusal. Returns whether this quota explains it."""

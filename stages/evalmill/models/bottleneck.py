@@ -2,11 +2,17 @@
 
 from collections.abc import Iterable
 
+from evalmill.models.headers import OUTPUT_TOKENS, REQUESTS, TOKENS
 from evalmill.models.rate_limited import Channel
 from evalmill_pipeline.ratelimit.window import QUICK_REPLY_S
 
 _REAL_SHARE = 0.3
 _ASK = "A higher quota from the provider would lift it."
+_SHORTER = {
+    REQUESTS: "",
+    TOKENS: " So would shorter prompts or a lower --max-tokens.",
+    OUTPUT_TOKENS: " So would shorter replies.",
+}
 
 
 def name_bottleneck(channels: Iterable[Channel], seconds: float) -> tuple[str, str] | None:
@@ -17,7 +23,7 @@ def name_bottleneck(channels: Iterable[Channel], seconds: float) -> tuple[str, s
     )
     if channel is None or held < max(1, _REAL_SHARE * seconds):
         return None
-    if cause == "queue" and channel.pacer.latency < QUICK_REPLY_S:
+    if cause == "queue" and (channel.pacer.latency < QUICK_REPLY_S or not channel.pacer.server_queues):
         return None
     limit, advice = _describe(cause, channel)
     return (
@@ -29,7 +35,7 @@ def name_bottleneck(channels: Iterable[Channel], seconds: float) -> tuple[str, s
 def _describe(cause: str, channel: Channel) -> tuple[str, str]:
     pacer = channel.pacer
     if bucket := pacer.buckets.get(cause):
-        shorter = "" if cause == "requests" else " So would shorter prompts or a lower --max-tokens."
+        shorter = _SHORTER.get(cause, " So would shorter prompts.")
         return f"quota of {bucket.per_minute:,.0f} {cause} a minute", _ASK + shorter
     per_minute = f"about {pacer.discovery.pace.rate * 60:,.0f} " if pacer.discovery.pace else ""
     return {

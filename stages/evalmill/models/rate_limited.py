@@ -1,6 +1,7 @@
 """Runs any kind of request under one quota, with retries, outage handling and halting."""
 
 import math
+from collections import Counter
 from collections.abc import Awaitable, Callable, Mapping
 from typing import TypeVar
 
@@ -62,7 +63,9 @@ class Channel:
         self._settings = settings
         self._halt = halt
         self._outage = Outage(pacer)
-        self._calls = self._answers = self._retrying = self._bad_requests = 0
+        self._calls = self._answers = self._retrying = 0
+        self._bad_requests: Counter[Role] = Counter()
+        self._answered_roles: set[Role] = set()
         self._reached = False
         self._refused_since, self._answers_then = math.inf, -1
         halt.subscribe(pacer.close)
@@ -97,6 +100,7 @@ class Channel:
                 first = error
                 break
             self._answers += 1
+            self._answered_roles.add(request.role)
             if self._outage.answered(request):
                 logger().warning("outage over", endpoint=self.name)
             # A server that has sent no limit headers is checked only now and then, which saves 3 µs a call.
@@ -143,8 +147,8 @@ class Channel:
         elif isinstance(error, Rejected):
             self._reached = True
             self._outage.answered(request)
-            self._bad_requests += error.kind == "bad_request"
-            if self._bad_requests >= _BAD_REQUESTS and not self._answers:
+            self._bad_requests[request.role] += error.kind == "bad_request"
+            if self._bad_requests[request.role] >= _BAD_REQUESTS and request.role not in self._answered_roles:
                 halted = self._halt("bad_request", f"{self.name} rejects every request. {error}")
         if isinstance(raised := halted or error, TaskError):
             raised.attempts = request.attempts
@@ -196,6 +200,8 @@ class Channel:
 
 _STOPPED = {
     "no_credit": "has no credit left",
+    "daily_quota": "has used up its quota for the day",
+    "bad_parameter": "refuses a parameter",
     "bad_key": "refused the key, or needs one",
     "unknown_model": "was not found: check its name and address",
     "bad_endpoint": "is not at that address",

@@ -19,6 +19,8 @@ class TokenEstimator:
     def __init__(self) -> None:
         self.per_guess = 1.0
         """Input tokens billed for each one guessed."""
+        self.uncached_share = 1.0
+        """The share of input tokens that were not read from the provider's cache."""
         self.output = float(_USUAL_REPLY)
         self.replies = 0
         self._billed = self._guessed = 0.0
@@ -30,6 +32,8 @@ class TokenEstimator:
         self._billed = 0.95 * self._billed + usage.input_tokens
         self._guessed = 0.95 * self._guessed + guess
         self.per_guess = self._billed / self._guessed
+        share = 1 - (usage.cached_tokens or 0) / max(1, usage.input_tokens)
+        self.uncached_share += (share - self.uncached_share) / min(self.replies, 4)
         self.output += (usage.output_tokens - self.output) / min(self.replies, 20)
 
 
@@ -68,10 +72,11 @@ class Chat(ChannelCall):
             return 1
         if quota == TOKENS:  # OpenAI charges the greater of the two, and gives nothing back
             return max(self.tokens_in, self.cap or 0)
+        # Anthropic counts only the tokens that it writes, and those that it reads anew.
         if quota == OUTPUT_TOKENS:
-            return self.tokens_out
+            return max(1, min(self.tokens_out, self.estimator.output))
         if quota in (INPUT_TOKENS, TOTAL_TOKENS):  # what output adds to a total is learnt
-            return self.tokens_in
+            return max(1, self.tokens_in * self.estimator.uncached_share)
         return self.tokens_in + self.tokens_out
 
     def used(self, quota: str) -> float | None:
