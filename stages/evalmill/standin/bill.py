@@ -3,7 +3,7 @@
 import re
 import time
 from collections import defaultdict
-from contextlib import suppress
+from operator import add
 from typing import NamedTuple
 
 from evalmill.standin.exchange import Json
@@ -37,13 +37,11 @@ class Bill:
         self._tokens: dict[Terms, list[int]] = defaultdict(lambda: [0] * len(_RATES))
 
     def add(self, provider: str, model: str, tier: str, usage: Json) -> None:
-        with suppress(
-            TypeError, ValueError, AttributeError, OverflowError
-        ):  # A script's usage may be anything.
+        try:
             terms, tokens = _line(provider, model, tier, usage)
-            sums = self._tokens[terms]
-            for place, count in enumerate(tokens):
-                sums[place] += count
+            self._tokens[terms] = [*map(add, self._tokens[terms], tokens)]
+        except (TypeError, ValueError, AttributeError, OverflowError):
+            return  # A script's usage may be anything.
 
     def totals(self) -> dict[str, float]:
         lines = list(self._tokens.items())

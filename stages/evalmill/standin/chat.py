@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Iterator
+from json.encoder import encode_basestring_ascii as quoted
 
 from evalmill.standin.exchange import Json, to_json
 from evalmill.standin.formats import Completion, WireFormat, data, pieces
@@ -51,7 +52,7 @@ class OpenAIChat(WireFormat):
         for name, text in texts.items():
             parts = pieces(text)
             for at, piece in enumerate(parts):
-                delta = f'{{"{name}": {to_json(piece)}}}'
+                delta = f'{{"{name}": {quoted(piece)}}}'
                 if logprobs and name == "content":
                     own = logprobs[at : at + 1 if at + 1 < len(parts) else None]
                     yield chunk(delta, logprobs=to_json({"content": own, "refusal": None}))

@@ -8,6 +8,7 @@ from typing import cast
 
 import httptools
 
+from evalmill._util.jsonio import loads_exact
 from evalmill.standin.exchange import Json, Request, Response, Stream, error, from_json, to_json
 
 MAX_REQUEST_BYTES = 256 * 2**20
@@ -134,7 +135,10 @@ class HttpConnection(asyncio.Protocol):
 
 def _object(raw: bytes) -> Json:
     try:
-        body = from_json(raw)
+        try:
+            body = loads_exact(raw)
+        except ValueError:  # The slower reader also takes NaN and lone surrogates.
+            body = from_json(raw)
     except (ValueError, RecursionError):
         return {}
     return body if isinstance(body, dict) else {}

@@ -167,7 +167,7 @@ PROFILES = {
             "in_flight_budget_exhausted",
         ),
         no_credit=Refusal(402, "Insufficient credits."),
-        reasoning_field="reasoning",
+        reasoning_field="reasoning_details",
         always_sends_usage=True,
         lists_models=False,
         reports_cost=True,

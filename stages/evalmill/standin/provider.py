@@ -8,9 +8,9 @@ from collections import deque
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
-from typing import Any
 from urllib.parse import unquote
 
+from evalmill._util.jsonio import dumps
 from evalmill.standin import delivery
 from evalmill.standin.answers import Answers, verdict, wants_verdict
 from evalmill.standin.batches import BatchEndpoints
@@ -193,6 +193,8 @@ class SimulatedProvider:
         if is_streamed:
             self._count["streams"] += 1
             self._deliver(delivery.streamed(wanted, headers, wire, body, reply, seconds), 0, use, send, land)
+        elif not (self.script or is_batched):  # The quick way, for benchmarks that share a machine with it
+            self._deliver(Response(200, dumps(reply), headers), seconds, use, send, land)
         else:
             self._deliver(delivery.whole(wanted, headers, reply), seconds + wanted.stall, use, send, land)
 
@@ -217,7 +219,8 @@ class SimulatedProvider:
         """The message in full, and the stand-in's own count of its tokens."""
         if self.strict and call:
             message = self.strict.written(call, message)
-        chars, usage = len(message.get("content") or ""), dict[str, Any](prompt_tokens=tokens_in)
+        chars = len(message.get("content") or "")
+        usage: Json = {"prompt_tokens": tokens_in}
         if use:
             thought, calls = len(message.get("reasoning_content") or ""), message.get("tool_calls")
             chars += thought + (len(to_json(calls)) if calls else 0)

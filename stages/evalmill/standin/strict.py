@@ -18,7 +18,7 @@ from evalmill.standin.exchange import (
     text_of,
     to_json,
 )
-from evalmill.standin.formats import Completion
+from evalmill.standin.formats import Completion, signature
 from evalmill.standin.inspection import Call, dropped_reasoning
 from evalmill.standin.profiles import PROFILES
 from evalmill.standin.refusals import Refusal
@@ -103,6 +103,11 @@ class Strict:
             and call.reasoning_field
         ):
             message[call.reasoning_field] = thought
+            if call.reasoning_field == "reasoning_details":
+                details = [
+                    {"type": "reasoning.text", "text": thought, "signature": signature(thought), "index": 0}
+                ]
+                message |= {"reasoning": thought, "reasoning_details": details}
         if usage and self.profile.cuts_prompts:
             usage = {name: count for name, count in usage.items() if "details" not in name}
         if usage and self.profile.reports_cost:
