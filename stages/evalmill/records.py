@@ -134,6 +134,10 @@ class Reply(Record, frozen=True):
     """It came from a batch, at a batch's price and with no latency."""
     from_cache: bool = False
     """It was replayed from the checkpoint, at no cost."""
+    first_token_s: float | None = None
+    """From sending to the first piece of text, visible reasoning or a tool call. None unless it was streamed."""
+    logprobs: list[dict[str, Any]] | None = None
+    """Where they were asked for: each token of the text, with `token`, `logprob` and any `top_logprobs`."""
 
     @property
     def text(self) -> str:
@@ -158,6 +162,8 @@ class Call(Record, frozen=True):
     is_batched: bool = False
     has_receipt: bool = False
     """It was reported, and the run's spend has it already."""
+    first_token_s: float | None = None
+    logprobs: list[dict[str, Any]] | None = None
 
 
 class ToolCall(Record, frozen=True):

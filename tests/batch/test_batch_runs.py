@@ -378,7 +378,6 @@ def test_polling_backs_off():
     [
         ({"model": "standin/agent"}, "cannot call standin/agent"),
         ({"model": GPT, "judge_model": "ollama/llama3", "checks": ["judge"]}, "cannot call ollama/llama3"),
-        ({"model": "openai/gpt-5-pro"}, "chat completions"),
         ({"model": GPT}, "has no batch API"),
         ({"model": CLAUDE}, "has no batch API"),
         ({"model": GPT, "ray": True}, "--ray"),

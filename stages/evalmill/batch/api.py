@@ -44,7 +44,7 @@ class BatchLine(NamedTuple):
     body: bytes
     hints: str = ""
     features: str = ""
-    """Beta features that must be switched on for the whole batch."""
+    """What a whole batch must share: the beta features to switch on, or the API that answers it."""
 
 
 class BatchStatus(NamedTuple):

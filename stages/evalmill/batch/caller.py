@@ -91,6 +91,7 @@ class BatchCaller(Caller):
         earlier = self._dispatcher.earlier.pop(key, None)
         if not (earlier or self._settings.batch):
             return await self._live.call(request)
+        payload = model.quirks.adapted(payload)
         body = bytes(memoryview(model.transport.pack(payload)))  # A copy, without orjson's spare 4 kB.
         target = await self._state.model_for(model) if self._settings.batch else None
         gate = next((gate for gate in self._gates.values() if owner in gate.tasks), None)

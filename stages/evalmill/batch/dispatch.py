@@ -25,7 +25,7 @@ ENVELOPE_BYTES = 128
 
 
 class PendingQueue:
-    """The unsent calls to one model that need the same beta features."""
+    """The unsent calls to one model that need the same `features`."""
 
     def __init__(self, state: BatchState, model: BatchModel) -> None:
         self.model = model

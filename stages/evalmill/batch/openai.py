@@ -10,17 +10,17 @@ from evalmill._util.jsonio import encode
 from evalmill.batch.api import BadLines, BatchApi, BatchLine, BatchStatus, BatchTooLarge, Unfinished
 from evalmill.batch.submissions import Submission
 from evalmill.errors import Halted, TaskError
-from evalmill.models.direct import DirectTransport
+from evalmill.models.direct import RESPONSES, DirectTransport, base_path
 from evalmill.models.faults import TransientError
+from evalmill.models.responses_reply import as_completion
 
-_CHAT = "/v1/chat/completions"
-_LINE = b'{"custom_id":"%b","method":"POST","url":"' + _CHAT.encode() + b'","body":%b}\n'
+_LINE = b'{"custom_id":"%b","method":"POST","url":"%b","body":%b}\n'
 _ENDED = ("completed", "expired", "cancelled", "failed")
 _TOO_MUCH = ("token_limit_exceeded", "request_limit_exceeded", "maximum_requests_exceeded")
 
 
 class OpenAI(BatchApi):
-    """OpenAI's Batch API, for chat completions."""
+    """OpenAI's Batch API, for chat completions and responses."""
 
     path = "/batches"
     after = "after"
@@ -31,15 +31,21 @@ class OpenAI(BatchApi):
     @cached_property
     def base(self) -> str:
         parts = urlsplit(self.transport.url or "")
-        return parts._replace(path=parts.path.rstrip("/").removesuffix("/chat/completions")).geturl()
+        return parts._replace(path=base_path(parts.path)).geturl()
 
     @cached_property
     def headers(self) -> dict[str, str]:
         return self.transport.credentials()
 
+    async def line(self, body: bytes) -> BatchLine:
+        api, body = self.transport.routed(body)
+        return BatchLine(body, api if api == RESPONSES else "", f"/v1{api}")
+
     async def stage(self, lines: dict[str, BatchLine]) -> str:
         async def upload() -> str:
-            content = b"".join(_LINE % (name.encode(), line.body) for name, line in lines.items())
+            content = b"".join(
+                _LINE % (name.encode(), line.features.encode(), line.body) for name, line in lines.items()
+            )
             file = PartBuilder.from_bytes(content).file_name("evalmill.jsonl").mime("application/jsonl")
             form = FormBuilder().text("purpose", "batch").part("file", file)
             request = self.request("POST", "/files", is_large=True).multipart(form)
@@ -48,7 +54,8 @@ class OpenAI(BatchApi):
         return await self.with_retries(upload)
 
     async def create(self, submission: Submission, lines: dict[str, BatchLine]) -> BatchStatus:
-        given = {"input_file_id": submission.anchor, "endpoint": _CHAT, "completion_window": "24h"}
+        endpoint = next(iter(lines.values())).features
+        given = {"input_file_id": submission.anchor, "endpoint": endpoint, "completion_window": "24h"}
         body = encode(given | {"metadata": {"evalmill": submission.token}})
         return await self.ask(self.posting(body), self.read_status)
 
@@ -84,7 +91,7 @@ class OpenAI(BatchApi):
         if response := result.get("response"):
             if response["status_code"] != 200:
                 raise self.sort(response["status_code"], response.get("body") or result)
-            return response["body"]
+            return as_completion(response["body"]) if hints == RESPONSES else response["body"]
         code = result["error"].get("code")
         if code in ("batch_expired", "batch_cancelled"):
             raise Unfinished(code)

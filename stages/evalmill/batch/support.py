@@ -44,8 +44,8 @@ def check_offered(transport: Transport) -> type[BatchApi]:
     if transport.prefix == "openai" and isinstance(transport, DirectTransport):
         return OpenAI
     raise UsageError(
-        f"--batch cannot call {transport.name}: it works with anthropic/ models, and with openai/ models "
-        "that take chat completions. Choose one of those, or leave --batch out."
+        f"--batch cannot call {transport.name}: it works with anthropic/ and openai/ models. "
+        "Choose one of those, or leave --batch out."
     )
 
 

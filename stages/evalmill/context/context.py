@@ -338,6 +338,8 @@ class Context:
             False,
             reply.served_model,
             reply.is_batched,
+            first_token_s=reply.first_token_s,
+            logprobs=reply.logprobs,
         )
         if is_agent:
             activity.is_untimed |= reply.is_batched

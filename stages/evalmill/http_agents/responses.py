@@ -13,6 +13,7 @@ from evalmill.http_agents.failures import BadReply
 from evalmill.http_agents.http_turn import TurnClient
 from evalmill.http_agents.options import AdapterOptions
 from evalmill.http_agents.turn import TurnRequest
+from evalmill.models.responses_request import function_tool, input_items
 
 _RESULTS = {"code_interpreter": "code_interpreter_call.outputs", "file_search": "file_search_call.results"}
 _OURS = ("model", "input", "stream", "background", "previous_response_id", "conversation")
@@ -60,11 +61,11 @@ class Responses(HttpAdapter):
 
     async def take(self, turn: TurnRequest, client: TurnClient) -> TurnReply:
         """Take one turn. Each response is remembered, so that a resume goes on from the last."""
-        ctx, session = client.meter.ctx, turn.session or {"input": turn.history}
+        ctx, session = client.meter.ctx, turn.session or {"input": input_items(turn.history)}
         body = {"model": self.model, **self._common}
         if tools := self._tools_for(turn, ctx.tools.schemas if ctx.tools else []):
             body["tools"] = tools
-        news, limit = turn.messages[-1:], ctx.settings.max_turns
+        news, limit = input_items(turn.messages[-1:]), ctx.settings.max_turns
         containers = ctx.scratch.setdefault("containers", set())
         for number in range(1, limit + 1):
             sent = body | session | {"input": [*session.get("input", ()), *news]}
@@ -79,10 +80,10 @@ class Responses(HttpAdapter):
             )
             client.meter.note(answer)
             if number < limit:
-                news = []
-                for call in await ctx.tools.call_all(functions):
-                    ctx.record({"role": "tool", "tool_call_id": call.id, "content": call.text})
-                    news.append({"type": "function_call_output", "call_id": call.id, "output": call.text})
+                calls = await ctx.tools.call_all(functions)
+                results = [{"role": "tool", "tool_call_id": call.id, "content": call.text} for call in calls]
+                ctx.record(*results)
+                news = input_items(results)
                 body.pop("tool_choice", None)  # A forced call would be forced for ever.
         raise AgentFault(
             "turn_limit", f"The model was still calling tools after {limit} turns (--max-turns)."
@@ -134,13 +135,6 @@ def _tool(given: str | Data, options: AdapterOptions) -> Data:
             raise UsageError("The file_search tool needs `vector_store_ids: [vs_...]` beside `tools`.")
     if tool["type"] != "function":
         return tool
-    function = tool["function"] if isinstance(tool.get("function"), dict) else tool
-    if not isinstance(function.get("name"), str):
+    if not isinstance((function := function_tool(tool))["name"], str):
         raise UsageError(f"A function under `tools` has no name: {as_text(given)[:200]}")
-    return {
-        "type": "function",
-        "name": function["name"],
-        "description": function.get("description") or "",
-        "parameters": first(function, "parameters", "input_schema") or {"type": "object", "properties": {}},
-        "strict": bool(function.get("strict")),  # Unlike the older APIs, this one is strict unless told.
-    }
+    return function

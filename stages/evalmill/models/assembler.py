@@ -26,6 +26,8 @@ class Assembler(ABC):
         self.is_over = False
         """The end mark has come. Set it at an end mark other than `[DONE]`."""
         self.events = 0
+        self.unstreamed = b""
+        """The body that came in place of a stream."""
         self.secrets, self._parser, self._last = secrets, EventParser(), b""
 
     @abstractmethod
@@ -58,7 +60,7 @@ class Assembler(ABC):
             try:
                 if (
                     name == "error"
-                    or event.get("type") == "error"
+                    or "error" in (event.get("type"), event.get("object"))
                     or ("error" in event and states_error(event))
                 ):
                     raise self.failed(event.get("error") or event)

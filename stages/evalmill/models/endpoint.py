@@ -16,8 +16,8 @@ from evalmill.models.replies import decode
 QUICK_S, SLOW_S = 0.5, 2.0
 QUICK_REPLIES = 128
 """After this many quick replies in a row, a stream would only cost CPU."""
-_ABOUT_STREAMS = r"(?i)\bstream|include_usage|extra (inputs|fields)|additional properties"
-_NO_STREAMS = r"(?i)^HTTP 501|(?=.*\bstream).*(support|implement)"
+_ABOUT_STREAMS = rb"(?i)\bstream|include_usage|extra (inputs|fields)|additional properties"
+_NO_STREAMS = r"(?i)(?=.*\bstream).*(support|implement)"
 
 
 class Endpoint:
@@ -83,7 +83,8 @@ class Endpoint:
                 self._stream_url, headers, b"".join((memoryview(body)[:-1], ask, b"}")), assembler
             )
         except TaskError as fault:
-            if not _refuses_streams(fault):
+            is_missing = self._stream_url != self._url and lacks_path(fault)
+            if not (is_missing or _refuses_streams(fault, assembler.unstreamed)):
                 self._is_flawed |= assembler.is_over and fault.kind == "broken_stream" and not self._is_sound
                 raise
         else:
@@ -94,12 +95,19 @@ class Endpoint:
         self._refused.add(ask)
         try:
             return await self.send(headers, body)
-        except Rejected:  # So it was the request that was refused, and not the stream.
-            self._refused.discard(ask)
+        except TaskError as fault:
+            if isinstance(fault, Rejected) or lacks_path(fault):  # So it was not the stream that was refused.
+                self._refused.discard(ask)
             raise
 
 
-def _refuses_streams(fault: TaskError) -> bool:
+def lacks_path(fault: TaskError) -> bool:
+    """Whether a server may have nothing at the path that was asked for."""
+    return fault.message.startswith(("HTTP 404", "HTTP 405", "HTTP 501"))
+
+
+def _refuses_streams(fault: TaskError, body: bytes) -> bool:
     if isinstance(fault, TransientError):
         return not fault.maybe_billed and bool(re.match(_NO_STREAMS, fault.message))
-    return fault.kind == "bad_request" and bool(re.search(_ABOUT_STREAMS, fault.message))
+    # The field may be named only beside the message.
+    return fault.kind == "bad_request" and bool(re.search(_ABOUT_STREAMS, body or fault.message.encode()))

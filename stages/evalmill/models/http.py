@@ -33,7 +33,7 @@ _OTHER_FILES = 32
 _LONGEST_TIMEOUT = 86400 * 365
 # Each token of a stream comes in an envelope, which is not held against the size limit.
 _ENVELOPE_BYTES, _MOST_ENVELOPES = 512, 1 << 18
-_LEAST_STALL_S = 5.0
+_LEAST_STALL_S, _STALLS_IN_TIMEOUT = 5.0, 10
 _LOOKS = 5
 _CLOSING_S = 0.1
 
@@ -61,7 +61,7 @@ class Http:
         self.timeout = min(timeout, _LONGEST_TIMEOUT)
         self._clients: dict[bool, Client] = {}
         self._others = _native_threads()
-        self._stall_s = max(_LEAST_STALL_S, self.timeout / 10)
+        self._stall_s = max(_LEAST_STALL_S, self.timeout / _STALLS_IN_TIMEOUT)
         self._stalls = Counter[int]()
 
     def client_for(self, url: Url | str) -> Client:
@@ -125,6 +125,7 @@ class Http:
         await _next_turn()
         if len(content) > MAX_REPLY_BYTES:
             raise oversized()
+        assembler.unstreamed = content
         check_status(response, content, assembler.secrets)
         return Received(decode(content, assembler.secrets), response.headers)
 

@@ -23,6 +23,7 @@ from evalmill.models.litellm_transport import LitellmTransport
 from evalmill.models.model import Model
 from evalmill.models.providers import STAND_IN, provider_named, qualify
 from evalmill.models.rate_limited import Channel
+from evalmill.models.responses_choice import without_api
 from evalmill.models.tokens import CEILING
 from evalmill.models.transport import Transport
 from evalmill.records import Role, Usage
@@ -98,7 +99,7 @@ class Models:
         transport = self._transport(spec)
         limits = {name: value for name in ("concurrency", "rpm", "tpm") if (value := getattr(spec, name))}
         # Models that differ only in their parameters draw on one quota.
-        quota = spec.name if spec.base_url or spec.api_key_env or limits else spec.model
+        quota = spec.name if spec.base_url or spec.api_key_env or limits else without_api(spec.model)
         # The stand-in serves from this process, so each of its calls takes two sockets.
         sockets = 2 if transport.prefix == STAND_IN else 1
         self._models[spec.name] = model = Model(
@@ -160,7 +161,9 @@ class Models:
     def _find_price(self, name: str, provider: str | None = None) -> Price | None:
         """The price of any model, whether or not this invocation could call it. The name may lack its provider."""
         spec = self._models[name].spec if name in self._models else ModelSpec(name, name)
-        prefix, bare_name = spec.model.split("/", 1) if "/" in spec.model else (provider, spec.model)
+        prefix, bare_name = (
+            without_api(spec.model).split("/", 1) if "/" in spec.model else (provider, spec.model)
+        )
         row = catalog.describe(prefix, bare_name) if prefix else catalog.lookup(bare_name)
         return self._price(spec, row, None)
 
@@ -168,7 +171,9 @@ class Models:
         """The user's own price for a model. Either name may lack the provider."""
         full_name = self._models[name].spec.model if name in self._models else name
         bare_names = {given.partition("/")[2]: price for given, price in self._prices.items()}
-        own = (self._prices.get(each) for each in (name, full_name, full_name.partition("/")[2]))
+        names = [name, full_name, full_name.partition("/")[2]]
+        names += (plain := without_api(full_name), plain.partition("/")[2])
+        own = (self._prices.get(each) for each in names)
         return next(filter(None, own), bare_names.get(name))
 
     @property
@@ -194,10 +199,9 @@ class Models:
         return quota or (self.budget.bottleneck(seconds) if self.budget else None)
 
     def _transport(self, spec: ModelSpec) -> Transport:
-        prefix, _, bare_name = spec.model.partition("/")
+        prefix, _, bare_name = without_api(spec.model).partition("/")
         row = {} if prefix == STAND_IN else catalog.describe(prefix, bare_name)
-        needs_responses_api = row.get("mode") == "responses" or bare_name.startswith("responses/")
-        is_direct = provider_named(prefix).direct and not (prefix == "openai" and needs_responses_api)
+        is_direct = provider_named(prefix).direct
         return (DirectTransport if is_direct else LitellmTransport)(spec, row, self.http)
 
     def _price(self, spec: ModelSpec, row: catalog.Row, tier: str | None) -> Price | None:

@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from evalmill._util.jsonio import encode
+from evalmill._util.redaction import redact
 from evalmill.cost.prices import Price
 from evalmill.errors import TaskError
 from evalmill.models.decoding import NOT_JSON, OR_TOO_DEEP, decoded
@@ -24,15 +25,18 @@ _BROKEN = re.compile(
     re.I,
 )
 # Reasoning is kept, since some providers want it sent back with a tool's result.
-_KEPT = ("tool_calls", "refusal", "reasoning_content", "thinking_blocks", "reasoning_details")
+_KEPT = frozenset(
+    {"tool_calls", "refusal", "phase"}
+    | {"reasoning", "reasoning_content", "reasoning_details", "reasoning_items", "thinking_blocks"}
+)
 FIRST_TOKEN_S = "evalmill.first_token_s"
 """The key of a completion under which a transport hands on the seconds to a stream's first token."""
 # What errors in a stream or a response are called, since they have no status of their own.
 _STATUS_OF = {
     **dict.fromkeys(("rate_limit_exceeded", "rate_limit_error", "insufficient_quota", "slow_down"), 429),
-    **dict.fromkeys(("context_length_exceeded", "invalid_prompt", "invalid_request_error"), 400),
     **dict.fromkeys(("overloaded_error", "server_is_overloaded"), 529),
 }
+_OWN_FAULT = "context_length|^invalid_|image|policy"
 _UNKNOWN = Usage()
 _MAX_TOKENS = 2**31 - 1
 
@@ -54,9 +58,9 @@ def read_choice(data: Any, secrets: Iterable[str]) -> tuple[Message, str | None]
         message = {"role": "assistant", "content": content}
         if content is not None and type(content) is not str:
             message["content"] = text_of(given)
-        for key in _KEPT:
-            if given.get(key):
-                message[key] = given[key]
+        for key, value in given.items():
+            if value and key in _KEPT:
+                message[key] = value
         reason = reason.lower() if reason else None
     except (LookupError, TypeError, AttributeError):
         raise _no_answer(data, secrets) from None
@@ -86,7 +90,7 @@ def states_error(part: dict[str, Any]) -> bool:
 
 def _has_worked(data: Any, message: dict[str, Any]) -> bool:
     """Whether a reply with no text shows that the model ran. Even its choice to say nothing takes a token."""
-    other_output = ("reasoning", "function_call", "audio", "images")
+    other_output = ("function_call", "audio", "images")
     return bool(read_usage(data, None).output_tokens) or any(map(message.get, other_output))
 
 
@@ -96,7 +100,25 @@ def read_completion(data: Any, usage: Usage, cap: int | None, secrets: Iterable[
     if not message["content"] and reason in ("stop", None) and cap and (usage.output_tokens or 0) >= cap:
         reason = "length"  # Reasoning used up the cap, and the server called that a stop.
     name = data.get("model")
-    return Reply(message, reason, usage, served_model=name if name and isinstance(name, str) else None)
+    first_token_s, logprobs = data.get(FIRST_TOKEN_S), data["choices"][0].get("logprobs")
+    return Reply(
+        message,
+        reason,
+        usage,
+        served_model=name if name and isinstance(name, str) else None,
+        first_token_s=first_token_s if type(first_token_s) is float else None,
+        logprobs=_read_logprobs(logprobs) if logprobs else None,
+    )
+
+
+def _read_logprobs(given: Any) -> list[dict[str, Any]] | None:
+    """Each token's entry. None if they would spell out a secret, which could not be masked in pieces."""
+    try:
+        tokens: list[dict[str, Any]] = [{**token} for token in given["content"]]
+        text = "".join(token["token"] for token in tokens)
+    except (LookupError, TypeError):
+        return None
+    return tokens if tokens and redact(text) == text else None
 
 
 def _no_answer(data: Any, secrets: Iterable[str]) -> TaskError:
@@ -111,9 +133,10 @@ def stated_fault(data: dict[str, Any], secrets: Iterable[str]) -> TaskError:
     """The fault for an `error` under HTTP 200, where gateways and streams put what a status would have said."""
     text, error = encode(data).decode(), data["error"]
     for code in (error.get("code"), error.get("type")) if isinstance(error, dict) else ():
-        status = _STATUS_OF.get(code) if isinstance(code, str) else code
-        if isinstance(status, int) and 400 <= status < 600:
-            return sort_status(status, text, secrets=secrets)
+        if isinstance(code, str):
+            code = _STATUS_OF.get(code, 400 if re.search(_OWN_FAULT, code) else None)
+        if isinstance(code, int) and 400 <= code < 600:
+            return sort_status(code, text, secrets=secrets)
     return TransientError("provider_error", f"An error under HTTP 200: {excerpt(text, secrets)}")
 
 

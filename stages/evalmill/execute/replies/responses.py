@@ -8,6 +8,7 @@ from evalmill.execute.replies.messages import content_of
 from evalmill.execute.replies.toolcalls import as_id, parsed
 from evalmill.execute.replies.turn import TurnReply, finish_reason_of
 from evalmill.execute.replies.usage import read_call
+from evalmill.models.responses_reply import answering_messages
 from evalmill.records import Call, ToolCall, Usage
 
 _FILE_SEARCH_USD = 0.0025  # For each search. litellm has it as a constant, and not in its table.
@@ -20,19 +21,22 @@ def read_response(reply: Data, model: str, containers: set[str]) -> tuple[TurnRe
     answer = TurnReply(calls=[*fees, call], shows_tool_calls=True)
     functions: list[ToolCall] = []
     texts: list[str] = []
-    for item in objects(reply["output"]):
+    answering = set(map(id, answering_messages(items := objects(reply["output"]))))
+    for item in items:
         kind = str(item.get("type"))
         if kind == "function_call":
             arguments, call_id = parsed(item.get("arguments")), as_id(item.get("call_id"))
             functions.append(ToolCall(str(item.get("name")), arguments, id=call_id))
         elif kind.endswith("_call"):
             answer.tool_calls.append(_hosted_call(kind, item))
-            answer.steps += [{"role": "assistant", "content": text} for text in texts]
-            texts = []  # What came before a tool is not yet the answer.
         elif kind == "message":
             refusals = [str(part["refusal"]) for part in objects(item.get("content")) if part.get("refusal")]
             answer.finish_reason = "content_filter" if refusals else answer.finish_reason
-            texts.append(content_of(item) + "".join(refusals))
+            text = content_of(item) + "".join(refusals)
+            if id(item) in answering:
+                texts.append(text)
+            else:
+                answer.steps.append({"role": "assistant", "content": text})
     answer.output = "\n\n".join(texts)
     if reply.get("status") == "incomplete":
         answer.finish_reason = finish_reason_of(reply.get("incomplete_details")) or "length"
