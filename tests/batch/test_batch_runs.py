@@ -54,6 +54,7 @@ def test_a_judged_run_gives_the_ordinary_table_at_half_the_price(provider, model
     in_batches = [body for body in server.requests if "messages" in body]
     run(30, "plain", batch=False, **options)
     ordinary = [body for body in server.requests if "messages" in body][60:]
+    ordinary = [{name: body[name] for name in body if not name.startswith("stream")} for body in ordinary]
     assert sorted(json.dumps(body, sort_keys=True) for body in in_batches) == sorted(
         json.dumps(body, sort_keys=True) for body in ordinary
     )

@@ -227,12 +227,12 @@ async def test_a_refused_connection_halts(serve, name, monkeypatch):
 
 @on_our_pool
 async def test_an_oversized_reply_is_refused_once(serve, name, monkeypatch):
-    monkeypatch.setattr(http, "MAX_REPLY_BYTES", 1 << 20)
-    server = serve("x" * (2 << 20), "x" * 900_000)
-    with pytest.raises(Fault, match="over 1 MiB"):
+    monkeypatch.setattr(http, "MAX_REPLY_BYTES", 1 << 16)
+    server = serve("x" * (2 << 16), "x" * 60_000)
+    with pytest.raises(Fault, match="The reply is over"):
         await ask(name)
     assert len(server.requests) == 1
-    assert len((await ask(name)).text) == 900_000
+    assert len((await ask(name)).text) == 60_000
 
 
 @on_our_pool

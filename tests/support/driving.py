@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pyarrow.parquet as pq
 
-UNSTABLE = {"latency_s", "attempts", "started_at"}
+UNSTABLE = {"latency_s", "first_token_s", "attempts", "started_at"}
 JUDGED = ["--model", "openai/agent", "--judge-model", "openai/judge", "--check", "number", "--check", "judge"]
 
 

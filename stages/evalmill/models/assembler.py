@@ -25,7 +25,7 @@ class Assembler(ABC):
         """More is due at once, so that silence is a stall. Unset it where the model may think unseen."""
         self.is_over = False
         """The end mark has come. Set it at an end mark other than `[DONE]`."""
-        self.events = 0
+        self.size = self.events = 0
         self.unstreamed = b""
         """The body that came in place of a stream."""
         self.secrets, self._parser, self._last = secrets, EventParser(), b""
@@ -46,6 +46,7 @@ class Assembler(ABC):
 
     def feed(self, chunk: bytes) -> None:
         """Take the next bytes of the stream. Raises the fault that an event stands for."""
+        self.size += len(chunk)
         for name, text in self._parser.feed(chunk):
             if self.is_over or name in ("ping", "keepalive"):
                 continue

@@ -18,6 +18,7 @@ from pyreqwest.exceptions import BuilderError, PyreqwestError
 from pyreqwest.http import Url
 from pyreqwest.response import Response, ResponseBodyReader
 
+from evalmill._util.jsonio import dumps
 from evalmill._version import __version__
 from evalmill.errors import Fault, Halted, TaskError
 from evalmill.models.assembler import Assembler
@@ -116,6 +117,8 @@ class Http:
                         raise oversized()
                 if response.status == 200 and EVENT_START.match(content):
                     data = await self._assemble(reader, content, assembler, key)
+                    if assembler.size > MAX_REPLY_BYTES and len(dumps(data)) > MAX_REPLY_BYTES:
+                        raise oversized()
                     first_at = assembler.first_token_at
                     return Received(data, response.headers, first_at and first_at - sent_at)
                 if rest := await reader.read(MAX_REPLY_BYTES + 1):
@@ -133,14 +136,14 @@ class Http:
         """Feed the stream to the assembler, until it ends, breaks or stalls."""
         # What looked like a stall may be this request's own pause, so each further try waits longer.
         stall_s = self._stall_s * 4 ** self._stalls[key]
-        loop, size, seen, silent, longest = asyncio.get_running_loop(), len(head), 0, 0, 0
+        loop, seen, silent, longest = asyncio.get_running_loop(), 0, 0, 0
         timer: asyncio.TimerHandle
 
         def look() -> None:
             # Looks are counted, not seconds, so that time in which this process could not read is no silence.
             nonlocal timer, seen, silent, longest
-            silent = silent + 1 if size == seen and assembler.is_writing else 0
-            seen, longest = size, max(longest, silent)
+            silent = silent + 1 if assembler.size == seen and assembler.is_writing else 0
+            seen, longest = assembler.size, max(longest, silent)
             if silent < _LOOKS:
                 timer = loop.call_later(stall_s / _LOOKS, look)
             else:
@@ -151,10 +154,11 @@ class Http:
         try:
             async with asyncio.timeout(None) as deadline:
                 while not assembler.is_over and (chunk := await reader.read_chunk()) is not None:
-                    size += len(chunk)
-                    if size > MAX_REPLY_BYTES + _ENVELOPE_BYTES * min(assembler.events, _MOST_ENVELOPES):
-                        raise oversized()
                     assembler.feed(chunk.to_bytes())
+                    if (over := assembler.size - MAX_REPLY_BYTES) > 0 and (
+                        over > _ENVELOPE_BYTES * min(assembler.events, _MOST_ENVELOPES)
+                    ):
+                        raise oversized()
                 timer.cancel()
                 if assembler.is_over:  # Only a body that is read to its end leaves the connection of use.
                     deadline.reschedule(loop.time() + _CLOSING_S)
