@@ -176,7 +176,9 @@ class SimulatedProvider:
         is_batched = "x-batch-id" in request.headers
         is_streamed = bool(body.get("stream")) and not is_batched
         if wanted.body is not None or wanted.status >= 300:
-            self._deliver(delivery.scripted(wanted, headers, is_streamed=is_streamed), 0, None, send, land)
+            self._deliver(
+                delivery.scripted(wanted, headers, is_streamed=is_streamed), wanted.stall, None, send, land
+            )
             return
         if message is None:
             message = verdict(request, prompt) if judging else self._answers.answer(request, prompt)

@@ -90,7 +90,7 @@ class Strict:
             message = {"reasoning_content": THOUGHT, **message}
         room = call.cap * 4 - len(message.get("reasoning_content") or "") - 1
         if call.cap and isinstance(text := message.get("content"), str) and len(text) > room:
-            thought = message.get("reasoning_content", "")[: call.cap * 4 - 1]
+            thought = (message.get("reasoning_content") or "")[: call.cap * 4 - 1]
             return {"reasoning_content": thought, "content": text[: max(0, room)], "finish_reason": "length"}
         return message
 
