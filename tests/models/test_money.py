@@ -70,6 +70,11 @@ def test_a_self_hosted_namesake_does_not_get_the_providers_price():
     assert catalog.describe("hosted_vllm", "claude-haiku-4-5") == {}
 
 
+@pytest.mark.parametrize("route", ["converse", "invoke"])
+def test_bedrocks_route_is_no_part_of_a_models_name(route):
+    assert Price.listed(catalog.describe("bedrock", f"{route}/amazon.nova-lite-v1:0"))
+
+
 @pytest.mark.parametrize("given", ["2", "2,x", "-1,2", "nan,1", "1,2,3,4,5", 3, None])
 def test_a_malformed_price_is_refused(given):
     with pytest.raises(UsageError, match="INPUT,OUTPUT"):

@@ -31,6 +31,7 @@ class _Common(TypedDict, total=False):
     max_cost: float | None
     min_pass_rate: float | None
     batch: bool | None
+    prompt_cache: Literal["auto", "off"] | None
     until_decided: bool | None
     quiet: bool | None
     price: _Pairs | None

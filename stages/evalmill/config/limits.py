@@ -1,5 +1,5 @@
 from dataclasses import dataclass
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 from msgspec import Meta
 
@@ -18,6 +18,9 @@ class LimitSettings:
     max_outage: Positive = option(120.0, "Seconds to wait for a provider that is down.", "SECONDS")
     max_cost: Positive | None = option(None, "The most the whole run may cost, resumes included.", "USD")
     batch: bool = option(False, "Call models through their batch APIs: half the price, within a day.")
+    prompt_cache: Literal["auto", "off"] = option(
+        "auto", "Whether to mark and order calls so that providers' prompt caches save money."
+    )
     prices: dict[str, Any] = option(
         {},
         "A model's price in USD per million tokens; cached and cache-write prices may follow.",

@@ -5,10 +5,15 @@ from dataclasses import dataclass
 from time import monotonic
 
 from evalmill._util.halt import Halt
+from evalmill.records import Usage
 from evalmill_pipeline.ratelimit.waiting import WaitQueue
 
 _ROUNDING = 1e-9
 _REAL_SHARE = 0.3
+_RATE_HEADROOM = 2
+"""A router may send the next call to a dearer host."""
+_MOST_OUTPUT_RATIO = 10
+"""An output token is taken to cost from one to this many input tokens."""
 
 
 AskAmount = Callable[[float, bool], float | None]
@@ -34,6 +39,8 @@ class Budget:
         self.before_send: Callable[[], None] = lambda: None
         self.least_prompts: dict[str, int] = {}
         """The fewest input tokens that each model has billed in earlier invocations."""
+        self.seen_rates: dict[str, tuple[float, float]] = {}
+        """For each model, the most that its replies' costs suggest an input and an output token may cost."""
         self.waited_s = 0.0
         """Seconds during which some call was waiting."""
         self._served_at: float | None = None
@@ -64,6 +71,18 @@ class Budget:
     def charge(self, cost: float) -> None:
         """Count a cost that nothing was reserved for."""
         self.spent += cost
+
+    def learn_rates(self, model: str, usage: Usage) -> None:
+        """Bound a model's rates by what one reply cost."""
+        if usage.cost_usd is None or not usage.input_tokens:
+            return
+        tokens_in = max(1, usage.input_tokens - (usage.cached_tokens or 0))
+        tokens_out, cost = usage.output_tokens or 0, _RATE_HEADROOM * usage.cost_usd
+        per_input, per_output = self.seen_rates.get(model, (0.0, 0.0))
+        self.seen_rates[model] = (
+            max(per_input, cost / (tokens_in + tokens_out)),
+            max(per_output, cost / (tokens_in / _MOST_OUTPUT_RATIO + tokens_out)),
+        )
 
     def bottleneck(self, seconds: float) -> tuple[str, str] | None:
         """The option's name and advice, if calls waited for much of a run this long."""

@@ -16,6 +16,8 @@ def describe(provider: str, name: str) -> Row:
     """What the table says of a provider's model; empty if it is not there."""
     if row := lookup(f"{provider}/{name}"):
         return row
+    if provider == "bedrock" and name.startswith(("converse/", "invoke/")):
+        return describe(provider, name.partition("/")[2])
     # A bare key belongs to one provider, whose prices say nothing of a self-hosted namesake.
     row = lookup(name)
     return row if row.get("litellm_provider", "").startswith(provider) else {}

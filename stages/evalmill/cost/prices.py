@@ -2,6 +2,7 @@
 
 import math
 import re
+from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple, Self
 
 from msgspec.structs import replace
@@ -12,8 +13,26 @@ from evalmill.records import Usage
 
 BATCH_SHARE = 0.5
 """Of the ordinary price, at both providers that take batches."""
+INPUT, OUTPUT = "input_cost_per_token", "output_cost_per_token"
+READ, WRITE = "cache_read_input_token_cost", "cache_creation_input_token_cost"
 _LONG_PROMPT = re.compile(r"input_cost_per_token_above_(\d+)k_tokens")
-_TIER_SUFFIX = {"flex": "_flex", "priority": "_priority", "batch": "_batches"}
+_TIER = re.compile(r"input_cost_per_token_((?!above_|cache_hit|batches|decisions)\w+)")
+_TIER_SUFFIX = {"fast": "_priority", "batch": "_batches"} | dict.fromkeys(
+    ("", "auto", "default", "standard", "standard_only", "on_demand"), ""
+)
+_SPECIAL = {
+    f"{WRITE}_above_1hr": "cache_write",
+    f"{WRITE}_above_12hr": "cache_write",
+    f"explicit_{READ}": "cached",
+    "cache_read_input_audio_token_cost": "cached",
+    "input_cost_per_audio_token": "input",
+    "input_cost_per_image_token": "input",
+    "input_cost_per_video_token": "input",
+    "output_cost_per_audio_token": "output",
+    "output_cost_per_image_token": "output",
+    "output_cost_per_video_token": "output",
+}
+"""The table's keys for special kinds of token, and the ordinary rate that each replaces."""
 
 
 class Rates(NamedTuple):
@@ -25,14 +44,19 @@ class Rates(NamedTuple):
     cache_write: float
     reasoning: float
     above: float = -1
+    special: Mapping[str, float] | None = None
+    """By the table's key. None where the ordinary rates cover every kind of token."""
 
 
 class Price:
     """A model's rates, which may rise with the length of the prompt."""
 
-    def __init__(self, *steps: Rates) -> None:
+    def __init__(self, *steps: Rates, per_call: float = 0.0, row: Row | None = None) -> None:
         self._steps = sorted(steps, key=lambda rates: -rates.above)
-        self.is_free = not any(any(step[:-1]) for step in steps)
+        self.per_call = per_call
+        self.row = row
+        """Where it is listed. None for the user's own price, which holds on any terms."""
+        self.is_free = not (per_call or any(any(step[:5]) for step in steps))
 
     def rates(self, input_tokens: int) -> Rates:
         for rates in self._steps:
@@ -51,14 +75,26 @@ class Price:
             + written * rates.cache_write
             + max(0, tokens_out - reasoning) * rates.output
             + reasoning * rates.reasoning
+            + self.per_call
         )
 
-    def applied(self, usage: Usage) -> Usage:
-        """With its cost, if its tokens are known."""
+    def applied(self, usage: Usage, special: Mapping[str, int] | None = None) -> Usage:
+        """With its cost, if its tokens and their rates are known. `special` counts tokens by the table's key."""
         if usage.input_tokens is None or usage.output_tokens is None:
             return usage
-        parts = (usage.cached_tokens or 0, usage.cache_write_tokens or 0, usage.reasoning_tokens or 0)
-        return replace(usage, cost_usd=self.cost(usage.input_tokens, usage.output_tokens, *parts))
+        cached, written = usage.cached_tokens or 0, usage.cache_write_tokens or 0
+        cost = self.cost(
+            usage.input_tokens, usage.output_tokens, cached, written, usage.reasoning_tokens or 0
+        )
+        rates = self.rates(usage.input_tokens)
+        if special and rates.special is not None:
+            for key, count in special.items():
+                kind = _SPECIAL[key]
+                if key in rates.special:
+                    cost += count * (rates.special[key] - getattr(rates, kind))
+                elif kind in ("cache_write", "output"):  # Other kinds with no rate are billed as text.
+                    return usage
+        return replace(usage, cost_usd=cost)
 
     def dearest(self, input_tokens: int) -> tuple[float, float]:
         """The most that an input token and an output token can cost, in a prompt of up to this length."""
@@ -69,23 +105,37 @@ class Price:
         )
 
     def times(self, share: float) -> "Price":
-        return Price(
-            *(Rates._make([*(share * rate for rate in step[:-1]), step.above]) for step in self._steps)
-        )
+        def scaled(step: Rates) -> Rates:
+            special = step.special and {key: share * rate for key, rate in step.special.items()}
+            return Rates._make([*(share * rate for rate in step[:5]), step.above, special])
+
+        return Price(*map(scaled, self._steps), per_call=self.per_call, row=self.row)
+
+    @classmethod
+    def ceiling(cls, prices: Iterable["Price"], special: Iterable[str] = (), fees: float = 0.0) -> Self:
+        """A price whose `dearest` rates are the dearest of all these, with these special kinds of token."""
+        prices, special, steps = [*prices], {*special}, []
+        for step in (step for price in prices for step in price._steps):
+            steps.append(step)
+            for key, rate in (step.special or {}).items():
+                if key in special:
+                    changed: dict[str, Any] = {_SPECIAL[key]: rate}
+                    steps.append(step._replace(**changed))
+        return cls(*steps, per_call=fees + max(price.per_call for price in prices))
 
     @classmethod
     def listed(cls, row: Row, tier: str | None = None) -> Self | None:
-        """The price in a row of litellm's table, at a service tier: flex, priority or batch."""
-        suffix = _TIER_SUFFIX.get(tier or "", "")
-        if tiers := [step for step in row.get("tiered_pricing", ()) if "range" in step]:
-            steps = [_rates(step, [suffix, ""], step["range"][0] or -1) for step in tiers]
+        """The price in a row of litellm's table at a service tier. None if the row has none for that tier."""
+        suffix = _TIER_SUFFIX.get(tier or "", f"_{tier}")
+        if ranges := [step for step in row.get("tiered_pricing", ()) if "range" in step]:
+            steps = [_rates(step, "", suffix, step["range"][0] or -1) for step in ranges]
         else:
-            steps = [_rates(row, [suffix, ""], -1)]
+            steps = [_rates(row, "", suffix, -1)]
             for found in filter(None, map(_LONG_PROMPT.fullmatch, row)):
-                long = f"_above_{found[1]}k_tokens"
-                steps.append(_rates(row, [long + suffix, long, suffix, ""], int(found[1]) * 1000))
+                steps.append(_rates(row, f"_above_{found[1]}k_tokens", suffix, int(found[1]) * 1000))
         known = [rates for rates in steps if rates]
-        return cls(*known) if len(known) == len(steps) else None
+        per_call = row.get("input_cost_per_request") or 0.0
+        return cls(*known, per_call=per_call, row=row) if len(known) == len(steps) else None
 
     @classmethod
     def parse(cls, model: str, given: Any) -> Self:
@@ -107,20 +157,34 @@ class Price:
 FREE = Price(Rates(0, 0, 0, 0, 0))
 
 
-def _rates(row: Row, suffixes: list[str], above: float) -> Rates | None:
-    def first(name: str, default: Any = None) -> Any:
-        return next(
-            (row[name + suffix] for suffix in suffixes if row.get(name + suffix) is not None), default
-        )
+def tiers_in(row: Row) -> list[str]:
+    """The service tiers that a row prices for live calls, besides the standard one."""
+    return [found[1] for found in map(_TIER.fullmatch, row) if found]
 
-    tokens_in, tokens_out = first("input_cost_per_token"), first("output_cost_per_token")
-    if tokens_in is None or tokens_out is None:
+
+def _rates(row: Row, length: str, tier: str, above: float) -> Rates | None:
+    def rate(key: str) -> Any:
+        # Where the table leaves out a tier's rate, the tier scales it as it does plain input or output.
+        plain = OUTPUT if key.startswith("output") else INPUT
+        scale = row.get(plain + tier, row[plain]) / row[plain] if row.get(plain) else 1
+        for name in (key + length, key):
+            if row.get(name + tier) is not None:
+                return row[name + tier]
+            if row.get(name) is not None:
+                return row[name] * scale
+        return None
+
+    if row.get(INPUT + tier) is None:
+        return None
+    tokens_in, tokens_out, cached = rate(INPUT), rate(OUTPUT), rate(READ)
+    if tokens_out is None and row.get("mode") != "embedding":
         return None
     return Rates(
         tokens_in,
-        tokens_out,
-        first("cache_read_input_token_cost", tokens_in),
-        first("cache_creation_input_token_cost") or tokens_in,
-        first("output_cost_per_reasoning_token") or tokens_out,
+        tokens_out or 0.0,
+        tokens_in if cached is None else cached,
+        rate(WRITE) or tokens_in,
+        rate("output_cost_per_reasoning_token") or tokens_out or 0.0,
         above,
+        {key: found for key in _SPECIAL if (found := rate(key)) is not None},
     )

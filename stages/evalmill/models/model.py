@@ -15,10 +15,12 @@ from evalmill.config.models import ModelLike, ModelSpec
 from evalmill.cost.budget import Budget
 from evalmill.cost.prices import FREE, Price
 from evalmill.errors import Rejected, TaskError, UsageError
+from evalmill.models.billing import Billing, Terms
 from evalmill.models.faults import TransientError
+from evalmill.models.prompt_cache import CacheUse, PromptCache
 from evalmill.models.quirks import Quirks
 from evalmill.models.rate_limited import Channel
-from evalmill.models.replies import read_completion, read_usage
+from evalmill.models.replies import read_completion
 from evalmill.models.reservation import Reservation, Spending
 from evalmill.models.tokens import Chat, TokenEstimator
 from evalmill.models.transport import Transport
@@ -33,6 +35,13 @@ _OURS = {
 }
 
 
+class _ModelCall(Chat):
+    """A request on its way, with what bears on its price."""
+
+    terms = Terms()
+    cache_use: CacheUse | None = None
+
+
 @dataclass(eq=False, repr=False)
 class Model:
     """A model at an address, with its price and its quota."""
@@ -44,6 +53,7 @@ class Model:
     _budget: Budget | None
     _halt: Halt
     _discard: Callable[[Role, Usage | None], None]
+    _caches_prompts: bool = True
 
     def __post_init__(self) -> None:
         self.name, transport = self.spec.name, self.transport
@@ -54,10 +64,13 @@ class Model:
         """Makes one attempt. A driver may have its workers do that."""
         self.quirks = Quirks(transport)
         self._price = self.price_at(None)
+        self.billing = Billing(transport, self._price, self._budget)
+        self.prompt_cache = PromptCache.of(transport, self._price) if self._caches_prompts else None
         self._channel: Channel | None = None
         self._opening = asyncio.Lock()
         self._estimator: dict[Role, TokenEstimator] = defaultdict(TokenEstimator)
-        self._spending: dict[str | None, Spending] = {}
+        self._spending: dict[Terms, Spending] = {}
+        self._revision = 0
 
     @property
     def reference(self) -> ModelLike:
@@ -68,11 +81,8 @@ class Model:
         """Raise UsageError for whatever would make every call with these parameters fail or mislead."""
         self.transport.check_access()
         params = self.spec.params | params
-        if self._budget and self._price is None:
-            raise UsageError(
-                f"--max-cost cannot be kept, since {self.name} has no known price. "
-                f"Give it in USD per million tokens: --price {self.name}=INPUT,OUTPUT."
-            )
+        if self._budget and not self.billing.ceiling(terms := self.billing.terms({"messages": [], **params})):
+            raise UsageError(self._unpriced(terms))
         if taken := _FROM_ELSEWHERE.keys() & params.keys():
             raise UsageError(f"The parameter {min(taken)!r} cannot be set. {_FROM_ELSEWHERE[min(taken)]}")
         if complaint := _complaint(params):
@@ -80,11 +90,18 @@ class Model:
         self.quirks.check(params)
         self.transport.check_params(params)
 
+    def _unpriced(self, terms: Terms) -> str:
+        asked = f" at {terms.tier or terms.speed!r}" if self._price else ""
+        return (
+            f"--max-cost cannot be kept, since {self.name} has no known price{asked}. "
+            f"Give it in USD per million tokens: --price {self.name}=INPUT,OUTPUT."
+        )
+
     def estimate(self, request: dict[str, Any]) -> Usage:
         """Likely tokens and cost."""
         chat = Chat(request, b"", "agent", TokenEstimator())
         tokens_in, tokens_out = round(chat.tokens_in), round(min(chat.tokens_out, chat.estimator.output))
-        price = self.price_at(request.get("service_tier"))
+        price = self.billing.price(self.billing.terms(request))
         return Usage(tokens_in, tokens_out, cost_usd=price.cost(tokens_in, tokens_out) if price else None)
 
     async def call(self, request: dict[str, Any], role: Role) -> Reply:
@@ -92,33 +109,57 @@ class Model:
         channel = self._channel or await self._open()
         if len(request) > 1 and (complaint := _complaint(request)):
             raise Rejected("bad_request", complaint)
-        request = self.quirks.adapted(request)
-        chat = Chat(request, self.transport.pack(request), role, self._estimator[role])
+        chat = _ModelCall(request, self.pack(request), role, self._estimator[role])
         ceiling = channel.pacer.ceiling
         if ceiling and chat.tokens_in > ceiling.per_minute:
             raise Rejected("too_large", f"About {chat.tokens_in:.0f} input tokens can never fit in --tpm.")
-        if self._budget and (spending := self._spending_at(self._budget, request.get("service_tier"))):
-            reply = await Reservation(spending, chat, self.transport.pack).make(channel.run, self._attempt)
-        else:
-            reply = await channel.run(self._attempt, chat)
+        chat.terms = self.billing.terms(request, chat.body)
+        spending = self._budget and self._spending_on(self._budget, chat.terms)
+        cache, use = self.prompt_cache, None
+        if cache and len(chat.body) >= cache.least_bytes:
+            channel.roles.add(role)  # So that its stage widens while this call waits for others.
+            use = chat.cache_use = await cache.admit(request, chat.body, role)
+        try:
+            if use and use.request is not request:
+                chat.payload, chat.body = use.request, self.pack(use.request)
+            if spending:
+                reply = await Reservation(spending, chat, self.pack).make(channel.run, self._attempt)
+            else:
+                reply = await channel.run(self._attempt, chat)
+        finally:
+            if use:
+                use.release()
         return replace(
             reply, latency_s=chat.latency, attempts=chat.attempts, started_at=time() - chat.latency
         )
 
-    async def _attempt(self, chat: Chat) -> Reply:
-        usage = None
+    def pack(self, request: dict[str, Any]) -> bytes:
+        """The request as `send` takes it."""
+        return self.transport.pack(self.quirks.adapted(request))
+
+    async def _attempt(self, chat: _ModelCall) -> Reply:
+        usage, use = None, chat.cache_use
         try:
+            if use:
+                use.sent()
             data, chat.headers = await self.send(chat.body)
-            price = self._price
-            if "service_tier" in chat.payload and isinstance(data, dict):
-                price = self.price_at(data.get("service_tier") or chat.payload["service_tier"])
-            usage = chat.usage = read_usage(data, price)
+            usage = chat.usage = self.billing.usage(data, chat.terms)
+            if self._revision != self.billing.revision:
+                self._revise_spending()
+            if self.quirks.may_be_cut(data):
+                await self.quirks.refuse_cut_prompt(chat.payload, data)
             reply = read_completion(
                 self.quirks.reviewed(chat.payload, data), usage, chat.cap, self.transport.secrets
             )
         except (TaskError, asyncio.CancelledError) as error:
             self._note_failure(chat.role, usage, error)
+            if use:
+                use.release()  # Another call goes ahead while this one backs off.
+            if isinstance(error, Rejected):
+                self.quirks.halt_if_general(chat.payload, error)
             raise
+        if use:
+            use.answered(usage)
         if chat.marks or chat.estimator.replies < 16:  # else no quota has been seen that needs it
             chat.estimator.learn(chat.guess, usage)
         return reply
@@ -132,11 +173,28 @@ class Model:
         elif is_lost and self._price is not FREE:
             self._discard(role, None)
 
-    def _spending_at(self, budget: Budget, tier: str | None) -> Spending | None:
-        if tier not in self._spending and (price := self.price_at(tier)) and not price.is_free:
-            longest, least = self.transport.row.get("max_output_tokens"), budget.least_prompts.get(self.name)
-            self._spending[tier] = Spending(budget, price, longest, least_prompt=least, discard=self._discard)
-        return self._spending.get(tier)
+    def _spending_on(self, budget: Budget, terms: Terms) -> Spending | None:
+        if terms not in self._spending:
+            if not (price := self.billing.ceiling(terms)):
+                raise self._halt("usage", self._unpriced(terms))
+            if price.is_free:
+                return None
+            self._spending[terms] = Spending(
+                budget,
+                price,
+                self.transport.row.get("max_output_tokens"),
+                least_prompt=budget.least_prompts.get(self.name),
+                discard=self._discard,
+                usual=self.billing.price(terms) if self._price and self._price.row else None,
+                is_guess=self.billing.is_guess(terms),
+            )
+        return self._spending[terms]
+
+    def _revise_spending(self) -> None:
+        self._revision = self.billing.revision
+        for terms, spending in self._spending.items():
+            spending.price = self.billing.ceiling(terms) or spending.price
+            spending.is_guess = self.billing.is_guess(terms)
 
     async def _open(self) -> Channel:
         async with self._opening:

@@ -4,6 +4,7 @@ import asyncio
 import math
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
+from typing import Generic, TypeVar
 
 from evalmill.cost.budget import Budget
 from evalmill.cost.prices import Price
@@ -17,6 +18,9 @@ _HIDDEN_TOOL_TOKENS = 1024
 _ATTACHMENT_TOKENS = 40_000
 _GATEWAY_TOKENS = 50_000
 _FIRST_CAP, _LEAST_CAP = 4096, 256
+_SMALLEST_USD = 1e-6
+
+C = TypeVar("C", bound=Chat)
 
 
 @dataclass
@@ -36,6 +40,10 @@ class Spending:
     least_prompt: int | None = None
     discard: Callable[[Role, Usage], None] | None = None
     """Called with each reply that our cap cuts off. None for batches, which keep their own record."""
+    usual: Price | None = None
+    """The price that is likely, where `price` is the dearest that could apply."""
+    is_guess: bool = False
+    """The price is only a high guess, until a reply states its cost."""
 
     def __post_init__(self) -> None:
         self.longest = self.replies = 0
@@ -58,6 +66,9 @@ class Spending:
             # The slack in a long prompt's bound would hide what a short one will be billed for.
             self._likely_added = min(self._likely_added, usage.input_tokens - likely_in - _HIDDEN_TOKENS)
 
+    def usually_fits(self, tokens_in: int, tokens_out: int, usd: float) -> bool:
+        return self.usual is not None and self.usual.cost(tokens_in, tokens_out) <= usd
+
     def reply_cap(self, affordable: float, is_last: bool, must_exceed: int) -> int | None:
         """Tokens to allow a reply, out of those that the free budget pays for; None if they are too few."""
         usual = max(_FIRST_CAP if self.replies < 10 else _LEAST_CAP, 4 * self.longest)
@@ -68,10 +79,10 @@ class Spending:
         return int(affordable) if is_last and affordable >= max(self.longest, must_exceed + 1) else None
 
 
-class Reservation:
+class Reservation(Generic[C]):
     """One call's hold on the budget, over all its attempts."""
 
-    def __init__(self, spending: Spending, chat: Chat, pack: Callable[[dict[str, object]], bytes]) -> None:
+    def __init__(self, spending: Spending, chat: C, pack: Callable[[dict[str, object]], bytes]) -> None:
         self._spending = spending
         self._chat = chat
         self._pack = pack
@@ -86,12 +97,12 @@ class Reservation:
 
     async def make(
         self,
-        run: Callable[[Callable[[Chat], Awaitable[Reply]], Chat], Awaitable[Reply]],
-        attempt: Callable[[Chat], Awaitable[Reply]],
+        run: Callable[[Callable[[C], Awaitable[Reply]], C], Awaitable[Reply]],
+        attempt: Callable[[C], Awaitable[Reply]],
     ) -> Reply:
         """Have `run` make attempts, each under a reservation, until a reply is not cut off by our cap."""
 
-        async def metered(chat: Chat) -> Reply:
+        async def metered(chat: C) -> Reply:
             chat.usage = None
             try:
                 return await (self._at_risk(attempt) if self._spending.discard else attempt(chat))
@@ -109,7 +120,7 @@ class Reservation:
             self._chat.prepare = None
             self._settle(0, recorded=False)
 
-    async def _at_risk(self, attempt: Callable[[Chat], Awaitable[Reply]]) -> Reply:
+    async def _at_risk(self, attempt: Callable[[C], Awaitable[Reply]]) -> Reply:
         """Make an attempt that counts as a lost reply if the process is killed or exits meanwhile."""
         budget, held = self._spending.budget, self.held or 0
         risk = min(held, self._spending.dearest or held)
@@ -146,9 +157,9 @@ class Reservation:
         chat = self._chat
         ask = self._ask_with_margin if self._first_call_lock else self._ask
         self.held = await self._spending.budget.reserve(chat.rank, ask) - self._margin
-        if not self._asked and chat.cap != self._our_cap:
-            chat.cap = self._our_cap
-            chat.body = self._pack({**chat.payload, "max_tokens": chat.cap} if chat.cap else chat.payload)
+        if chat.cap != (cap := self._our_cap or self._asked):
+            name = "max_completion_tokens" if chat.payload.get("max_completion_tokens") else "max_tokens"
+            chat.cap, chat.body = cap, self._pack({**chat.payload, name: cap} if cap else chat.payload)
 
     def _ask_with_margin(self, free: float, is_last: bool) -> float | None:
         """The sum to reserve for a first call. If the budget is too small for the margin, all that is left."""
@@ -158,6 +169,9 @@ class Reservation:
         most = self._ask(free - min(wanted, free / 2), is_last)
         if most is None and is_last:
             most = self._ask(free, is_last)
+        if most is None and is_last and self._spending.is_guess and free > _SMALLEST_USD:
+            self._our_cap = None if self._asked else max(_LEAST_CAP, 2 * self._cut_at)
+            return free
         if most is None:
             return None
         self._margin = min(wanted, free - most)
@@ -168,16 +182,19 @@ class Reservation:
         spending = self._spending
         tokens_in = self._tokens_in + math.ceil(spending.added)
         per_input, per_output = spending.price.dearest(tokens_in)
-        for_input = tokens_in * per_input
+        for_input = tokens_in * per_input + spending.price.per_call
         if for_input > free:
             return None
         if not per_output:
             return for_input
         affordable = (free - for_input) / per_output
         cap = self._asked or spending.reply_cap(affordable, is_last, self._cut_at)
+        if cap and cap > affordable and is_last and spending.usually_fits(tokens_in, cap, free):
+            # Only a dearer tier would not fit. A lower cap keeps the budget even then.
+            cap = int(affordable) if affordable >= max(spending.longest, self._cut_at + 1) else None
         if cap is None or cap > affordable:
             return None
-        self._our_cap = None if self._asked or cap == spending.longest_possible else cap
+        self._our_cap = None if cap == (self._asked or spending.longest_possible) else cap
         return for_input + cap * per_output
 
     def _accept(self, reply: Reply) -> bool:

@@ -38,7 +38,7 @@ class SpendHistory:
     def __init__(self, models: Models, folder: RunFolder) -> None:
         self._models, self._budget = models, models.budget
         self._folder = folder
-        self._pricer = self._priced if models.given_prices or self._budget else None
+        self._pricer = self._priced if models.given_prices else None
         self._price_of = cache(self._find_price)
         self._unpriced: dict[str, str] = {}
         """For each role, a model whose stored replies have tokens and no price."""
@@ -73,18 +73,19 @@ class SpendHistory:
         if self._budget and (tokens := usage.input_tokens) is not None:
             least = self._budget.least_prompts
             least[model] = min(tokens, least.get(model, tokens))
+            if self._models.price_of(model) is None:
+                self._budget.learn_rates(model, usage)
             if usage.cost_usd is None:
                 self._unpriced[role] = model
 
     def _find_price(self, model: str, is_batch: bool) -> Price | None:
-        price = self._models.price_of(model)
+        price = self._models.given_price(model)
         return price.times(BATCH_SHARE) if price and is_batch else price
 
     def _priced(self, model: str, usage: Usage, is_batch: bool) -> Usage:
-        """A listed price fills in an unknown cost. One that the user gives also corrects a known one."""
+        """Only the user's price replaces a stored cost: a listed one depends on the call's tier and hour."""
         price = self._price_of(model, is_batch)
-        applies = usage.cost_usd is None or self._models.given_price(model)
-        return price.applied(usage) if price and applies else usage
+        return price.applied(usage) if price else usage
 
     def open(self, manifest: Manifest) -> Checkpoint:
         """The checkpoint, into which all that is paid for from now on is counted."""
