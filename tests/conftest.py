@@ -5,6 +5,7 @@ import signal
 import subprocess
 import sys
 from contextlib import ExitStack
+from datetime import date
 from pathlib import Path
 
 import pytest
@@ -30,6 +31,7 @@ def anyio_backend():
 def isolated(tmp_path, monkeypatch):
     """Each test has its own folder, and cannot reach a real provider with the developer's keys."""
     random.seed(0)  # The retries' jitter
+    monkeypatch.setattr("evalmill.models.retirement.today", lambda: date(2025, 1, 1))  # No model has retired.
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(sys, "path", [*sys.path])
     monkeypatch.setenv("PATH", f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}")

@@ -121,10 +121,10 @@ def test_bad_input_exits_2_with_nothing_spent_or_left(evalmill, provider, sums, 
 
 
 def test_a_missing_key_is_named(evalmill, sums):
-    done = evalmill("plan", sums(1), "--model", "openai/gpt-5")
+    done = evalmill("plan", sums(1), "--model", "openai/gpt-6-luna")
     assert done.returncode == 0
     with pytest.raises(UsageError, match="OPENAI_API_KEY"):
-        Eval(sums(1), model="openai/gpt-5").run("run")
+        Eval(sums(1), model="openai/gpt-6-luna").run("run")
     assert not Path("run").exists()
 
 

@@ -1,8 +1,11 @@
 """Putting a question to one judge or to several."""
 
+import asyncio
+import re
 from functools import cached_property
 from typing import Any
 
+from evalmill.config.judging import JudgeSettings
 from evalmill.context import Context
 from evalmill.errors import Fault, Halted, Rejected
 from evalmill.judge import prompts
@@ -11,15 +14,27 @@ from evalmill.judge.llm import Judge, Question
 from evalmill.judge.steps import Step, combined, stopped_by, verdict_of
 from evalmill.judge.textual import matches_exactly
 from evalmill.judge.verdicts import Unreadable, read_verdict
-from evalmill.records import Score, Task, Trace, Verdict
+from evalmill.records import Reply, Score, Task, Trace, Verdict
 
 TRIES = 3
+_REFUSAL_S = 0.5
+"""How long other calls wait to hear whether the first with a schema is refused."""
 
 # The same request would most likely end the same way, so these are left to `resume`.
 _STOPS = {
     "length": ("judge_truncated", "The judge's reply was cut off. Raise --judge-max-tokens."),
     "content_filter": ("judge_refused", "The judge refused to grade this. Try another --judge-model."),
 }
+
+
+def judge_params(settings: JudgeSettings) -> dict[str, Any]:
+    """What every request to a judge has, beside its messages."""
+    given = {
+        "temperature": settings.judge_temperature,
+        "max_tokens": settings.judge_max_tokens,
+        "response_format": prompts.RESPONSE_FORMAT if settings.judge_format == "schema" else None,
+    }
+    return {key: value for key, value in given.items() if value is not None}
 
 
 class PanelStep(Step, frozen=True, dict=True):
@@ -52,25 +67,23 @@ class PanelStep(Step, frozen=True, dict=True):
 
     @cached_property
     def _params(self) -> dict[str, Any]:
-        given = {"temperature": self.settings.judge_temperature, "max_tokens": self.settings.judge_max_tokens}
-        return {key: value for key, value in given.items() if value is not None}
+        return judge_params(self.settings)
 
     async def _ask(self, ctx: Context, model: str, question: str, data: str, name: str) -> Verdict:
         settings, is_auto = self.settings, self.settings.judge_format == "auto"
-        structured = ctx.models.get(model).structured_output if is_auto else settings.judge_format == "schema"
+        is_listed = ctx.models.get(model).structured_output
         pass_mark = self._threshold or settings.threshold  # 0 leaves the decision to a weighted score.
         request, reminder, tries, asked = prompts.request(question, data), "", 0, 0
         while True:
             # Many servers that no catalogue lists can be held to the schema, so the third try finds out.
             asked += 1
-            on_trial = not structured and is_auto and asked % TRIES == 0
-            schema = {"response_format": prompts.RESPONSE_FORMAT} if structured or on_trial else {}
             try:
-                reply = await ctx.chat(model, request + reminder, **self._params, **schema)
+                if is_auto and (is_listed or asked % TRIES == 0):
+                    reply = await self._ask_with_schema(ctx, model, request + reminder)
+                else:
+                    reply = await ctx.chat(model, request + reminder, **self._params)
             except Fault as fault:
-                if not (on_trial and isinstance(fault, Rejected)):
-                    return stopped_by(fault, name)
-                continue
+                return stopped_by(fault, name)
             stop = _STOPS.get(reply.finish_reason or "")
             if stop is None:
                 try:
@@ -85,6 +98,31 @@ class PanelStep(Step, frozen=True, dict=True):
                     unusable = Fault(stop[0], f"{stop[1]} Its reply: {reply.text}")
                     unusable.attempts = tries
                     return stopped_by(unusable, name)
+
+    async def _ask_with_schema(self, ctx: Context, model: str, request: str) -> Reply:
+        """The reply under the schema; or else in text, which a model that refuses one is asked for from then on."""
+        quirks, refusal = ctx.models.get(model).quirks, None
+        if is_first := quirks.schema_trial is None:
+            quirks.schema_trial = asyncio.Event()
+            asyncio.get_running_loop().call_later(_REFUSAL_S, quirks.schema_trial.set)
+        assert quirks.schema_trial
+        try:
+            if not is_first:
+                await quirks.schema_trial.wait()
+            if not quirks.refuses_schema:
+                schema = {"response_format": prompts.RESPONSE_FORMAT}
+                return await ctx.chat(model, request, **self._params, **schema)
+        except Rejected as rejection:
+            if rejection.kind != "bad_request":
+                raise
+            refusal = rejection
+            quirks.refuses_schema |= bool(re.search("response_?format|json_?schema", refusal.message, re.I))
+        finally:
+            quirks.schema_trial.set()
+        reply = await ctx.chat(model, request, **self._params)
+        # The text got through, so the schema was to blame; unless it was this reply that did not fit it.
+        quirks.refuses_schema |= bool(refusal and "generat" not in refusal.message)
+        return reply
 
     def _scored(self, score: float, reasoning: str | None, name: str) -> Verdict:
         if self.check.negate:

@@ -6,8 +6,9 @@ from contextlib import suppress
 
 from evalmill._util import redaction
 from evalmill._util.jsonio import loads, well_formed
-from evalmill.errors import Fault, Halted, Rejected, TaskError
+from evalmill.errors import AgentFault, Fault, Halted, Rejected, TaskError
 from evalmill.models.headers import NO_HEADERS, retry_after
+from evalmill.models.providers import DAILY_QUOTA, MALFORMED_CALL, MEANS_WAIT, OVERLOADED, RETRY_DELAY
 
 NOT_FOUND = "not_found"
 """The kind of a proxy's 404: a server that is being replaced, or a wrong address."""
@@ -43,6 +44,19 @@ class Throttled(TransientError):
     headers: Mapping[str, str] = NO_HEADERS
 
 
+class MalformedCall(Rejected, AgentFault):
+    """A tool call that the provider could not read. It reports an error, but the failure is the model's."""
+
+
+def malformed_call(report: str, secrets: Iterable[str]) -> MalformedCall | None:
+    """The model's failure, if that is what a provider's error or finish reason tells of."""
+    if not re.search(MALFORMED_CALL, report[:_READ], re.I):
+        return None
+    return MalformedCall(
+        "malformed_tool_call", f"The model wrote a tool call that cannot be read: {excerpt(report, secrets)}"
+    )
+
+
 class CarriedFault(BaseException):
     """Carries a fault past litellm's handlers, which would rewrite it, slowly, and sometimes retry."""
 
@@ -61,8 +75,13 @@ _NO_CREDIT = _any_of(
     r"usage_limit_exceeded|specified (\w+ )?API usage limits",
     r"billing[_ ](not_active|hard[_ ]limit|error)|budget_exceeded",
 )
-_BAD_KEY = _any_of(r"invalid[_ ]api[_ ]key|API[_ ]key[_ ](not valid|invalid)|authentication_error")
-_NO_MODEL = _any_of(r"model_not_found|DeploymentNotFound|(invalid|unknown) model|not a valid model")
+_BAD_KEY = _any_of(
+    r"(invalid|incorrect)[_ ]api[_ ]key|API[_ ]key[_ ](not valid|invalid)|authentication_error"
+)
+_NO_MODEL = _any_of(
+    r"model[_ ](not_found|not exist|decommissioned|identifier is invalid)",
+    r"DeploymentNotFound|(invalid|unknown) model|not a valid model",
+)
 _TOO_LONG = _any_of(
     r"context[_ ]?(length|window|size)",
     r"(prompt|input) is too long|string_above_max_length|maximum number of tokens",
@@ -80,20 +99,25 @@ def sort_status(
     """The fault that an HTTP error stands for."""
     body = body[:_READ]
     message = f"HTTP {status}: {excerpt(body, secrets)}"
+    # First, since such an error quotes what the model wrote, which may hold any of the words below.
+    if malformed := malformed_call(body, secrets):
+        return malformed
+    if status == 402 and re.search(MEANS_WAIT, body):
+        return _throttled(message, body, headers)
+    if status == 429 and re.search(DAILY_QUOTA, body):
+        return Halted("daily_quota", f"Resume the run once the day's quota is reset, or raised. {message}")
     if kind := _run_fault(status, body):
         return Halted(kind, message)
     if kind := _own_fault(status, body):
         return Rejected(kind, message)
     if status == 429:
-        throttled = Throttled("rate_limit", message, wait=retry_after(headers), done=False)
-        throttled.headers = headers
-        return throttled
+        return _throttled(message, body, headers)
     timed_out = _proxy_timed_out(status, body)
     is_lost = timed_out or (status in (502, 520) and not _is_json(body))  # a proxy's broken connection
     if headers.get("x-should-retry") == "false" and not is_lost:
         return Fault("provider_error", message)
-    done = is_lost or status not in (408, 503, 529)
-    fault = TransientError("provider_error", message, wait=retry_after(headers), done=done)
+    done = is_lost or status not in (408, *OVERLOADED)
+    fault = TransientError("provider_error", message, wait=_wait(body, headers), done=done)
     fault.maybe_billed, fault.timed_out = is_lost, timed_out
     return fault
 
@@ -108,6 +132,16 @@ def sort_model_status(
     if isinstance(fault, Rejected) and body.lstrip().startswith("<"):
         return TransientError("bad_reply", fault.message, done=False)
     return fault
+
+
+def _throttled(message: str, body: str, headers: Mapping[str, str]) -> Throttled:
+    throttled = Throttled("rate_limit", message, wait=_wait(body, headers), done=False)
+    throttled.headers = headers
+    return throttled
+
+
+def _wait(body: str, headers: Mapping[str, str]) -> float | None:
+    return float(found[1]) if (found := re.search(RETRY_DELAY, body)) else retry_after(headers)
 
 
 def _is_json(body: str) -> bool:
@@ -138,7 +172,7 @@ def _run_fault(status: int, body: str) -> str | None:
 def _own_fault(status: int, body: str) -> str | None:
     if status == 429:
         return "too_large" if _exceeds_whole_limit(body) else None
-    if status >= 500 or status in (408, 409, 423, 425, 499):
+    if status >= 500 or status in (408, 409, 423, 425, 499, *OVERLOADED):
         return None
     if status == 413 or _TOO_LONG.search(body):
         return "too_long"

@@ -1,11 +1,12 @@
 """The models, agents, tools and checks that a run's settings describe."""
 
 import dataclasses
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Container, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import msgspec
 
+from evalmill._util.terminal import say
 from evalmill.config import Settings
 from evalmill.config.models import ModelLike, as_model, model_spec
 from evalmill.config.variants import variants_of
@@ -13,7 +14,8 @@ from evalmill.errors import UsageError
 from evalmill.execute.agent import Agent
 from evalmill.execute.agents import CaseSecrets, StoredAgent, build_agents
 from evalmill.judge.grader import Grader
-from evalmill.models import Models, qualify
+from evalmill.judge.panel import judge_params
+from evalmill.models import Models, qualify, retirement
 from evalmill.run.user_stages import UserStages
 from evalmill.run.variants import distinguishing_settings, variant_names
 from evalmill.store.manifest import VariantRecord
@@ -121,8 +123,30 @@ class Evaluation:
     def _endpoints_of(self, names: Iterable[str]) -> dict[str, str]:
         return {name: self._endpoints.get(name) or self.models.get(name).endpoint for name in names}
 
+    def helpers(self, agents_have_work: bool) -> list[tuple[str, str, dict[str, Any]]]:
+        """The judges and simulators that have work: each one's part, its model, and the parameters of its calls."""
+        found = [("judge", name, judge_params(self.settings)) for name in self.grader.models]
+        if (resources := self.resources) and agents_have_work:
+            if (user := resources.user) and user.model:
+                found.append(("simulated user", self.models.get(user.model).name, user.config["params"]))
+            found += [
+                ("simulated tool", self.models.get(tool.model).name, getattr(tool, "_params", {}))
+                for tool in resources.tools.values()
+                if tool.model
+            ]
+        return found
+
+    def name_retirements(self, names: Iterable[str], called_before: Container[str] | None = None) -> None:
+        """Refuse a retired model that is new to the run, unless this is a plan, and tell of any other that goes."""
+        for model in map(self.models.get, names):
+            model.quirks.may_be_retired = called_before is None or model.name in called_before
+            if not model.quirks.may_be_retired:
+                retirement.refuse_if_retired(model.transport)
+            if notice := retirement.notice(model.transport):
+                say(notice)
+
     def verify(self, agents_have_work: bool) -> None:
-        """Check what only matters if calls are to be made: keys, prices and endpoints."""
+        """Check what only matters if calls are to be made: keys, parameters, prices and endpoints."""
         for name, endpoint in self.endpoints.items():
             if (current := self.models.get(name).endpoint) != endpoint:
                 raise UsageError(
@@ -132,8 +156,11 @@ class Evaluation:
                 )
         for agent in self.agents.values() if agents_have_work or self.grader.needs_environment else ():
             agent.verify(self.models)
-        for name in self._other_models if agents_have_work else self.grader.models:
-            self.models.get(name).verify({})
+        for part, name, params in self.helpers(agents_have_work):
+            try:
+                self.models.get(name).verify(params)
+            except UsageError as error:
+                raise UsageError(f"The {part} cannot be used. {error}") from None
 
 
 def _with_full_model_names(settings: Settings, models: Models) -> Settings:

@@ -1,6 +1,6 @@
 """A request with its evaluation built and its cases validated, before anything is spent or the folder is touched."""
 
-from collections.abc import AsyncIterator, Iterable, Iterator
+from collections.abc import AsyncIterator, Container, Iterable, Iterator
 from contextlib import asynccontextmanager, closing
 
 import anyio
@@ -14,6 +14,7 @@ from evalmill.execute.recorded import RECORDED
 from evalmill.records import Job, Task, text_of
 from evalmill.run.callbacks import Callbacks
 from evalmill.run.evaluation import Evaluation
+from evalmill.run.preflight import try_models
 from evalmill.run.request import RunRequest
 from evalmill.run.shards import ShardSpool
 from evalmill.run.variants import with_stored_keys
@@ -64,6 +65,7 @@ class PreparedRun:
         self.callbacks = Callbacks(self.settings, request.continues is not None, verbose)
         self.variants: list[VariantRecord] = []
         """Set by `match_variants`."""
+        self._called_before: Container[str] = ()
 
     def spool_tasks(self) -> None:
         admissions = [self.grader.admit, *(agent.admit for agent in self.evaluation.agents.values())]
@@ -98,13 +100,18 @@ class PreparedRun:
             previous.retired_variants + previous.variants if previous and not self.settings.fresh else ()
         )
         self.variants = with_stored_keys(records, earlier)
+        self._called_before = previous.endpoints if previous and not self.settings.fresh else ()
 
     def jobs(self, is_kept: bytes = b"") -> Iterator[Job]:
         """Every job, in order, but for those that `is_kept` marks."""
         return jobs(self.spool, self.variants, self.evaluation.judging, self.settings.repeats, is_kept)
 
     def verify(self, agents_have_work: bool) -> None:
+        """Raise UsageError for whatever would stop the calls that are to be made."""
+        models = self.evaluation.endpoints if agents_have_work else self.grader.models
+        self.evaluation.name_retirements(models, self._called_before)
         self.evaluation.verify(agents_have_work)
         if self.settings.batch:
-            models = self.evaluation.endpoints if agents_have_work else self.grader.models
             registry.load("callers", "batch").verify(self.evaluation, models)
+        if agents_have_work:
+            try_models(self.evaluation, self.spool.count * self.settings.repeats)
