@@ -34,6 +34,7 @@ SECRET = {
     "STORAGE": "AccountName=a;AccountKey=Zq17acct0key==;EndpointSuffix=x",
     "PG": "host=db.invalid password=Zq18libpq777 user=app",
     "OTEL_EXPORTER_OTLP_HEADERS": "a=b,x-api-key=Zq19otel7777",
+    "OTEL_EXPORTER_OTLP_TRACES_HEADERS": "x-honeycomb-team=Zq28honey7777comb,x-dataset=orders",
     "GCP_PRIVATE_KEY": PEM,
     "SERVICE_ACCOUNT": json.dumps({"type": "service_account", "private_key": PEM.replace("Zq0", "Zq2")}),
     "AWS_SECRET_ACCESS_KEY": "/Zq23wJalrXUtnFEMI/K7MDENG+bPxRfiCY12345",
@@ -183,8 +184,10 @@ def test_calls_that_held_a_late_secret_replay_in_a_process_that_lacks_it(
 
 
 def test_a_dotenv_file_is_masked_unloaded_and_its_answers_can_be_judged_again(forget):
-    Path(".env").write_text('export A_API_KEY=Zq41dotenv0key # mine\nB_KEY="Zq42line0one\\nZq43line0two"\n')
-    Eval(sum_cases(1), agent=lambda input: Path(".env").read_text(), check="regex=KEY").run("out/run")
+    Path(".env.local").write_text(
+        'export A_API_KEY=Zq41dotenv0key # mine\nB_KEY="Zq42line0one\\nZq43line0two"\n'
+    )
+    Eval(sum_cases(1), agent=lambda input: Path(".env.local").read_text(), check="regex=KEY").run("out/run")
     forget()
     assert rejudge("out/run", check="regex=Zq4[1]dotenv").exit_code == resume("out/run").exit_code == 0
     assert (leaks(), "A_API_KEY" in os.environ) == ([], False)

@@ -82,6 +82,8 @@ def in_variable(name: str, value: str, depth: int = 0) -> Iterator[Secret]:
         return
     if "://" in value or ("@" in value and re.search("(?i)dsn|database|db|conn|proxy", name)):
         yield from in_url(value if "://" in value else f"://{value}")
+    if name.upper().endswith("HEADERS"):  # Any header may be a key, whatever its name.
+        yield from map(Secret, filter(_is_random, re.findall(r"[=:] ?(?:\w+(?: |%20))?([^\s,;]+)", value)))
     if not depth and "=" in value and re.search(_HINT, value):
         ends = [r"([^;]+)"] * (";" in value) + [r"([^;,&\s]+)"]
         for key, inner in (pair for end in ends for pair in re.findall(_PAIR + end, value)):

@@ -41,7 +41,9 @@ _OUTAGE_WORDS = (
     r"(?i)rate[ _-]?limit|too many requests|insufficient[ _]quota|credit[ _]balance|overloaded"
     r"|(service|temporarily)[ _]?unavailable|bad[ _]?gateway|gateway[ _]?time|internal[ _]?server[ _]?error"
     r"|server_error|authentication[ _]?error|(api|connect|read)[ _]?timeout|connect(ion)?[ _]?(error|refused|reset)"
-    r"|(code|status|http|http error)\W{1,4}(401|402|429|5\d\d)\b|\b5\d\d server error"
+    r"|resource[ _]?(has been )?exhausted|too many (clients|connections)|throttling[ _]?exception"
+    r"|((error|status)[ _]?code|http( error| status)?|(code|status)\W?[:=])\W{0,4}(401|402|429|5\d\d)\b"
+    r"|\b5\d\d server error"
 )
 _WAITING_MODULES = (
     r"(socket|ssl|http|urllib|subprocess|selectors|concurrent|anyio\.to_thread"

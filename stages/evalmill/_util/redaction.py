@@ -51,10 +51,11 @@ def register_url(url: str) -> None:
 
 
 def register_environment() -> None:
-    """Mask the secrets of the environment, and of the working folder's .env file."""
+    """Mask the secrets of the environment, and of the working folder's .env files."""
     _read_variables({})
-    with suppress(OSError):
-        _add(credentials.in_dotenv(dotenv) if (dotenv := Path(".env")).is_file() else ())
+    for dotenv in filter(Path.is_file, Path().glob(".env*")):
+        with suppress(OSError):
+            _add(credentials.in_dotenv(dotenv))
 
 
 def _current() -> dict[bytes, tuple[bytes, bytes, bytes]]:
