@@ -6,14 +6,14 @@ from datetime import datetime
 from functools import cached_property
 from typing import Any
 
-import httpx
-
 from evalmill._util.jsonio import encode, loads
 from evalmill.batch.api import BadLines, BatchApi, BatchLine, BatchStatus, Unfinished
 from evalmill.batch.submissions import Submission
 from evalmill.errors import Rejected
-from evalmill.models.faults import TransientError, excerpt
-from evalmill.models.litellm_transport import as_completion, load_litellm
+from evalmill.models.anthropic import AnthropicTranslation
+from evalmill.models.faults import TransientError
+from evalmill.models.http import Received
+from evalmill.models.litellm_library import complaint
 
 _STATUSES = {
     "invalid_request_error": 400,
@@ -44,46 +44,19 @@ class Anthropic(BatchApi):
 
     @cached_property
     def headers(self) -> dict[str, str]:
-        headers = self._headers_for([], {})
+        headers = self._translation.headers([], {})
         return {name: headers[name] for name in headers.keys() - {"content-type", "accept"}}
 
     @cached_property
-    def _config(self) -> Any:
-        return load_litellm().AnthropicConfig()
-
-    def _headers_for(self, messages: list[Any], params: dict[str, Any]) -> dict[str, str]:
-        transport = self.transport
-        headers: dict[str, str] = self._config.validate_environment(
-            {}, transport.bare_name, messages, params, {}, transport.key or "none", self.base
-        )
-        return headers
+    def _translation(self) -> AnthropicTranslation:
+        return AnthropicTranslation(self.transport.bare_name, self.transport.key, self.base)
 
     async def line(self, body: bytes) -> BatchLine:
         try:
-            return await self._translate(loads(body))
+            body, headers, hints = await self._translation.request(loads(body))
         except Exception as error:
-            raise Rejected("bad_request", excerpt(str(error), self.transport.secrets)) from None
-
-    async def _translate(self, request: dict[str, Any]) -> BatchLine:
-        litellm, model = load_litellm(), self.transport.bare_name
-        from litellm.anthropic_beta_headers_manager import update_request_with_filtered_beta
-        from litellm.llms.anthropic.chat.transformation import ANTHROPIC_TOOL_NAME_REVERSE_MAP_KEY
-
-        messages = litellm.utils.validate_and_fix_openai_messages(request.pop("messages"))
-        params = litellm.utils.get_optional_params(
-            model=model, custom_llm_provider="anthropic", drop_params=False, messages=messages, **request
-        )
-        json_mode = params.pop("json_mode", False)
-        headers, notes = self._headers_for(messages, params), {"api_base": self.base}
-        hints = {
-            "json_tools": json_mode and params.get("tools"),
-            "prefix_prompt": self._config.get_prefix_prompt(messages),
-        }
-        data = await self._config.async_transform_request(model, messages, params, notes, headers)
-        headers, data = update_request_with_filtered_beta(headers, data, "anthropic", api_base=self.base)
-        hints["tool_name_reverse_map"] = notes.get(ANTHROPIC_TOOL_NAME_REVERSE_MAP_KEY)
-        needed = encode({name: hint for name, hint in hints.items() if hint}).decode()
-        return BatchLine(encode(data), sys.intern(needed), headers.get(_BETA, ""))
+            raise Rejected("bad_request", complaint(error, self.transport.secrets)) from None
+        return BatchLine(body, sys.intern(encode(hints).decode()), headers.get(_BETA, ""))
 
     async def stage(self, lines: dict[str, BatchLine]) -> str | None:
         """The id of the newest batch so far. Ours will come after it, and can carry no label."""
@@ -126,16 +99,6 @@ class Anthropic(BatchApi):
             error = outcome["error"]
             raise self.sort(_STATUSES.get(error.get("error", error).get("type"), 500), error)
         try:
-            return self._translate_back(outcome["message"], loads(hints))
+            return self._translation.completion(Received(outcome["message"], {}), loads(hints))
         except Exception:
             raise TransientError("bad_reply", f"The reply holds no answer: {self.shown(outcome)}") from None
-
-    def _translate_back(self, message: Any, hints: dict[str, Any]) -> Any:
-        litellm = load_litellm()
-        from litellm.llms.anthropic.chat.transformation import JsonModeRequest
-
-        if tools := hints.pop("json_tools", None):
-            hints |= {"json_mode": True, "response_format_schema": JsonModeRequest(tools=tools).tool_schema()}
-        raw = httpx.Response(200)
-        response = self._config.transform_parsed_response(message, raw, litellm.ModelResponse(), **hints)
-        return as_completion(response, message)

@@ -1,17 +1,21 @@
-"""The transport for every provider whose API is not OpenAI's chat form. litellm translates."""
+"""The transport for providers that only `litellm.acompletion` can call."""
 
 import asyncio
-import os
 from collections.abc import Mapping
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from contextvars import Context
 from datetime import datetime
-from functools import cache
-from typing import TYPE_CHECKING, Any
+from functools import cached_property
+from typing import TYPE_CHECKING, Any, NoReturn
+from urllib.parse import urlsplit
 from uuid import uuid4
 
-from evalmill._util.jsonio import encode, loads, plain
+from evalmill._util.jsonio import encode, loads
 from evalmill.errors import Halted, Rejected, TaskError, UsageError, causes_of, did_you_mean
-from evalmill.models.decoding import decoded
+from evalmill.models.anthropic import AnthropicAssembler
+from evalmill.models.chat_stream import ChatAssembler
+from evalmill.models.endpoint import Endpoint
 from evalmill.models.faults import (
     CarriedFault,
     TransientError,
@@ -20,55 +24,39 @@ from evalmill.models.faults import (
     sort_model_status,
     sort_status,
 )
-from evalmill.models.http import timed_out
-from evalmill.models.replies import is_broken
+from evalmill.models.gemini import GeminiAssembler, gemini_completion
+from evalmill.models.http import Received, timed_out
+from evalmill.models.litellm_library import as_completion, complaint, load_litellm
+from evalmill.models.replies import stated_fault, states_error
 from evalmill.models.transport import Transport
 
 if TYPE_CHECKING:
     from evalmill.models.litellm_http import PoolTransport
 
-_QUIET = {
-    "LITELLM_LOCAL_MODEL_COST_MAP": "True",
-    "LITELLM_OFFLINE_MODE": "true",
-    "LITELLM_MODE": "PRODUCTION",  # else it reads .env files
-    "LITELLM_LOG": "ERROR",
-    "AIOHTTP_CONNECTOR_LIMIT": "0",
-    "AIOHTTP_CONNECTOR_LIMIT_PER_HOST": "0",
-}
 # For these, litellm sends through a client that it is handed, and so through our pool.
 _ON_OUR_POOL = (
     *("anthropic", "azure_ai", "bedrock", "deepseek", "fireworks_ai"),
-    *("gemini", "groq", "mistral", "together_ai", "xai"),
+    *("gemini", "groq", "mistral", "together_ai", "vertex_ai", "vertex_ai_beta", "xai"),
 )
+_AWS = "Set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, or AWS_PROFILE, and AWS_REGION_NAME."
+_GOOGLE = "Set GOOGLE_APPLICATION_CREDENTIALS or run `gcloud auth application-default login`, and set VERTEXAI_PROJECT."
 # These also find credentials in files and on the machine, so a missing variable proves nothing.
-_OWN_SIGN_IN = ("anthropic", "azure", "bedrock", "openai", "sagemaker", "vertex_ai")
+_SIGN_IN = {
+    **dict.fromkeys(("bedrock", "sagemaker", "sagemaker_chat"), _AWS),
+    **dict.fromkeys(("vertex_ai", "vertex_ai_beta"), _GOOGLE),
+    "azure": "Set AZURE_API_BASE and AZURE_API_KEY.",
+    "azure_ai": "Set AZURE_AI_API_BASE and AZURE_AI_API_KEY.",
+}
+_NO_SIGN_IN = ("Credential", "ProfileNotFound", "RefreshError", "SSOToken", "TokenRetrieval")
+_PACKAGES = {"google": "'evalmill[vertex]'", "vertexai": "google-cloud-aiplatform", "azure": "azure-identity"}
+_CHAT_STREAMS = (b',"stream":true,"stream_options":{"include_usage":true}', b',"stream":true')
 _RAW = "llm_provider-"
-
-
-@cache
-def load_litellm() -> Any:
-    for name, value in _QUIET.items():
-        os.environ.setdefault(name, value)
-    import litellm
-
-    litellm.suppress_debug_info = True
-    return litellm
-
-
-def _unpriced(call: dict[str, Any]) -> dict[str, Any]:
-    """Spare a call litellm's search for a price, which doubles its CPU when the model has none."""
-    utils = load_litellm().utils
-    log, call = utils.function_setup(
-        "acompletion", utils.Rules(), datetime.now(), litellm_call_id=str(uuid4()), **call
-    )
-    log.response_cost_calculator = lambda *_, **__: None
-    return {**call, "litellm_logging_obj": log}
 
 
 class LitellmTransport(Transport):
     """Sends a request through `litellm.acompletion`, with litellm's retries and logging off."""
 
-    _pool: "PoolTransport | None" = None
+    _is_tried = False
 
     def check_access(self) -> None:
         super().check_access()
@@ -80,12 +68,24 @@ class LitellmTransport(Transport):
                 f"{self.name}: there is no provider {self.prefix!r}. {hint if len(hint) < 80 else ''} "
                 f"For an OpenAI-compatible server, write openai/{self.model} and set OPENAI_BASE_URL."
             )
-        if self.at_home and not self.provider.own_key_variable and not self.prefix.startswith(_OWN_SIGN_IN):
+        is_checked = (
+            self.provider.needs_key or self.provider.own_key_variable or self.prefix.startswith((*_SIGN_IN,))
+        )
+        if self.at_home and not is_checked:
             found = litellm.validate_environment(self.model)
             if not found["keys_in_environment"] and found["missing_keys"]:
                 raise UsageError(f"{self.name} needs an API key: set {' or '.join(found['missing_keys'])}.")
 
     def check_params(self, params: dict[str, Any]) -> None:
+        self._check_mapping(params)
+        if isinstance(stop := params.get("stop"), list) and len(stop) > 4:
+            raise UsageError(f"{self.name} would be sent only the first 4 of `stop`. Give no more.")
+        if not self._is_tried:
+            with ThreadPoolExecutor(1) as thread:  # This one may be running a loop.
+                thread.submit(Context().run, asyncio.run, self._try_out(loads(encode(params)))).result()
+            self._is_tried = True
+
+    def _check_mapping(self, params: dict[str, Any]) -> None:
         litellm = load_litellm()
         if not params:
             return
@@ -94,34 +94,64 @@ class LitellmTransport(Transport):
                 model=self.bare_name, custom_llm_provider=self.prefix, drop_params=False, **params
             )
         except litellm.UnsupportedParamsError as error:
-            raise UsageError(f"{self.name}: {_reason(error)}. Leave it out.") from None
+            raise UsageError(f"{self.name}: {complaint(error, self.secrets)}. Leave it out.") from None
         if self.row.get("supports_sampling_params") is False and params.get("top_k") is not None:
             raise UsageError(f"{self.name} does not take top_k. Leave it out.")
+
+    async def _try_out(self, params: dict[str, Any]) -> None:
+        """Make a call that is stopped before it is sent. It finds the credentials, and does litellm's late imports."""
+        try:
+            with suppress(CarriedFault):
+                await self._complete(
+                    {"messages": [{"role": "user", "content": "."}], **params}, is_trial=True
+                )
+        except Exception as error:
+            stop = self._stop_for(error) or self._not_signed_in(error)
+            raise UsageError(f"{self.name} cannot be called. {stop.message}") from None
 
     async def load(self) -> None:
         await asyncio.to_thread(load_litellm)
 
     async def open(self) -> None:
-        from evalmill.models.litellm_http import PoolTransport
+        """Nothing is left to do after the trial call."""
 
-        self._options: dict[str, Any] = {
-            "model": self.model,
-            "max_retries": 0,
-            "timeout": self.http.timeout,
-            "drop_params": False,
-        }
+    @cached_property
+    def _options(self) -> dict[str, Any]:
+        options = {"model": self.model, "max_retries": 0, "timeout": self.http.timeout, "drop_params": False}
         if not self.at_home:
-            self._options["api_base"] = self.url
+            options["api_base"] = self.url
         provider = self.provider
         if provider.own_url or provider.own_key_variable or (provider.needs_key and not self.at_home):
             # Without a key, litellm would look in the environment.
-            self._options["api_key"] = self.key or "none"
-        if self.prefix in _ON_OUR_POOL:
-            self._pool = PoolTransport(self.http, self.secrets)
-            self._options["client"] = self._pool.client
-            await self._pool.warm_up(lambda: self._complete({"messages": [{"role": "user", "content": "."}]}))
-        elif self.prefix in load_litellm().openai_compatible_providers:
-            self._options["allowed_openai_params"] = ["max_retries"]  # else some drop it, and retry unseen
+            options["api_key"] = self.key or "none"
+        if self.prefix not in _ON_OUR_POOL and self.prefix in load_litellm().openai_compatible_providers:
+            options["allowed_openai_params"] = ["max_retries"]  # else some drop it, and retry unseen
+        return options
+
+    @cached_property
+    def _pool(self) -> "PoolTransport | None":
+        from evalmill.models.litellm_http import PoolTransport
+
+        return (
+            PoolTransport(self.http, self.secrets, self._endpoint_at) if self.prefix in _ON_OUR_POOL else None
+        )
+
+    def _endpoint_at(self, url: str) -> Endpoint | None:
+        """What streams the replies of this address, if it is of an API whose stream is known."""
+        parts = urlsplit(url)
+        start, _, verb = parts.path.rpartition(":")
+        if verb == "generateContent":
+            query = f"{parts.query}&alt=sse".lstrip("&")
+            streamed = parts._replace(path=f"{start}:streamGenerateContent", query=query).geturl()
+            return Endpoint(self.http, url, self.secrets, GeminiAssembler, (b"",), streamed)
+        if verb == "rawPredict" and "/publishers/anthropic/" in start:
+            streamed = parts._replace(path=f"{start}:streamRawPredict").geturl()
+            return Endpoint(self.http, url, self.secrets, AnthropicAssembler, stream_url=streamed)
+        if self.prefix == "anthropic" or parts.path.endswith("/v1/messages"):
+            return Endpoint(self.http, url, self.secrets, AnthropicAssembler)
+        if parts.path.endswith("/chat/completions") and self.row.get("supports_native_streaming", True):
+            return Endpoint(self.http, url, self.secrets, ChatAssembler, _CHAT_STREAMS)
+        return None
 
     def pack(self, request: dict[str, Any]) -> bytes:
         return encode(request)
@@ -136,36 +166,76 @@ class LitellmTransport(Transport):
         except CarriedFault as carried:
             raise carried.fault from None
         except Exception as error:
-            if exchange and exchange.headers is not None:
-                shown = excerpt(exchange.content.decode(errors="replace"), self.secrets)
-                raise TransientError("bad_reply", f"The reply holds no answer: {shown}") from None
-            raise self._sort(error) from None
-        data = as_completion(response, decoded(exchange.content) if exchange else None)
-        if exchange and exchange.headers is not None:
-            return data, exchange.headers
+            if stop := self._stop_for(error):
+                raise stop from None
+            if not (exchange and (received := exchange.received)):
+                raise self._sort(error) from None
+            with suppress(Exception):  # litellm raises for a Gemini model's malformed tool call.
+                if "candidates" in received.data:
+                    return received.handed_on(gemini_completion(self.bare_name, received))
+            raise self._no_answer(received) from None
+        if exchange and (received := exchange.received):
+            return received.handed_on(as_completion(response, received.data))
         raw = response.hidden_params.get("additional_headers") or {}
-        return data, {name.removeprefix(_RAW): str(raw[name]) for name in raw if name.startswith(_RAW)}
+        headers = {name.removeprefix(_RAW): str(raw[name]) for name in raw if name.startswith(_RAW)}
+        return as_completion(response, None), headers
 
-    async def _complete(self, request: dict[str, Any]) -> Any:
+    async def _complete(self, request: dict[str, Any], is_trial: bool = False) -> Any:
         litellm, call = load_litellm(), request | self._options
+        if self._pool:
+            call["client"] = self._pool.client
+        if is_trial or not self.row:
+            log, call = litellm.utils.function_setup(
+                "acompletion", litellm.utils.Rules(), datetime.now(), litellm_call_id=str(uuid4()), **call
+            )
+            # The search for a price doubles a call's CPU when the model has none.
+            log.response_cost_calculator = lambda *_, **__: None
+            if is_trial:
+                log.pre_call = _stop_unsent
+            call["litellm_logging_obj"] = log
         # litellm does not log an internal call. Logging costs CPU, outlives the loop and feeds callbacks.
         token = litellm.utils.is_internal_call.set(True)
         try:
-            return await litellm.acompletion(**(call if self.row else _unpriced(call)))
+            return await litellm.acompletion(**call)
         finally:
             litellm.utils.is_internal_call.reset(token)
+
+    def _no_answer(self, received: Received) -> TaskError:
+        """The fault for a reply that litellm could not read."""
+        if isinstance(received.data, dict) and states_error(received.data):
+            return stated_fault(received.data, self.secrets)
+        shown = excerpt(encode(received.data).decode(), self.secrets)
+        return TransientError("bad_reply", f"The reply holds no answer: {shown}")
+
+    def _stop_for(self, error: BaseException) -> Halted | None:
+        """What stops the run, if a package or the credentials are missing, however litellm wrapped that."""
+        for link in reversed([*causes_of(error)]):
+            if isinstance(link, ImportError):
+                # A module's name is no safe guess at its package's, which litellm's own message may give.
+                package = _PACKAGES.get((link.name or "").partition(".")[0])
+                said = complaint(link if package else error, self.secrets).rstrip(".")
+                fix = f"Run: pip install {package}" if package else "Install the package that it lacks."
+                return Halted("missing_package", f"litellm cannot import what it needs: {said}. {fix}")
+            if any(word in type(link).__name__ for word in _NO_SIGN_IN) and not getattr(link, "retryable", 0):
+                return self._not_signed_in(link)
+        return None
+
+    def _not_signed_in(self, error: BaseException) -> Halted:
+        said = complaint(error, self.secrets).rstrip(".")
+        return Halted("bad_key", f"{said}. {_SIGN_IN.get(self.prefix, '')}".strip())
 
     def _sort(self, error: BaseException) -> TaskError:
         """The fault behind litellm's exception, whose own status and class lose what the server said."""
         chain = [*causes_of(error)]
         names = " ".join(type(link).__name__ for link in chain)
-        text = excerpt(str(error), self.secrets)
+        text = complaint(error, self.secrets)
         if "UnsupportedParams" in names:
-            return Rejected("bad_request", excerpt(_reason(error), self.secrets))
-        if any(name in names for name in ("ConnectError", "ConnectorError", "ConnectTimeout")):
+            return Rejected("bad_request", text)
+        if any(
+            name in names
+            for name in ("ConnectError", "ConnectorError", "ConnectTimeout", "NewConnectionError")
+        ):
             return Unreachable("unreachable", f"No connection: {text}")
-        if "NoCredentials" in names or "DefaultCredentials" in names:
-            return Halted("bad_key", text)
         if isinstance(error, load_litellm().Timeout):
             return timed_out(self.http.timeout)
         for link in reversed(chain):
@@ -183,26 +253,5 @@ class LitellmTransport(Transport):
         return TransientError("connection", text)
 
 
-def as_completion(response: Any, sent: Any) -> Any:
-    """litellm's response as plain data, with the signs of failure that it drops from what the provider `sent`."""
-    data = plain(response.model_dump(include={"choices", "model", "usage", "service_tier"}, warnings=False))
-    sent = sent if isinstance(sent, dict) else {}
-    data["error"] = sent.get("error")
-    for choice in data["choices"]:
-        originals = [sent, choice.get("provider_specific_fields") or {}]
-        with suppress(LookupError, TypeError):
-            originals.append({**sent["choices"][0]})
-        for original in originals:
-            choice["error"] = choice.get("error") or original.get("error")
-        # litellm reports an unknown reason as a normal stop.
-        reasons = [sent.get("stop_reason"), sent.get("stopReason")]
-        reasons += [
-            each.get(name) for each in originals for name in ("finish_reason", "native_finish_reason")
-        ]
-        choice["finish_reason"] = next(filter(is_broken, reasons), choice["finish_reason"])
-    return data
-
-
-def _reason(error: BaseException) -> str:
-    """litellm's complaint, without its advice to drop the parameter silently."""
-    return str(error).removeprefix("litellm.UnsupportedParamsError: ").split(". To drop")[0].strip()
+def _stop_unsent(*_: object, **__: object) -> NoReturn:
+    raise CarriedFault(TaskError("unsent", ""))

@@ -25,6 +25,7 @@ from evalmill.models.providers import STAND_IN, provider_named, qualify
 from evalmill.models.rate_limited import Channel
 from evalmill.models.responses_choice import without_api
 from evalmill.models.tokens import CEILING
+from evalmill.models.translated import TRANSLATIONS, TranslatedTransport
 from evalmill.models.transport import Transport
 from evalmill.records import Role, Usage
 from evalmill_pipeline.ratelimit.pacing import Pacer
@@ -202,6 +203,8 @@ class Models:
         prefix, _, bare_name = without_api(spec.model).partition("/")
         row = {} if prefix == STAND_IN else catalog.describe(prefix, bare_name)
         is_direct = provider_named(prefix).direct
+        if prefix in TRANSLATIONS:
+            return TranslatedTransport(spec, row, self.http)
         return (DirectTransport if is_direct else LitellmTransport)(spec, row, self.http)
 
     def _price(self, spec: ModelSpec, row: catalog.Row, tier: str | None) -> Price | None:
