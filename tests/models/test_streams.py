@@ -221,12 +221,26 @@ def test_quick_replies_are_read_whole_until_a_proxy_cuts_one(raw_server, monkeyp
     assert ["stream" in body for body in server.requests] == [True, True, False, False, *[True] * 5]
 
 
-def test_a_slow_reply_brings_streams_back(raw_server, monkeypatch):
-    monkeypatch.setattr(endpoint, "QUICK_REPLIES", 1)
-    monkeypatch.setattr(endpoint, "monotonic", iter([0, 0, 0, 9, 0, 0]).__next__)
-    server = raw_server(honouring)
-    ask(3)
-    assert ["stream" in body for body in server.requests] == [True, False, True]
+@pytest.mark.parametrize(
+    ("replies", "is_read_whole"),
+    [
+        ([(0.1, 9)] * 32, True),
+        ([(0.1, 9)] * 31 + [(1, 9)] + [(0.1, 9)] * 31, False),
+        ([(0.1, 9)] * 32 + [(3, 0)], False),
+        ([(5, 100)] * 100, False),
+        ([(5, 500)] * 100 + [(19, 0)], True),
+        ([(5, 500)] * 100 + [(21, 0)], False),
+        ([(30, 5000)] * 100, False),
+    ],
+)
+def test_replies_are_read_whole_only_while_they_are_quick_or_many_and_short(
+    monkeypatch, replies, is_read_whole
+):
+    monkeypatch.setattr(endpoint, "monotonic", lambda: 0)
+    times = endpoint.ReplyTimes()
+    for seconds, events in replies:
+        times.add(seconds, events)
+    assert bool(times.whole_within_s) == is_read_whole
 
 
 def test_behind_a_proxy_that_cuts_a_server_without_stream_options_still_streams(raw_server):

@@ -1,5 +1,6 @@
 """One model's address, and the choice of whether to ask it for a stream."""
 
+import math
 import re
 from collections.abc import Mapping, Sequence
 from time import monotonic
@@ -13,15 +14,48 @@ from evalmill.models.http import Http, Received, check_status
 from evalmill.models.lines import EVENT_START, LAST_CHUNK
 from evalmill.models.replies import decode
 
-QUICK_S, SLOW_S = 0.5, 2.0
-QUICK_REPLIES = 128
-"""After this many quick replies in a row, a stream would only cost CPU."""
+QUICK_REPLIES, QUICK_S, SLOW_S = 32, 0.25, 2.0
+LONG_S = 20.0
+"""Proxies wait longer than this."""
+BUSY_EVENTS = 12_000
+"""So many events a second take about a third of a core to read."""
+_EVENTS_TO_OPEN = 12
 _ABOUT_STREAMS = rb"(?i)\bstream|include_usage|extra (inputs|fields)|additional properties"
 _NO_STREAMS = r"(?i)(?=.*\bstream).*(support|implement)"
 
 
+class ReplyTimes:
+    """Tells when replies are better read whole: they are all quick, or so many short ones that CPU is scarce."""
+
+    def __init__(self) -> None:
+        self.whole_within_s = 0.0
+        """While above 0, replies are read whole, until one takes longer than this."""
+        self._enough = QUICK_REPLIES
+        self._restart()
+
+    def _restart(self) -> None:
+        self._quick = self._short = self._events = 0
+        self._since = monotonic()
+
+    def add(self, seconds: float, events: int) -> None:
+        if seconds > (self.whole_within_s or LONG_S):
+            self._enough *= 2 if self.whole_within_s else 1
+            self.whole_within_s = 0.0
+            self._restart()
+        elif not self.whole_within_s:
+            self._quick = self._quick + 1 if seconds < QUICK_S else 0
+            self._short += 1
+            self._events += events + _EVENTS_TO_OPEN
+            if self._quick >= self._enough:
+                self.whole_within_s = SLOW_S
+            elif self._short >= self._enough and self._events > BUSY_EVENTS * max(
+                1, monotonic() - self._since
+            ):
+                self.whole_within_s = LONG_S
+
+
 class Endpoint:
-    """Posts requests, and has them streamed unless replies are quick, or streams are refused or flawed."""
+    """Posts requests, and has them streamed unless replies prove short, or streams are refused or flawed."""
 
     def __init__(
         self,
@@ -36,7 +70,7 @@ class Endpoint:
         self._http, self._secrets, self._assembler = http, secrets, assembler
         self._url, self._stream_url = url, stream_url or url
         self._asks, self._refused = asks, set[bytes]()
-        self._quick, self._enough = 0, QUICK_REPLIES
+        self._times = ReplyTimes()
         self._was_cut = self._is_flawed = self._is_sound = False
 
     async def send(self, headers: Mapping[str, str], body: bytes) -> Received:
@@ -49,20 +83,14 @@ class Endpoint:
         except TransientError as fault:
             if fault.timed_out or (fault.maybe_billed and monotonic() - sent_at > SLOW_S):
                 self._was_cut |= ask is None
-                self._quick = 0
+                self._times.add(math.inf, 0)
             raise
-        seconds = monotonic() - sent_at
-        if seconds < QUICK_S:
-            self._quick += 1
-        elif self._quick < self._enough:
-            self._quick = 0
-        elif seconds > SLOW_S:
-            self._quick, self._enough = 0, 2 * self._enough
+        self._times.add(monotonic() - sent_at, received.events)
         return received
 
     def _ask(self) -> bytes | None:
         # A lesser kind of stream may leave the cost unknown, so it is only for replies that need it.
-        if not self._was_cut and (self._quick >= self._enough or self._refused or self._is_flawed):
+        if not self._was_cut and (self._times.whole_within_s or self._refused or self._is_flawed):
             return None
         return next((ask for ask in self._asks if ask not in self._refused), None)
 

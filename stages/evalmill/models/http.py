@@ -47,6 +47,7 @@ class Received(NamedTuple):
     headers: Mapping[str, str]
     first_token_s: float | None = None
     """None unless it was streamed."""
+    events: int = 0
 
     def handed_on(self, completion: Any) -> tuple[Any, Mapping[str, str]]:
         """What a transport's `send` returns, given the chat completion that it has made of `data`."""
@@ -120,7 +121,7 @@ class Http:
                     if assembler.size > MAX_REPLY_BYTES and len(dumps(data)) > MAX_REPLY_BYTES:
                         raise oversized()
                     first_at = assembler.first_token_at
-                    return Received(data, response.headers, first_at and first_at - sent_at)
+                    return Received(data, response.headers, first_at and first_at - sent_at, assembler.events)
                 if rest := await reader.read(MAX_REPLY_BYTES + 1):
                     content += rest.to_bytes()
         except PyreqwestError as error:
