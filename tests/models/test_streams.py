@@ -127,6 +127,13 @@ def test_what_broke_off_is_no_answer_and_its_cost_is_unknown(raw_server, monkeyp
     assert (raised.value.kind == "stalled") == (steps[-1] is HANG)
 
 
+def test_a_tool_call_that_the_provider_cannot_read_is_the_models_failure(raw_server):
+    error = {"error": {"message": "Failed to parse tool call arguments.", "code": "tool_use_failed"}}
+    raw_server(lambda _: [delta(reasoning="I will call it."), error])
+    Eval([{"input": "?", "expected": "42"}], model="openai/m", checks=["number"]).run("run")
+    assert [(row["status"], row["attempts"]) for row in rows("run")] == [("failed", 1)]
+
+
 def test_an_error_before_any_output_is_read_as_its_status_would_be(raw_server):
     server = raw_server(lambda _: [{"error": {"message": "Over the context length.", "code": 400}}, DONE])
     with pytest.raises(Rejected) as raised:

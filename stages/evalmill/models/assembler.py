@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from time import monotonic
 from typing import Any
 
-from evalmill.models.faults import TransientError, excerpt
+from evalmill.models.faults import MalformedCall, TransientError, excerpt
 from evalmill.models.lines import EventParser
 from evalmill.models.replies import decode, stated_fault, states_error
 
@@ -80,9 +80,10 @@ class Assembler(ABC):
         return reply
 
     def failed(self, error: Any) -> Exception:
-        """The fault for an error in the stream. After output it is never the request's, and may be billed."""
-        if self.first_token_at is None:
-            return stated_fault({"error": error}, self.secrets)
+        """The fault for an error in the stream. After output it may be billed, and no status says whose it is."""
+        fault = stated_fault({"error": error}, self.secrets)
+        if self.first_token_at is None or isinstance(fault, MalformedCall):
+            return fault
         return self.broken("The stream ended in an error")
 
     def broken(self, problem: str) -> TransientError:

@@ -9,7 +9,7 @@ from evalmill._util.redaction import redact
 from evalmill.cost.prices import Price
 from evalmill.errors import TaskError
 from evalmill.models.decoding import NOT_JSON, OR_TOO_DEEP, decoded
-from evalmill.models.faults import TransientError, excerpt, sort_status
+from evalmill.models.faults import TransientError, excerpt, malformed_call, sort_status
 from evalmill.records import Message, Reply, Usage, text_of
 
 FINISH = {
@@ -132,6 +132,8 @@ def _no_answer(data: Any, secrets: Iterable[str]) -> TaskError:
 def stated_fault(data: dict[str, Any], secrets: Iterable[str]) -> TaskError:
     """The fault for an `error` under HTTP 200, where gateways and streams put what a status would have said."""
     text, error = encode(data).decode(), data["error"]
+    if fault := malformed_call(text, secrets):
+        return fault
     for code in (error.get("code"), error.get("type")) if isinstance(error, dict) else ():
         if isinstance(code, str):
             code = _STATUS_OF.get(code, 400 if re.search(_OWN_FAULT, code) else None)
