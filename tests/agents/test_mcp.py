@@ -322,3 +322,27 @@ def test_a_bad_file_or_server_is_named_before_anything_is_spent(provider, text, 
     with pytest.raises(UsageError, match=message):
         evaluation([{"input": "Go"}], model=MODEL).run("run")
     assert not (server.requests or Path("run").exists())
+
+
+def test_structured_content_reaches_the_agent_unless_it_repeats_the_text():
+    configure(test=local("--echo"))
+    calls = [
+        (["Found 2 orders."], {"orders": [7, 9]}, False, 'Found 2 orders.\n{"orders":[7,9]}'),
+        (["3"], {"result": 3, "unit": "kg"}, False, '3\n{"result":3,"unit":"kg"}'),
+        (["No such order."], {"known": [7]}, True, 'Error: No such order.\n{"known":[7]}'),
+        ([], {"known": [7]}, True, 'Error: {"known":[7]}'),
+        ([], {"a": 1}, False, '{"a":1}'),
+        (['{\n "b": 2,\n "a": 1\n}'], {"a": 1, "b": 2}, False, '{\n "b": 2,\n "a": 1\n}'),
+        (["Here:", '{"a": 1}'], {"a": 1}, False, 'Here:\n{"a": 1}'),
+        (["a file's text"], {"content": "a file's text"}, False, "a file's text"),
+        (["x", "2"], {"result": ["x", 2]}, False, "x\n2"),
+    ]
+
+    async def agent(ctx):
+        arguments = (
+            {"texts": texts, "data": data, "is_error": is_error} for texts, data, is_error, _ in calls
+        )
+        return [(await ctx.tools.call("echo", each)).text for each in arguments]
+
+    [row] = results(evaluation([{"input": "Go"}], agent=agent).run("run"))
+    assert json.loads(row["output"]) == [told for *_, told in calls]

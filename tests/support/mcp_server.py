@@ -12,6 +12,7 @@ from pathlib import Path
 
 import anyio
 from mcp.server.mcpserver import Image, MCPServer
+from mcp.types import CallToolResult, TextContent
 
 PAGE = 2
 
@@ -96,7 +97,14 @@ def serve_http(port):
     uvicorn.run(guarded, host="127.0.0.1", port=port, log_level="error")
 
 
+def echo(texts: list[str], data: dict, is_error: bool = False) -> CallToolResult:
+    content = [TextContent(type="text", text=text) for text in texts]
+    return CallToolResult(content=content, structured_content=data, is_error=is_error)
+
+
 if __name__ == "__main__":
+    if "--echo" in sys.argv:
+        server.tool()(echo)
     note(os.getpid())
     time.sleep(3.5 if Path("slow").exists() else 0)
     if "--port" in sys.argv:

@@ -17,7 +17,7 @@ from mcp.client.streamable_http import streamable_http_client
 from mcp.shared.exceptions import ConnectionClosedError, MCPError, SessionNotFoundError
 
 from evalmill._util.hooks import describe
-from evalmill._util.jsonio import encode
+from evalmill._util.jsonio import encode, loads_exact
 from evalmill._util.outages import tells_of_outage
 from evalmill._util.redaction import redact
 from evalmill.errors import Fault
@@ -123,11 +123,14 @@ class McpConnection:
             raise self._blamed(f"HTTP {self._http_status}") from None
         except Exception as error:
             raise self._blamed(describe(error)) from None
-        told = "\n".join(map(_text_of, result.content))
+        texts, data = [*map(_text_of, result.content)], result.structured_content
+        if data is not None and (texts or result.is_error) and not _repeats(data, texts):
+            texts.append(encode(data).decode())
+        told = "\n".join(texts)
         if result.is_error:
             is_outage = tells_of_outage(told) and not names_an_address(arguments)
             raise self._blamed(told) if is_outage else ToolError(told)
-        return told if result.content or result.structured_content is None else result.structured_content
+        return told if result.content or data is None else data
 
     async def _fault(self) -> Fault:
         self.close()
@@ -206,3 +209,25 @@ def _text_of(block: Any) -> str:
     if isinstance(text := getattr(inner, "text", None), str):
         return text
     return encode(inner.model_dump(mode="json", exclude={"data", "blob"}, exclude_none=True)).decode()
+
+
+def _repeats(data: Any, texts: list[str]) -> bool:
+    """Whether a result's structured content says only what its text blocks do, as text or as JSON.
+
+    Servers put a value that is no object under a key, such as `result`, and send a list as one block for each item.
+    """
+    if not texts:
+        return False
+    values = [data, *data.values()] if isinstance(data, dict) and len(data) == 1 else [data]
+    return any(
+        any(_says(text, value) for text in texts)
+        or (isinstance(value, list) and len(value) == len(texts) and all(map(_says, texts, value)))
+        for value in values
+    )
+
+
+def _says(text: str, value: Any) -> bool:
+    try:
+        return bool(text == value or loads_exact(text) == value)
+    except (ValueError, RecursionError):
+        return False
