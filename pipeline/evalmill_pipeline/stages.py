@@ -11,6 +11,8 @@ import anyio
 from anyio.abc import TaskGroup
 from anyio.streams.memory import MemoryObjectReceiveStream, MemoryObjectSendStream
 
+from evalmill_pipeline.memory import MemoryLimit
+
 _RESIZE_EVERY_S = 0.02
 
 
@@ -58,10 +60,12 @@ class _StageWorkers:
         stages: list[Stage],
         inbox: MemoryObjectReceiveStream[Any],
         outbox: MemoryObjectSendStream[Any] | None,
+        memory: MemoryLimit | None,
     ) -> None:
         """Of `stages`, all but one are inline."""
         self.inbox = inbox
         self.outbox = outbox
+        self._memory = memory
         self.steps = [(stage.work, StageStats(stage.name, 1)) for stage in stages]
         place = next((at for at, stage in enumerate(stages) if not stage.is_inline), 0)
         self.stage, self.stats = stages[place], self.steps[place][1]
@@ -112,12 +116,13 @@ class _StageWorkers:
                 _wake(self._idle.pop(), item)
             else:
                 self._count += 1
-                workers.start_soon(self._work, item)
+                workers.start_soon(self._work, [item])
 
-    async def _work(self, item: Any) -> None:
-        stats, inbox, outbox = self.stats, self.inbox, self.outbox
+    async def _work(self, first: list[Any]) -> None:
+        """The first item comes in a list, since the task keeps its arguments for as long as it lives."""
+        item, stats, inbox, outbox = first.pop(), self.stats, self.inbox, self.outbox
         while item is not None:
-            finished = perf_counter()
+            finished, taken = perf_counter(), item
             for work, counts in self.steps:
                 counts.active += 1
                 if counts.active > counts.peak:
@@ -129,6 +134,9 @@ class _StageWorkers:
                 counts.busy_s += finished - started
                 if item is None:
                     break
+            if self._memory and (item is None or not outbox):
+                self._memory.release(taken)
+            del taken
             # The `nowait` forms skip a trip round the event loop, which still gets its turn whenever a
             # bounded queue runs empty or full.
             if outbox and item is not None:
@@ -137,6 +145,7 @@ class _StageWorkers:
                 except anyio.WouldBlock:
                     await outbox.send(item)
                     stats.blocked_s += perf_counter() - finished
+            item = None  # Or an idle worker would keep it in memory.
             if self._count > stats.concurrency:
                 self._count -= 1
                 return
@@ -163,8 +172,11 @@ def _wake(worker: asyncio.Future[Any], item: Any) -> None:
 class Pipeline:
     """Takes each item of a lazy source through the stages. Cancelling `run` abandons those under way."""
 
-    def __init__(self, source: Iterable[Any], stages: Sequence[Stage]) -> None:
-        self._source = source
+    def __init__(
+        self, source: Iterable[Any], stages: Sequence[Stage], memory: MemoryLimit | None = None
+    ) -> None:
+        """Under a `memory` limit, a stage must pass on the very item that it was given."""
+        self._source, self._memory = source, memory
         self._draining = False
         groups: list[list[Stage]] = [[]]
         for stage in stages:
@@ -174,7 +186,7 @@ class Pipeline:
         streams = [anyio.create_memory_object_stream[Any](group[0].queue_size) for group in groups]
         self._senders = [send for send, _ in streams]
         self._stages = [
-            _StageWorkers(group, inbox, outbox)
+            _StageWorkers(group, inbox, outbox, memory)
             for group, (_, inbox), outbox in zip(groups, streams, [*self._senders[1:], None], strict=True)
         ]
 
@@ -199,11 +211,16 @@ class Pipeline:
         return [stats for workers in self._stages for _, stats in workers.steps]
 
     async def _feed(self, first: MemoryObjectSendStream[Any]) -> None:
+        memory = self._memory
         with first:
             for item in self._source:
+                if memory:
+                    memory.take(item)
                 try:
                     first.send_nowait(item)
                 except anyio.WouldBlock:
                     await first.send(item)
+                if memory and memory.is_full:
+                    await memory.wait_for_room()
                 if self._draining:
                     return

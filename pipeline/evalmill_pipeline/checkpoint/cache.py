@@ -1,6 +1,8 @@
 """Finished work by its content's key: journalled at once, moved into Parquet in batches."""
 
+from collections import deque
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -14,6 +16,7 @@ if TYPE_CHECKING:
     import sqlite3
 
 SCHEMA = pa.schema([("owner", pa.int64()), ("key", pa.int64()), ("value", pa.large_binary())])
+_SAVED_TOGETHER_BYTES = 8 << 20
 
 
 class Cache:
@@ -90,17 +93,24 @@ class Cache:
 
     def take_batch(self) -> Callable[[], None]:
         """Cut off what is unsaved. The function returned saves it, and may run in another thread."""
-        entries, segments = self._unsaved, self.journal.seal()
+        entries, segments = deque(self._unsaved), self.journal.seal()
         self._unsaved, self.unsaved_bytes = [], 0
 
         def save() -> None:
-            try:
-                self.parts.append(_table(entries))
-            except OSError:
-                self._unsaved[:0] = entries  # The next batch deletes these segments, so it must hold them.
-                raise
+            while entries:  # A few at a time, since writing takes several copies.
+                some, size = [], 0
+                while entries and size < _SAVED_TOGETHER_BYTES:
+                    some.append(entries.popleft())
+                    size += len(some[-1][2])
+                try:
+                    self.parts.append(_table(some))
+                except OSError:
+                    # The next batch deletes these segments, so it must hold them.
+                    self._unsaved[:0] = [*some, *entries]
+                    raise
             for segment in segments:
-                segment.unlink()
+                with suppress(PermissionError):  # Another program has it open. The next batch tries again.
+                    segment.unlink()
 
         return save
 

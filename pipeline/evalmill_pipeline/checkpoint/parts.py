@@ -13,7 +13,7 @@ from pathlib import Path
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from evalmill_pipeline.checkpoint.files import replace_file
+from evalmill_pipeline.checkpoint.files import BRIEF_PATIENCE_S, FileInUse, replace_file
 
 FULL_PART_BYTES = 16 << 20
 
@@ -133,12 +133,23 @@ class Parts:
         # Where rows come fast, writing the same ones again and again would take most of the time.
         is_busy = rows.nbytes >= FULL_PART_BYTES // 16
         if self._tail_bytes >= (FULL_PART_BYTES // 5 if is_busy or self._is_small else FULL_PART_BYTES):
-            self._tail_number, self._tail_groups, self._tail_bytes = self._tail_number + 1, 0, 0
+            self._start_part()
+        try:
+            self._extend_tail(rows, BRIEF_PATIENCE_S)
+        except FileInUse:  # A reader may keep the last part open for as long as it likes.
+            if self._tail_path().exists():
+                self._start_part()
+            self._extend_tail(rows)
+
+    def _start_part(self) -> None:
+        self._tail_number, self._tail_groups, self._tail_bytes = self._tail_number + 1, 0, 0
+
+    def _extend_tail(self, rows: pa.Table, patience_s: float | None = None) -> None:
         path = self._tail_path()
         # Read back a group at a time, so that no table's last part has to stay in memory.
         groups: Iterable[pa.Table] = chain(_groups(path) if self._tail_groups else (), [rows])
         is_folded = self._tail_groups >= _MAX_ROW_GROUPS
-        self._write(path, [pa.concat_tables(groups)] if is_folded else groups)
+        self._write(path, [pa.concat_tables(groups)] if is_folded else groups, patience_s=patience_s)
         self._tail_groups = 1 if is_folded else self._tail_groups + 1
         self._tail_bytes += rows.nbytes
 
@@ -156,7 +167,13 @@ class Parts:
         home = self.folder if self.folder.is_symlink() or os.path.ismount(self.folder) else self.folder.parent
         return home / f".{self.folder.name}.tmp"
 
-    def _write(self, path: Path, groups: Iterable[pa.Table], schema: pa.Schema | None = None) -> None:
+    def _write(
+        self,
+        path: Path,
+        groups: Iterable[pa.Table],
+        schema: pa.Schema | None = None,
+        patience_s: float | None = None,
+    ) -> None:
         options = {
             "compression": "zstd",
             "use_dictionary": self._repetitive,
@@ -168,7 +185,7 @@ class Parts:
         with pq.ParquetWriter(encoded, schema or self.schema, **options) as writer:
             for group in groups:
                 writer.write_table(group)
-        with replace_file(path, self._draft_path()) as file:
+        with replace_file(path, self._draft_path(), patience_s) as file:
             file.write(encoded.getvalue())
 
     def _sound_groups(self, path: Path) -> list[pa.Table]:

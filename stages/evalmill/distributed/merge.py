@@ -152,6 +152,9 @@ def _copy_work(pieces: list[Piece], draft: RunFolder, manifest: Manifest) -> Non
             for table, places in zip(piece.folder.tables, parts, strict=True):
                 _copy((path for path in table.paths() if pq.read_metadata(path).num_rows), places)
             _copy(piece.folder.memory.journal.segments(), journals)
+            for image in piece.folder.images.folder.glob("[!.]*"):
+                if not (place := draft.images.folder / image.name).exists():
+                    _copy([image], iter([place]))
             _append_file(piece.folder.path / LOG, draft.path / LOG)
             for role, spent in _spend_of(piece).items():
                 so_far = astuple(manifest.spend.get(role, Spend()))

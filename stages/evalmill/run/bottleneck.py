@@ -1,6 +1,7 @@
 """What set a run's pace, and what would lift it."""
 
 from evalmill.models import Models
+from evalmill_pipeline.memory import MemoryLimit
 from evalmill_pipeline.stages import StageStats
 
 _CPU_BOUND = 0.7
@@ -16,7 +17,13 @@ _ADVICE = {
 
 
 def find_bottleneck(
-    models: Models, stages: list[StageStats], wall_s: float, cpu_s: float, *, is_batched: bool = False
+    models: Models,
+    stages: list[StageStats],
+    wall_s: float,
+    cpu_s: float,
+    memory: MemoryLimit | None = None,
+    *,
+    is_batched: bool = False,
 ) -> dict[str, str] | None:
     """None where the run was too short, or too idle, for anything to have set its pace."""
     if is_batched:
@@ -30,6 +37,11 @@ def find_bottleneck(
     busiest = max(stages, key=_busy_s)
     if _busy_s(busiest) < _BUSY_SHARE * wall_s:
         return None
+    if busiest.peak < busiest.concurrency and memory and memory.waited_s > _BUSY_SHARE * wall_s:
+        advice = (
+            f"Only {memory.most // 10**6} MB of tasks are under way at once. Each --shard has as much again."
+        )
+        return {"name": "memory", "advice": advice}
     if busiest.peak < busiest.concurrency:
         advice = "No limit was reached, so only quicker replies would shorten the run."
     else:

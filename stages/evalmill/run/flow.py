@@ -1,17 +1,25 @@
 """The one list of stages that every attempt travels through."""
 
 import dataclasses
+import sys
 from collections.abc import Awaitable, Callable, Iterable
 from contextlib import AbstractAsyncContextManager, nullcontext
 from functools import partial
 from typing import Protocol, runtime_checkable
 
+from evalmill._util.jsonio import encode
 from evalmill.context.attempt import Attempt
 from evalmill.context.session import Announce, Session
 from evalmill.records import Job
 from evalmill.run.evaluation import Evaluation
 from evalmill.run.runner import Runner
+from evalmill_pipeline.memory import MemoryLimit
 from evalmill_pipeline.stages import Pipeline, Stage, StageStats
+
+MAX_BYTES = 140_000_000
+"""The size of all tasks under way. Each is in memory two or three times: as itself, as a request, and translated."""
+MAX_BATCHED_BYTES = 256_000_000
+"""More, since a task that is held back then waits hours for another batch."""
 
 
 @runtime_checkable
@@ -57,7 +65,9 @@ class Flow:
             stages = [_announced(stage, session.announce) for stage in stages]
         if self.deferring:
             stages[1:-1] = map(self.deferring.widened, stages[1:-1])
-        self.pipeline = Pipeline((Attempt(job, session) for job in jobs), stages)
+        shared = len(session.settings.system or "")
+        self.memory = MemoryLimit(MAX_BATCHED_BYTES if self.deferring else MAX_BYTES, partial(_size, shared))
+        self.pipeline = Pipeline((Attempt(job, session) for job in jobs), stages, self.memory)
 
     async def run(self, agents_have_work: bool) -> None:
         async with (
@@ -65,6 +75,12 @@ class Flow:
             self.deferring.opened(self.pipeline.stats) if self.deferring else nullcontext(),
         ):
             await self.pipeline.run()
+
+
+def _size(shared: int, attempt: Attempt) -> int:
+    """One emoji makes Python take four bytes for each character of a text, so that may be more than its JSON."""
+    task = attempt.job.task
+    return shared + max(len(encode(task)), sys.getsizeof(task.input))
 
 
 def _announced(stage: Stage, announce: Announce) -> Stage:

@@ -98,7 +98,9 @@ class Supervisor:
     async def _aggregate(self, attempt: Attempt) -> None:
         """The last stage: hand the attempt's rows to the writer."""
         job, result = attempt.job, attempt.result
-        self._writer.add(result, is_shared=self._has_callbacks)
+        memory = self._flow.memory
+        self._writer.add(result, memory.size(attempt), is_shared=self._has_callbacks)
+        memory.growth = self._writer.growth
         self._tally.counts[result.verdict.status] += 1
         log_result(result)
         if self._decider:
@@ -172,7 +174,9 @@ class Supervisor:
         ].done
         if not is_broken:
             is_batched = bool(calls and self._run.settings.batch)
-            this.bottleneck = find_bottleneck(self._models, stages, wall_s, cpu_s, is_batched=is_batched)
+            this.bottleneck = find_bottleneck(
+                self._models, stages, wall_s, cpu_s, self._flow.memory, is_batched=is_batched
+            )
         if halted and not manifest.finished:
             this.stopped = {"kind": halted.kind, "message": redact(halted.message)}
         log_end(manifest, tally.counts, self._models)

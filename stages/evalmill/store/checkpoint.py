@@ -9,6 +9,7 @@ from evalmill._util.jsonio import encode
 from evalmill._util.redaction import conceal, reveal
 from evalmill.records import Call, Role, Usage
 from evalmill.store.entries import RECEIPT_KEY, Discard, Entry, EntryStore, Receipt
+from evalmill.store.images import Images
 from evalmill.store.manifest import Spend
 from evalmill.store.migrations import read_entry
 from evalmill_pipeline.checkpoint.cache import Cache
@@ -28,14 +29,15 @@ class Checkpoint(EntryStore):
         self.on_receipt: Callable[[int, Receipt], None] = lambda *_: None
         """Hears of each new receipt, with its row key."""
         self._pricer = pricer
+        self._images = Images(cache.journal.folder.parent)
 
     def get(self, row_key: int, key: int) -> Entry | None:
-        value = self.cache.get(row_key, key)
+        value = (stored := self.cache.get(row_key, key)) and self._images.restored(stored)
         # Masked text is never graded or sent on: if its secret is gone, the work is done again.
         return self._read(whole) if value and (whole := reveal(value)) else None
 
     def put(self, row_key: int, key: int, entry: Entry) -> None:
-        self.cache.put(row_key, key, conceal(encode(entry)))
+        self.cache.put(row_key, key, conceal(self._images.to_references(encode(entry))))
         self._count(entry)
         if entry.receipt:
             self.on_receipt(row_key, entry.receipt)

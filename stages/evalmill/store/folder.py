@@ -14,6 +14,7 @@ from msgspec.structs import replace
 from evalmill.config.addresses import local_path
 from evalmill.errors import UsageError
 from evalmill.store import schemas
+from evalmill.store.images import IMAGES, Images
 from evalmill.store.keys import row_keys
 from evalmill.store.manifest import (
     FORMAT_VERSION,
@@ -47,6 +48,7 @@ class RunFolder:
         self.traces = Parts(path / "traces", schemas.TRACES, schemas.REPETITIVE, first_columns=traces_1)
         self.history = Parts(path / "history", schemas.RESULTS, schemas.REPETITIVE, first_columns=results_1)
         self.ledger = Parts(self.checkpoint / "ledger", LEDGER, small=True)
+        self.images = Images(path)
         self.batches = self.checkpoint / "batches"
         self.memory = Cache(self.checkpoint)
         self.tables = [self.results, self.traces, self.history, self.ledger, self.memory.parts]
@@ -133,7 +135,7 @@ class RunFolder:
         target.mkdir(parents=True)
         write_manifest(target, previous)
         # Results first: if this is cut short, what is left here is a run whose rows are pending.
-        for name in ("results", "traces", "history", "damaged", SUMMARY, LOG, "checkpoint"):
+        for name in ("results", "traces", "history", "damaged", SUMMARY, LOG, "checkpoint", IMAGES):
             if (self.path / name).exists():
                 shutil.move(self.path / name, target / name)
         return target

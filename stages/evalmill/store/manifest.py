@@ -161,10 +161,10 @@ def read_manifest(folder: Path) -> Manifest:
     return manifest
 
 
-def write_manifest(folder: Path, manifest: Manifest) -> None:
-    write_json(folder / MANIFEST, manifest)
+def write_manifest(folder: Path, manifest: Manifest, patience_s: float | None = None) -> None:
+    write_json(folder / MANIFEST, manifest, patience_s)
 
 
-def write_json(path: Path, value: Any) -> None:
-    with replace_file(path) as file:
+def write_json(path: Path, value: Any, patience_s: float | None = None) -> None:
+    with replace_file(path, patience_s=patience_s) as file:
         file.write(indented(redact_json(encode(value))) + b"\n")

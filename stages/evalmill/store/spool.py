@@ -15,6 +15,7 @@ from evalmill._util.jsonio import decoder, encode
 from evalmill._util.redaction import conceal, reveal
 from evalmill.errors import UsageError
 from evalmill.records import Task
+from evalmill.store.images import Images
 from evalmill.store.manifest import rerun_command
 from evalmill_pipeline.checkpoint.files import replace_file
 
@@ -56,12 +57,12 @@ class Spool:
 
     def save(self, folder: Path) -> str:
         """Keep a copy in the folder, and return the digest that names it."""
-        digest = xxh3_64()
+        digest, images = xxh3_64(), Images(folder.parent)
         for block in self._blocks():
             digest.update(block)
         with replace_file(_path(folder, digest.hexdigest())) as file:
             for block in self._blocks():
-                file.write(pa.compress(block, "zstd"))
+                file.write(pa.compress(images.to_references(block), "zstd"))
         return digest.hexdigest()
 
     def _blocks(self) -> Iterator[bytes]:
@@ -75,12 +76,14 @@ class Spool:
 
 def saved_tasks(folder: Path, name: str, revealed: bool = False) -> Iterator[Task]:
     """Tasks that are to be run must be `revealed`, with their secrets put back."""
-    path, digest = _path(folder, name), xxh3_64()
+    path, digest, images = _path(folder, name), xxh3_64(), Images(folder.parent)
     fix = f"Give the case files again: {rerun_command(folder.parent)}, with the same options."
     damaged = UsageError(f"{path} is missing or damaged. {fix} Finished work is reused.")
     try:
         with BufferedReader(pa.input_stream(path, compression="zstd")) as lines:
-            for line in lines:
+            for stored in lines:
+                if (line := images.restored(stored)) is None:
+                    raise UsageError(f"An image in {images.folder} is missing or damaged. {fix}")
                 digest.update(line)
                 if (whole := reveal(line) if revealed else line) is None:
                     raise UsageError(f"A case holds a secret that is no longer in the environment. {fix}")
