@@ -77,6 +77,12 @@ def test_a_stored_run_outlives_its_models(provider, monkeypatch, on):
     assert len(rows("run")) == 3
 
 
+def test_a_plan_tells_of_a_retired_model(on, capsys):
+    on("2027-02-01")
+    Eval(sum_cases(1), model=OLD, checks="number").plan()
+    assert "was retired on 2027-01-14" in capsys.readouterr().err
+
+
 def retiring_in(text):
     words = {word.rstrip(".:") for word in re.findall(r"[\w.:/@-]+", text)}
     names = {word.partition("/")[2] for word in words} | words | {word.partition(":")[2] for word in words}

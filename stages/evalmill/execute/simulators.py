@@ -109,18 +109,18 @@ class SimulatedTool(Tool):
         schema = parameters or {"type": "object", "properties": {}}
         super().__init__(self._simulate, name=name, description=description, parameters=schema, stateful=True)
         self.model = self._player = _full_name(model)
-        self._params = params or {}
+        self.params = params or {}
         self._prompt = _TOOL_PROMPT.format(
             name=name, description=description, parameters=encode(schema).decode(), instructions=instructions
         ).strip()
 
     def identity(self) -> Any:
-        return [self.model, self._prompt, self._params]
+        return [self.model, self._prompt, self.params]
 
     async def _simulate(self, ctx: Context, **arguments: Any) -> str:
         calls = ctx.scratch.setdefault(f"evalmill.tool.{self.name}", [])
         call = {"role": "user", "content": encode(arguments).decode()}
-        text = await _ask(ctx.as_role("tool"), self._player, self._prompt, [*calls, call], self._params)
+        text = await _ask(ctx.as_role("tool"), self._player, self._prompt, [*calls, call], self.params)
         calls += [call, {"role": "assistant", "content": text}]
         return text
 

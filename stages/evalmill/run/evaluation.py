@@ -130,7 +130,7 @@ class Evaluation:
             if (user := resources.user) and user.model:
                 found.append(("simulated user", self.models.get(user.model).name, user.config["params"]))
             found += [
-                ("simulated tool", self.models.get(tool.model).name, getattr(tool, "_params", {}))
+                ("simulated tool", self.models.get(tool.model).name, getattr(tool, "params", {}))
                 for tool in resources.tools.values()
                 if tool.model
             ]

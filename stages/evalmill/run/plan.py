@@ -115,6 +115,7 @@ async def plan(request: RunRequest) -> Plan:
     async with AsyncExitStack() as stack:
         with unused_fields() as unused:
             run = await stack.enter_async_context(prepared(request))
+        run.evaluation.name_retirements(run.evaluation.endpoints)
         with closing(folder.memory):
             reuse = find_reuse(run, folder, previous)
             session = Session(run.settings, run.models, dry_run, dry_run)
