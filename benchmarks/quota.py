@@ -10,6 +10,7 @@ shorten. Every count is the provider's. It exits 1 if a target is missed.
 import argparse
 import json
 import math
+import random
 import re
 import subprocess
 import sys
@@ -49,6 +50,8 @@ class Case:
     """Agent and judge are one model."""
     stretch: int = 1
     """Where requests are few, the run is longer, since a single refusal would be a large share of them."""
+    times: str = ""
+    """`rising`, `falling` or `mixed`: the order of reply times that range from `latency` to a hundred times that."""
 
     @property
     def label(self) -> str:
@@ -58,7 +61,12 @@ class Case:
             else f"{self.rpm or self.tpm:,} {'rpm' if self.rpm else 'tpm'}"
         )
         notes = [] if self.slots else [f"burst {self.burst} s"] + ["no headers"] * (not self.headers)
-        return ", ".join([self.wire, limit, *notes, f"{self.latency:g} s", *["with judge"] * self.shared])
+        seconds = (
+            f"{self.times} {self.latency:g} to {100 * self.latency:g} s"
+            if self.times
+            else f"{self.latency:g} s"
+        )
+        return ", ".join([self.wire, limit, *notes, seconds, *["with judge"] * self.shared])
 
     @property
     def per_second(self) -> float:
@@ -95,6 +103,9 @@ CASES = [
     Case(rpm=600, latency=20, headers=False),
     Case(tpm=60_000, latency=1, headers=False),
     Case("anthropic", rpm=600, latency=1, headers=False),
+    *(Case(rpm=600, latency=0.2, times=times) for times in ("rising", "falling", "mixed")),
+    *(Case(rpm=600, latency=0.2, times=times, headers=False) for times in ("rising", "mixed")),
+    Case(rpm=3000, latency=0.2, times="rising"),
     Case(slots=8),
     Case(slots=8, latency=1),
     Case(slots=200, latency=1),
@@ -104,8 +115,13 @@ CASES = [
 ]
 
 
-def write_cases(path: Path, count: int) -> Path:
-    prompts = (f"What is {a} + 7?".ljust(PROMPT_CHARACTERS, ".") for a in range(count))
+def write_cases(path: Path, count: int, case: Case) -> Path:
+    starts = [f"{case.latency * 100 ** (a / count):.3f} " if case.times else "" for a in range(count)]
+    if case.times == "mixed":
+        random.Random(0).shuffle(starts)
+    elif case.times == "falling":
+        starts.reverse()
+    prompts = (f"{start}What is {a} + 7?".ljust(PROMPT_CHARACTERS, ".") for a, start in enumerate(starts))
     path.write_text("".join(json.dumps({"input": text, "expected": "7"}) + "\n" for text in prompts))
     return path
 
@@ -114,8 +130,9 @@ def write_cases(path: Path, count: int) -> Path:
 def provider(case: Case, script: Path | None) -> Iterator[harness.Provider]:
     """The stand-in, or a script that takes the same options as flags and prints its URL first."""
     options = {"rpm": case.rpm, "tpm": case.tpm, "burst": case.burst, "slots": case.slots or None}
-    if not script:
-        with harness.provider(latency=case.latency, no_headers=not case.headers, **options) as server:
+    if case.times or not script:  # Only the stand-in takes its reply times from the prompt.
+        timing = {"script": "reply_times:as_prompted"} if case.times else {"latency": case.latency}
+        with harness.provider(no_headers=not case.headers, **timing, **options) as server:
             yield server
         return
     flags = [f"--{name}={value}" for name, value in options.items() if value]
@@ -154,7 +171,7 @@ def measure(case: Case, seconds: float, turn: Semaphore, script: Path | None) ->
         provider(case, script) as server,
         ThreadPoolExecutor(1) as pool,
     ):
-        cases = write_cases(Path(scratch, "cases.jsonl"), tasks)
+        cases = write_cases(Path(scratch, "cases.jsonl"), tasks, case)
         command = [harness.EVALMILL, "run", cases, "--model", model, "--check", check, "--json"]
         command += ["--param", NOT_A_VERDICT] if case.shared else []
         with turn:
