@@ -10,7 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from evalmill.config.limits import LimitSettings
-from evalmill.errors import Fault, Rejected
+from evalmill.errors import Fault, Rejected, UsageError
 from evalmill.models import Models
 from evalmill.models.anthropic import AnthropicTranslation
 from evalmill.models.gemini import GeminiTranslation
@@ -209,8 +209,8 @@ async def test_the_bytes_headers_and_completion_are_those_of_acompletion(serve, 
     seen, litellm, compared = serve(), load_litellm(), 0
     async with Models(LimitSettings()) as models:
         transport = models.get(name).transport
-        await transport.open()
         for request in REQUESTS:
+            await transport.open()  # Anew, since quick replies turn streams off.
             try:
                 response = await litellm.acompletion(name, **copy.deepcopy(request), max_retries=0)
             except litellm.BadRequestError:
@@ -374,3 +374,19 @@ async def test_these_apis_stream_at_other_hosts_too(monkeypatch, name):
         reply = await ask(name)
     assert (reply.text, reply.usage.output_tokens) == ("It is 3.", 16)
     assert [(one.wants_stream, ":stream" in one.path) for one in seen] == [(True, name.startswith("vertex"))]
+
+
+def test_stop_sequences_that_acompletion_would_drop_are_refused(monkeypatch):
+    monkeypatch.setenv("MISTRAL_API_KEY", KEY)
+    with pytest.raises(UsageError, match="first 4"):
+        Models(LimitSettings()).get("mistral/agent").verify({"stop": [*"abcde"]})
+
+
+@pytest.mark.parametrize("params", [{}, {"extra_headers": {"x-team": "evals"}}])
+async def test_geminis_own_variable_comes_before_googles(serve, monkeypatch, params):
+    seen = serve()
+    monkeypatch.setenv("GOOGLE_API_KEY", "google-0123456789")
+    await ask(GEMINI, **params)
+    monkeypatch.delenv("GEMINI_API_KEY")
+    await ask(GEMINI, **params)
+    assert [one.headers["x-goog-api-key"] for one in seen] == [KEY, "google-0123456789"]

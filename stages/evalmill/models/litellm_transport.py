@@ -121,7 +121,10 @@ class LitellmTransport(Transport):
         if not self.at_home:
             options["api_base"] = self.url
         provider = self.provider
-        if provider.own_url or provider.own_key_variable or (provider.needs_key and not self.at_home):
+        is_chosen = provider.needs_key or (
+            self.key and self.prefix == "gemini"
+        )  # else GOOGLE_API_KEY would win
+        if provider.own_url or provider.own_key_variable or is_chosen:
             # Without a key, litellm would look in the environment.
             options["api_key"] = self.key or "none"
         if self.prefix not in _ON_OUR_POOL and self.prefix in load_litellm().openai_compatible_providers:

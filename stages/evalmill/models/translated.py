@@ -14,35 +14,21 @@ from evalmill.models.translation import Translation
 
 TRANSLATIONS = {"anthropic": AnthropicTranslation, "gemini": GeminiTranslation}
 # Any other parameter may be an option of litellm's own, such as extra_headers, which only `acompletion` reads.
-TRANSLATED_PARAMS = frozenset(
-    [
-        "messages",
-        "max_tokens",
-        "max_completion_tokens",
+TRANSLATED_PARAMS = {
+    *("messages", "max_tokens", "max_completion_tokens", "stop", "n", "user", "safety_settings"),
+    *(
         "temperature",
         "top_p",
         "top_k",
-        "stop",
         "seed",
-        "n",
-        "user",
-        "service_tier",
-        "speed",
         "presence_penalty",
         "frequency_penalty",
         "logprobs",
         "top_logprobs",
-        "tools",
-        "tool_choice",
-        "parallel_tool_calls",
-        "response_format",
-        "reasoning_effort",
-        "thinking",
-        "output_config",
-        "cache_control",
-        "safety_settings",
-    ]
-)
+    ),
+    *("tools", "tool_choice", "parallel_tool_calls", "response_format"),
+    *("reasoning_effort", "thinking", "output_config", "cache_control", "service_tier", "speed"),
+}
 
 
 class TranslatedTransport(LitellmTransport):
@@ -50,9 +36,7 @@ class TranslatedTransport(LitellmTransport):
 
     @cached_property
     def translation(self) -> Translation:
-        return TRANSLATIONS[self.prefix](
-            self.bare_name, self._options.get("api_key", self.key), self.url or ""
-        )
+        return TRANSLATIONS[self.prefix](self.bare_name, self._options.get("api_key", ""), self.url or "")
 
     def check_params(self, params: dict[str, Any]) -> None:
         self.translation  # noqa: B018  It may lack a key.
