@@ -1,12 +1,14 @@
 """Names, keys, parameters, proxies and certificates."""
 
 import asyncio
+import os
 import ssl
 import subprocess
 import sys
 import threading
 from http.server import BaseHTTPRequestHandler, HTTPServer
 
+import httpx
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -118,6 +120,16 @@ def test_a_proxy_carries_all_but_calls_to_this_machine(provider, monkeypatch, va
     for host in ("127.0.0.1", "localhost", "LOCALHOST", "[::ffff:127.0.0.1]"):
         monkeypatch.setenv("OPENAI_BASE_URL", f"{target.url}/v1".replace("127.0.0.1", host))
         assert ask().text == "The answer is 3."
+
+
+def test_other_clients_in_the_run_reach_this_machine_without_the_proxy(provider, monkeypatch):
+    proxy, target = provider(script=lambda _: "By proxy."), provider()
+    monkeypatch.setenv("http_proxy", proxy.url)
+    monkeypatch.setenv("no_proxy", "intranet")
+    Models(LimitSettings())
+    reply = httpx.post(f"{target.url}/v1/chat/completions", json=ASKED | {"model": "agent"}).json()
+    assert reply["choices"][0]["message"]["content"] == "The answer is 3."
+    assert os.environ["no_proxy"].startswith("intranet,")
 
 
 class Secure(BaseHTTPRequestHandler):

@@ -1,6 +1,7 @@
 """The run's one HTTP pool, with a deadline and a size limit on every reply."""
 
 import asyncio
+import os
 import sys
 import threading
 import types
@@ -196,6 +197,16 @@ class Http:
             await client.close()
         if clients:
             await _let_native_threads_leave(self._others)
+
+
+def keep_loopback_from_proxies() -> None:
+    """Have other clients, such as an agent's SDK or MCP's, reach this machine without the environment's proxy."""
+    if not any(name.lower() in ("http_proxy", "https_proxy", "all_proxy") for name in os.environ):
+        return
+    for name in [name for name in ("no_proxy", "NO_PROXY") if name in os.environ] or ["no_proxy", "NO_PROXY"]:
+        if (hosts := os.environ.get(name, "").strip()) != "*":
+            listed = [*filter(None, hosts.split(",")), "localhost", "127.0.0.1", "::1"]
+            os.environ[name] = ",".join(dict.fromkeys(listed))
 
 
 @lru_cache(256)

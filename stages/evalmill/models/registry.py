@@ -18,7 +18,7 @@ from evalmill.cost.prices import FREE, Price
 from evalmill.errors import Halted, UsageError
 from evalmill.models.bottleneck import name_bottleneck
 from evalmill.models.direct import DirectTransport
-from evalmill.models.http import Http, usable_sockets
+from evalmill.models.http import Http, keep_loopback_from_proxies, usable_sockets
 from evalmill.models.litellm_transport import LitellmTransport
 from evalmill.models.model import Model
 from evalmill.models.providers import STAND_IN, provider_named, qualify
@@ -36,6 +36,7 @@ class Models:
     """The models of one run. Calls are made inside `async with`; everything else works outside it too."""
 
     def __init__(self, settings: LimitSettings, clock: Callable[[], float] = time.monotonic) -> None:
+        keep_loopback_from_proxies()
         self.http = Http(settings.timeout)
         self._settings = settings
         self._clock = clock
