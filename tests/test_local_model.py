@@ -3,6 +3,7 @@
 It needs `llama-server` on PATH or in .envs/llama/bin. The weights are fetched and converted on first use.
 """
 
+import asyncio
 import json
 import os
 import shutil
@@ -16,11 +17,16 @@ import pandas as pd
 import pytest
 from tenacity import retry, stop_after_delay, wait_fixed
 
+from evalmill.config.limits import LimitSettings
+from evalmill.models import Models
+from evalmill.models.endpoint import Endpoint
+
 pytestmark = [pytest.mark.local_model, pytest.mark.timeout(900)]
 
 TESTS = Path(__file__).parent
 ENVS = TESTS.parent / ".envs"
 QUESTIONS, MAX_TOKENS = 4, 128
+ROUTES = ["openai/smol", "openai/responses/smol", "anthropic/smol"]
 
 
 @pytest.fixture(scope="module")
@@ -49,14 +55,14 @@ def environment(url):
     return {"OPENAI_BASE_URL": f"{url}/v1", "ANTHROPIC_BASE_URL": url, **keys}
 
 
-def ask_directly(url, question):
+def ask_directly(url, question, cap=MAX_TOKENS):
     """What the server says with nothing of ours in between."""
-    body = {"messages": [{"role": "user", "content": question}], "temperature": 0, "max_tokens": MAX_TOKENS}
+    body = {"messages": [{"role": "user", "content": question}], "temperature": 0, "max_tokens": cap}
     with urllib.request.urlopen(f"{url}/v1/chat/completions", json.dumps(body).encode()) as reply:
         return json.load(reply)
 
 
-@pytest.mark.parametrize("model", ["openai/smol", "anthropic/smol"])
+@pytest.mark.parametrize("model", ROUTES)
 def test_it_answers_gsm8k_questions(evalmill, llama, shared_data, model):
     options = ["--limit", QUESTIONS, "--temperature", 0, "--max-tokens", MAX_TOKENS, "--check", "number"]
     options += ["--min-pass-rate", 0, "--out", "run", "--json"]
@@ -78,7 +84,7 @@ def test_it_answers_gsm8k_questions(evalmill, llama, shared_data, model):
         assert (row.input_tokens, row.output_tokens) == (usage["prompt_tokens"], usage["completion_tokens"])
 
 
-@pytest.mark.parametrize("model", ["openai/smol", "anthropic/smol"])
+@pytest.mark.parametrize("model", ROUTES)
 def test_a_prompt_past_its_context_costs_only_that_task(evalmill, llama, model):
     cases = [{"id": "long", "input": "word " * 2000}, {"id": "short", "input": "What is 2 + 2?"}]
     Path("cases.jsonl").write_text("\n".join(json.dumps({**case, "expected": "4"}) for case in cases))
@@ -88,3 +94,58 @@ def test_a_prompt_past_its_context_costs_only_that_task(evalmill, llama, model):
     assert results.output["short"], done.stderr
     assert (results.status["long"], results.attempts["long"]) == ("error", 1)
     assert "context" in results.error_message["long"]
+
+
+@pytest.fixture(params=["streamed", "whole"])
+def ask(request, llama, monkeypatch):
+    """Call a model in this process, with its reply streamed or read whole."""
+    for name, value in environment(llama).items():
+        monkeypatch.setenv(name, value)
+    if request.param == "whole":
+        monkeypatch.setattr(Endpoint, "_ask", lambda _: None)
+
+    async def call(model, messages, **params):
+        async with Models(LimitSettings()) as models:
+            reply = await models.get(model).call({"messages": messages, "temperature": 0, **params}, "agent")
+        assert (reply.first_token_s is not None, reply.attempts) == (request.param == "streamed", 1)
+        return reply
+
+    return lambda *args, **params: asyncio.run(call(*args, **params))
+
+
+@pytest.mark.parametrize("model", ROUTES)
+@pytest.mark.parametrize("cap", [3, 64])
+def test_streamed_or_not_a_reply_is_what_the_server_says(ask, llama, model, cap):
+    question = "What is the capital of France? Answer in one word."
+    reply, direct = (
+        ask(model, [{"role": "user", "content": question}], max_tokens=cap),
+        ask_directly(llama, question, cap),
+    )
+    [choice], usage = direct["choices"], direct["usage"]
+    assert (reply.text, reply.finish_reason) == (choice["message"]["content"], choice["finish_reason"])
+    assert reply.finish_reason == ("length" if cap == 3 else "stop")
+    assert (reply.usage.input_tokens, reply.usage.output_tokens) == (
+        usage["prompt_tokens"],
+        usage["completion_tokens"],
+    )
+
+
+@pytest.mark.parametrize("model", ROUTES)
+def test_it_takes_back_a_conversation_with_a_tool_call(ask, model):
+    call = {"id": "a", "type": "function", "function": {"name": "add", "arguments": "{}"}}
+    messages = [
+        {"role": "system", "content": "Be brief."},
+        {"role": "user", "content": "What is 2 + 2?"},
+        {"role": "assistant", "content": "I will add them.", "tool_calls": [call]},
+        {"role": "tool", "tool_call_id": "a", "content": "4"},
+    ]
+    tools = [{"type": "function", "function": {"name": "add", "parameters": {"type": "object"}}}]
+    assert ask(model, messages, tools=tools, max_tokens=8).usage.output_tokens
+
+
+def test_log_probabilities_spell_its_answer(ask):
+    reply = ask(
+        "openai/smol", [{"role": "user", "content": "Hello."}], max_tokens=4, logprobs=True, top_logprobs=2
+    )
+    assert "".join(token["token"] for token in reply.logprobs) == reply.text
+    assert {len(token["top_logprobs"]) for token in reply.logprobs} == {2}

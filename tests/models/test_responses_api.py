@@ -224,6 +224,13 @@ def test_its_endings_are_read_as_finish_reasons(raw_server, sent, whole, reason)
     assert ask().finish_reason == reason
 
 
+def test_a_server_that_never_says_incomplete_has_cut_a_reply_that_fills_the_cap(raw_server):
+    raw_server(lambda _: ANSWER)
+    assert [ask(max_tokens=cap).finish_reason for cap in (30, 31)] == ["length", "stop"]
+    raw_server(lambda _: ANSWER | {"incomplete_details": None})
+    assert ask(max_tokens=30).finish_reason == "stop"
+
+
 FAILED = response(said("It is 4"), status="failed", error={"code": "server_error", "message": "Oops."})
 
 

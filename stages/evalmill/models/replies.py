@@ -31,6 +31,8 @@ _KEPT = frozenset(
 )
 FIRST_TOKEN_S = "evalmill.first_token_s"
 """The key of a completion under which a transport hands on the seconds to a stream's first token."""
+MAY_HIDE_CUT = "evalmill.may_hide_cut"
+"""The key of a choice that is true if its finish reason would not tell of a cut at the cap."""
 # What errors in a stream or a response are called, since they have no status of their own.
 _STATUS_OF = {
     **dict.fromkeys(("rate_limit_exceeded", "rate_limit_error", "insufficient_quota", "slow_down"), 429),
@@ -97,8 +99,10 @@ def _has_worked(data: Any, message: dict[str, Any]) -> bool:
 def read_completion(data: Any, usage: Usage, cap: int | None, secrets: Iterable[str]) -> Reply:
     """The reply in a chat completion, whose request allowed `cap` output tokens."""
     message, reason = read_choice(data, secrets)
-    if not message["content"] and reason in ("stop", None) and cap and (usage.output_tokens or 0) >= cap:
-        reason = "length"  # Reasoning used up the cap, and the server called that a stop.
+    if cap and (usage.output_tokens or 0) >= cap and reason in ("stop", "tool_calls", None):
+        # Without content, reasoning used up the cap, and the server called that a stop.
+        is_empty = not message["content"] and reason != "tool_calls"
+        reason = "length" if is_empty or data["choices"][0].get(MAY_HIDE_CUT) else reason
     name = data.get("model")
     first_token_s, logprobs = data.get(FIRST_TOKEN_S), data["choices"][0].get("logprobs")
     return Reply(

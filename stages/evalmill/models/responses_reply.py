@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 from evalmill.models.assembler import Assembler
-from evalmill.models.replies import is_broken
+from evalmill.models.replies import MAY_HIDE_CUT, is_broken
 
 Json = dict[str, Any]
 
@@ -58,7 +58,9 @@ def as_completion(response: Any) -> Any:
     try:
         items = response["output"] or ()
         message, logprobs = _as_message(items)
-        choice = {"message": message, "finish_reason": finish_reason(response)}
+        choice: Json = {"message": message, "finish_reason": finish_reason(response)}
+        # llama.cpp has no such field, and calls a response that it has cut off completed.
+        choice[MAY_HIDE_CUT] = "incomplete_details" not in response
         choice["logprobs"] = {"content": logprobs or response.get("logprobs")}
         usage = {_USAGE_NAMES.get(name, name): value for name, value in (response.get("usage") or {}).items()}
         hosted = Counter(item["type"] for item in items if item.get("type") in _BILLED_TOOLS)
