@@ -38,6 +38,8 @@ def isolated(tmp_path, monkeypatch):
     for name in list(os.environ):
         if name.endswith(("_API_KEY", "_BASE_URL", "_API_BASE", "_AUTH_TOKEN")):
             monkeypatch.delenv(name)
+    for name in ("AWS_EC2_METADATA_DISABLED", "NO_GCE_CHECK"):  # Nor ask a cloud's metadata service for any.
+        monkeypatch.setenv(name, "true")
 
 
 @pytest.fixture

@@ -138,3 +138,18 @@ async def test_replies_in_openais_form_stream_and_a_broken_one_is_asked_again(pr
         reply = await models.get(f"{prefix}/agent").call(ASKED, "agent")
     assert (reply.text, reply.usage.output_tokens, reply.attempts) == ("The answer is 3.", 5, 3)
     assert reply.first_token_s > 0
+
+
+@pytest.mark.parametrize(
+    "model", ["anthropic/claude-haiku-4-5", "gemini/gemini-3.8-flash", "openai/gpt-6-luna"]
+)
+def test_a_wrong_key_stops_the_run_unbilled_and_its_variable_is_named(provider, monkeypatch, model):
+    prefix = model.partition("/")[0]
+    server = provider(strict=prefix)
+    monkeypatch.setenv(f"{prefix.upper()}_API_KEY", "wrong-0123456789")
+    run = Eval(sum_cases(3), model=model, check="number", quiet=True)
+    stopped = run.run("run").summary
+    assert not stopped["spend"]["cost_usd"]
+    [variable] = re.findall(r"key in (\w+)", stopped["stopped"]["message"])
+    monkeypatch.setenv(variable, server.env[variable])
+    assert not run.run("run").summary["stopped"]

@@ -76,6 +76,10 @@ class LitellmTransport(Transport):
             if not found["keys_in_environment"] and found["missing_keys"]:
                 raise UsageError(f"{self.name} needs an API key: set {' or '.join(found['missing_keys'])}.")
 
+    @property
+    def key_advice(self) -> str:
+        return _SIGN_IN.get(self.prefix) or super().key_advice
+
     def check_params(self, params: dict[str, Any]) -> None:
         self._check_mapping(params)
         if isinstance(stop := params.get("stop"), list) and len(stop) > 4:

@@ -14,7 +14,7 @@ from evalmill._util.halt import Halt
 from evalmill.config.models import ModelLike, ModelSpec
 from evalmill.cost.budget import Budget
 from evalmill.cost.prices import FREE, Price
-from evalmill.errors import Rejected, TaskError, UsageError
+from evalmill.errors import Halted, Rejected, TaskError, UsageError
 from evalmill.models.billing import Billing, Terms
 from evalmill.models.faults import TransientError
 from evalmill.models.prompt_cache import CacheUse, PromptCache
@@ -157,6 +157,8 @@ class Model:
                 use.release()  # Another call goes ahead while this one backs off.
             if isinstance(error, Rejected):
                 self.quirks.halt_if_general(chat.payload, error)
+            if isinstance(error, Halted) and error.kind == "bad_key" and error.message.startswith("HTTP"):
+                error.message = f"{error.message.rstrip('.')}. {self.transport.key_advice}"
             raise
         if use:
             use.answered(usage)

@@ -51,6 +51,11 @@ class Transport(ABC):
         if self.url and not (parts.scheme in ("http", "https") and parts.hostname):
             raise self._bad_url()
 
+    @property
+    def key_advice(self) -> str:
+        """What to do when the provider refuses the credentials."""
+        return f"Put a working key in {self.provider.key_variable}."
+
     def _bad_url(self) -> UsageError:
         return UsageError(
             f"{self.name} needs {self.provider.url_variable} to be a URL, such as http://localhost:8000/v1."

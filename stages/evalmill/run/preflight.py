@@ -22,7 +22,7 @@ _LOOKUP_S, _CALL_S = 3, 20
 _MANY_ANSWERS = 1000
 _SHORT_CALL = {"messages": [{"role": "user", "content": "Reply with OK."}]}
 _FIXES = {
-    "bad_key": "Put a working key in {key}.",
+    "bad_key": "",
     "unknown_model": "Check the model's name.",
     "no_credit": "Add credit to the account.",
     "bad_parameter": "",
@@ -93,7 +93,7 @@ async def _refusal(evaluation: Evaluation, doubt: _Doubt) -> str | None:
             say(f"Tried {model.name} with one short call, which the run's cost leaves out.")
         except TaskError as fault:
             if isinstance(fault, Halted) and fault.kind in _FIXES:
-                fix = _FIXES[fault.kind].format(key=model.transport.provider.key_variable)
+                fix = _FIXES[fault.kind]
                 return f"The {doubt.part} cannot be used, so nothing was run. {fault} {fix}".strip()
     return None
 
