@@ -44,6 +44,12 @@ def repeated(unit):
         "x=",
         "1. ",
         "1\n",
+        "\nNote:\n",
+        "\n\n?",
+        ". If you ",
+        "【1†",
+        '{"answer":1}',
+        "(if answer is ",
     ],
 )
 def test_numbers(unit):
@@ -69,6 +75,8 @@ def test_numbers(unit):
         "_",
         "<|end|> ",
         "C ",
+        "- C. x\nD ✅\n",
+        "> ",
     ],
 )
 def test_letters(unit):

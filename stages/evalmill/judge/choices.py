@@ -17,6 +17,9 @@ _BOLD_LETTER = re.compile(
 _MARKUP = re.compile(
     r"\\(?:text|math)[a-z]{0,4}|\\[()\[\]]|[*`$\"“”]|(?<!\w)_+|_(?![^\W_]|\{)|</?(?:b|strong|(?:final_)?answer)>"
 )
+# Headings, quotations, bullets, table rows and signs that point at an option.
+_DECORATION = re.compile(r"(?m)^(?: {0,8}(?:[-+>|•#✅✔✓☑👉➡→🎯]\ufe0f?)){1,6} {1,8}(?=\(?[A-Z]|\([a-z]\))")
+_APPROVAL = re.compile(r"[✅✔✓☑]|(?i:[-–—:|(.)] ?(?:this is )?correct(?: answer)?(?! ?[\w?]))")
 _NAMED = r"[\s:]{0,20}(?:(?i:(?:the )?(?:option|choice|letter|answer)s?|la|opción|opção|letra|选项|選項) ?)?"
 _LETTER = re.compile(
     rf"{_NAMED}(?P<open>[(\[{{<'【「]{{1,3}} ?)?(?P<letter>[A-Z]{{1,10}}|[a-z])"
@@ -35,13 +38,15 @@ _NEXT_WORD = re.compile(
 _CLAUSE_FOLLOWS = re.compile(
     r" (?!(?:because|since|as|are(?! (?:wrong|incorrect|not))|and|or|und|y|et)\b)[a-z]"
 )
-_LABEL_ENDS = re.compile(r"[ \t]{0,20}(?:[.:。、\r\n]|[-–—] |\Z|is (?:the )?(?:correct|right|best|answer))")
+_LABEL_ENDS = re.compile(
+    r"[ \t]{0,20}(?:[.:|。、\r\n✅✔✓❌✗]|[-–—] |\Z|is (?:the )?(?:correct|right|best|answer))"
+)
 _MENTION = re.compile(
     r"(?<!\w)\(([A-Z])\)|\b(?:[Oo]ption|[Cc]hoice) ([A-Z])\b|\b([A-Z]) is (?:the )?(?:correct|right|best|answer)"
     r"|\b(?i:it is|it's|(?:correct|best) \w+ is|thus,|so,?|therefore,) ([A-Z])\.?\Z"
 )
 _DENIAL = re.compile(
-    r"(?i)\b(?:not|no|none|neither|nor|wrong|incorrect|false|cannot|out|eliminat\w+|if)\b|n['’]t|\?"
+    r"(?i)\b(?:not|no|none|neither|nor|wrong|incorrect|false|cannot|out|eliminat\w+|if)\b|n['’]t|[?❌✗✘]"
 )
 _OPTION_LABEL = re.compile(r"(?<!\S)\(?([A-Za-z]|\d\d?)[.):](?=\s)")
 
@@ -178,7 +183,7 @@ class Options:
         return letters
 
     def _unstated(self, reply: str) -> str | None:
-        """An option alone on the last or first line, or the only one that is labelled, bold or named last."""
+        """An option alone on the last or first line, or the only one ticked, labelled, bold or named last."""
         text = _plain(reply)
         lines = [line.strip() for line in text.splitlines() if line.strip()] or [""]
         for line in (lines[-1], lines[0]):
@@ -188,10 +193,16 @@ class Options:
         if len(lines) == 1 and (named := self._spelt_out(text)):
             return named
         labels = [self._label_of(line) for line in lines]
-        if len(set(labels) - {None}) == 1 and not _has_parts(text):
+        rows = [(self._label_of(_plain(line)), line) for line in reply.splitlines()] if any(labels) else []
+        approved = {label for label, line in rows if label and _APPROVAL.search(line.replace("*", ""))}
+        if len(approved) == 1:
+            return approved.pop()
+        if len(set(labels) - {None}) > 1:  # It goes through the options, so the last is not its pick.
+            reply = "\n".join(line for label, line in rows if not label or " is " in _plain(line)[:13])
+        elif not _has_parts(text):
             for label, line in ((labels[0], lines[0]), (labels[-1], lines[-1])):
                 if label and not re.search(
-                    r"^\(?A[.)].*\s\(?B[.)] |\b[A-Z]\)? is (?:wrong|incorrect|not)", line
+                    r"^\(?A[.)].*\s\(?B[.)] |\b[A-Z]\)? is (?:wrong|incorrect|not)|[❌✗]", line
                 ):
                     return label
         sentences = re.split(r"(?<=[a-z)*]{2}[.!。])\s|\n", reply.strip())
@@ -200,7 +211,9 @@ class Options:
             named_in = {"".join(groups) for each in candidates for groups in _MENTION.findall(_plain(each))}
             if len(named_in) == 1 and not any(map(_DENIAL.search, candidates)) and self.has(*named_in):
                 return named_in.pop()
-        return None
+        # A reply that goes through the options starts at A.
+        leads = labels[0] != "A" and labels[1:2] == [None] and not _DENIAL.search(lines[0])
+        return labels[0] if leads and not _has_parts(text) else None
 
     def _spelt_out(self, text: str) -> str | None:
         """The option that a text gives by its number, where options are numbered, or by its own text."""
@@ -255,7 +268,7 @@ class Options:
 
 def _plain(text: str) -> str:
     """The text without markup. A bold letter gets brackets, which show that it is no word."""
-    return _MARKUP.sub("", _BOLD_LETTER.sub(r"(\1)", text)).strip()
+    return _DECORATION.sub("", _MARKUP.sub("", _BOLD_LETTER.sub(r"(\1)", text))).strip()
 
 
 def _gist(text: str) -> str:

@@ -42,6 +42,8 @@ _SYMBOLS = {
 }
 _SPELLINGS = str.maketrans("−–⁄×·⋅÷٫٬", "--/***/.'", "€£¥₹₩")
 _SUPERSCRIPTS = "⁰¹²³⁴⁵⁶⁷⁸⁹⁻"
+# What comes before a "minus" that is a sign, and does not subtract.
+_NO_OPERAND = r"^|[=≈:(] ?|\b(?:is|it's|was|be|equals|gets?|gives|of|to|at|about|ist|es|est) "
 # The patterns here are compiled on first use, since a reply that ends in a whole number needs few of them.
 # Each rewrite is tried only on a text that holds one of the characters before it.
 _REWRITES: list[tuple[str, str, str | Callable[[re.Match[str]], str]]] = [
@@ -62,6 +64,8 @@ _REWRITES: list[tuple[str, str, str | Callable[[re.Match[str]], str]]] = [
     (">", r"[-=]>", " so "),
     ("<>", r"([<>])=", lambda sign: "≤" if sign[1] == "<" else "≥"),
     (" ", r"  +", " "),
+    ("nN", r"(?i)(?<![\w-])(?<!tested )negative (?=\.?\d|\\frac|[√π])", "-"),
+    ("mMмМ", rf"(?i)({_NO_OPERAND})(?:minus|menos|moins|минус) (?=\.?\d|\\frac|[√π])", r"\1-"),
     # 12 500 and 150 000 are one number each, but 100 200 may well be two.
     (
         " ",

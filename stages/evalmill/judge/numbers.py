@@ -18,7 +18,7 @@ from evalmill.judge.expressions import (
     simplified,
     spelling,
 )
-from evalmill.judge.stated import Statement, final_answer, question_of
+from evalmill.judge.stated import Statement, final_answer, question_of, without_asides
 from evalmill.judge.textual import differs
 from evalmill.judge.units import unit_after
 from evalmill.records import Task, Trace
@@ -39,7 +39,6 @@ _LISTS = re.compile(
 )
 _OUTSIDE_BOX = re.compile(rf"(?:\$|\\\))? ?(\\%|\\pi\b|(?:{SCALE})(?![a-z])|[万萬亿億])")
 _UNITS = r"(?! [ixyz]\b)(?:[\w\s.,;°/'’%]|(?<=[a-z])-|\^\{?-?\d\}?|\([^\W\d][\w ]*+\))*+"
-_ASIDE = re.compile(r"(?i)[\s*_#]*+(?:\([A-Za-z]{2}|(?:check|verification|verify|note|proof)\**:)")
 # A last remark in brackets, as in "36 (3 * 12)", "18 (out of 20)" and "18 [1]".
 _GLOSS = re.compile(r"(?<![-+*/=,]) (?:\((?=[^()]*(?:[a-z]{2}|\d ?[*+] ?\d))[^()=]*+\)|(?:\[\d++\])++)\.?\Z")
 _CALCULATES = re.compile(r" (?:plus|minus|times|divided by|multiplied by) \d")
@@ -204,12 +203,11 @@ def _stated(statement: Statement, reply: str) -> str | None:
         expression = results[-1] if results else expression
     # A label may head the working as well as the answer.
     after = reply.find(sentence, statement.start) + len(sentence)
-    return None if _WORKS_ON.search(_without_asides(reply), after) else expression
+    return None if _WORKS_ON.search(without_asides(reply[after - 1 :])) else expression
 
 
 def _unstated(reply: str) -> str | None:
     """A number that is the first paragraph, else one in bold that no working follows, else the last."""
-    reply = _without_asides(reply)
     lines = reply.splitlines() or [""]
     is_apart = len(lines) > 1 and len(lines[0]) < 40 and not lines[1].strip()
     if is_apart and numeral(opening := simplified(lines[0])) and not numeral(simplified(lines[-1])):
@@ -235,12 +233,6 @@ def _in_bold(reply: str) -> str | None:
     around = _answers(simplified(through + reply[bold.end() :].partition("\n")[0]))
     end = len(simplified(through))
     return next((each.text for each in reversed(around) if each.start < end), None)
-
-
-def _without_asides(reply: str) -> str:
-    """The reply less a last line that only checks or remarks on what came before."""
-    rest, _, last = reply.strip().rpartition("\n")
-    return rest.rstrip() if _ASIDE.match(last) and _HAS_NUMBER.search(rest) else reply.strip()
 
 
 def _answers(text: str) -> list[_Found]:

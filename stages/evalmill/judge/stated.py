@@ -4,8 +4,9 @@ import re
 from collections import deque
 from collections.abc import Callable, Iterator
 from itertools import islice
-from typing import Literal, NamedTuple, TypeVar
+from typing import Any, Literal, NamedTuple, TypeVar
 
+from evalmill.judge.jsontext import embedded_json
 from evalmill.records import Task, text_of
 
 T = TypeVar("T")
@@ -38,11 +39,13 @@ _LINK = re.compile(
 )
 _NOT_ITS_OWN = re.compile(
     r"(?:\b(?:incorrect|wrong|other|possible|previous|initial|falsche|if|whether|suppose|check(?:ing)?|verify(?:ing)?"
-    r"|why|of)(?: (?:the|our|my|this))?(?: (?:final|correct))? |(?:错误|錯誤|其他|不)的?|오)\Z"
+    r"|why|of|each|every|all|behind|(?:explanation|reason) for|mistaken|tempting|long|second|next|2nd)"
+    r"(?: (?:the|our|my|this))?(?:[ -](?:final|correct|best|closest|most \w+))? |(?:错误|錯誤|其他|不)的?|오)\Z"
 )
 _CHOSEN = re.compile(
     r"(?:\b(?:correct|best|right|closest|final|my|appropriate|likely|accurate) |正[确確]的?)\Z"
 )
+_OPENS_LINE = re.compile(r"(?:^|\n)[ #*]*\Z")
 _IS_RIGHT = re.compile(r" \(?\w\)?\**(?: is| es| ist) (?:the |la )?(?:correct|right|best|answer|richtig)")
 _WITHDRAWN = re.compile(
     r"(?i)[\s*(]*+(?:none|neither|unknown|undefined|n/a|no (?:solution|answer|idea)|can(?:no|['’])t|do(?:n['’]| no)t"
@@ -59,6 +62,36 @@ _QUESTION = re.compile(
     r"(?: ?\d{1,3}\.| ?\d{0,3}\*{0,2} ?[:：\]]| ?\d{0,3}\**(?=\r?\n))"
     r"|<\|(?:im_start|start_header_id)\|>user|<\|endoftext\|>|\nThe following are multiple.choice questions"
 )
+# These patterns are compiled on first use.
+_INTRODUCES = (
+    r"(?i)\b(?:let me|let['’]s|i['’]ll|i will|we need|^sure|okay|certainly|of course|here['’ ]i?s|restat)"
+)
+_SUPPOSES = r"(?:\(if |\bif [^.\n]*\b(?:were|had|meant?|intended|instead)\b)[^.\n)]*\Z"
+_ASIDE = r"""(?imx)
+    # A label with its line, or a heading with all up to the next heading or paragraph of prose.
+    \n (?:[^\w\n]|_){0,12}+ (?:step\ \d\W{1,4})? (?:(?:quick|sanity|double|key|common|let.s|let\ me|we\ can|to)[ -])*+
+    (?: (?:check|verif)(?:y|ied|ication|y?ing)? (?:\ \w+\ (?:answer|result|solution|work)|\ (?:this|it|by)\b[\w\ ]*+)?
+      | (?:note|proof|source|reference|citation|assumption|caveat|mistake|pitfall|takeaway|disclaimer|reminder)s?
+      | (?:\w++\ )?(?:tip|fact)(?=\W{1,5}[a-z]) | confidence(?:\ level|\ score)?
+      | why\ (?:not|(?:the\ )?other)[^\n:?]{0,60}+ | (?:the\ )?(?:other|incorrect|wrong)\ (?:option|choice|answer)s )
+    (?: [*_:?\ \r]*+$ (?:\n\r?$)? (?:\n(?!\#|so\b|thus|therefore|\r?\n\**(?!this|both)[^\W\d]{2}[^\n✓✔✅]*+$).*+)*+
+      | [*_]{0,3}[:?,].*+ )
+  | (?:\n|(?<=[.!?])\ ) (?:[^\w\n]|_){0,12}+  # A sentence that offers help or gives a confidence.
+    (?: let\ me\ know | (?:would|do)\ you\ (?:like|want|need) | (?:want\ me|feel\ free|happy)\ to | I\ can\ also
+      | just\ (?:say|ask) | (?:I\ )?hope\ th | I(?:.m|\ am)\ (?:about\ )?\d++%\ (?:sure|confident) | confidence:
+      | if\ you(?:.d\ like|\ also|\ meant|[^.\n]{1,80}(?:I\ can|I.ll|let\ me\ know|feel\ free|just\ ask)) )
+    (?:[^.!?\n]|\.(?=\S))*+
+  | \n [*_\ ]{0,9}+ (?:P\.S\..*+ | \((?!option)[a-z](?-i:[a-z]).*+ | \([\d\ .,]++[-+*/×÷][^()\n]*+\)\W{0,3}) \Z
+  | \n\r?\n.*\?\W{0,4}\Z  # A closing question.
+  | \n\[\^?\d++\]:?\ .*+ | \[\^\d++\] | 【\d[^【】†]*+†[^【】]*+】 | https?://[^\s)]*+  # Citations.
+"""
+# The fields of a JSON reply that may hold its answer, the likeliest last, and those that only remark on it.
+_ANSWER_KEYS = (
+    "value|number|selected|selection|prediction|solution|total|output|response|label|final",
+    "(?:selected|chosen|predicted|numeric|answer)?(?:answer|result|choice|option|letter)|(?:answer|final)value",
+    rf"(?:final|correct|best)?(?:{_ANSWER})|(?:final|correct|best)(?:result|choice|option|letter)",
+)
+_REMARK_KEYS = "confiden|certain|reason|expla|rationale|justif|thought|^(?:step|note|source|citation|unit)s?$"
 _NEXT_BOX = re.compile(r"(?:\\\)|[$ ,])*?(,|and|or)(?:\\\(|[$ ])*\\boxed")
 _FOLLOWING = re.compile(r"(?s).{0,400}[\d.,]*")
 
@@ -91,7 +124,7 @@ def final_answer(
 
     `stated` gets each statement and the text that it is in, and returns None to pass it over.
     """
-    text = _before_next_question(reply, question)
+    text = _before_next_question(_from_json(reply), question, unstated)
     lower = _lower(text)
     start, earlier = 0, None
     for statement in _best_first(text, lower):
@@ -103,22 +136,49 @@ def final_answer(
             start, earlier = retracted.end(), found
         elif statement.kind != "pick" and (withdrawn := _WITHDRAWN.match(statement.text)):
             start = statement.start + withdrawn.end()
-    found = unstated(text[start:])
+    found = unstated(without_asides(text[start:]))
     return earlier if found is None else found
+
+
+def without_asides(text: str) -> str:
+    """The text less its checks, notes, citations and offers of help, unless they correct it."""
+    return re.sub(_ASIDE, lambda aside: aside[0] if _RETRACTED.search(aside[0].lower()) else "", text.strip())
+
+
+def _from_json(reply: str) -> str:
+    """The reply or, if it ends in a JSON object, what that gives as the answer."""
+    for value, end in deque(embedded_json(reply), 1) if '":' in reply else ():
+        if value and isinstance(value, dict) and not re.search(r"\w", without_asides(reply[end - 1 :])):
+            text = _answer_in(value)
+            if "Answer:" in text or reply.lstrip().startswith(("{", "```")):
+                return text.translate({8: r"\b", 9: r"\t", 12: r"\f"})  # LaTeX that was not escaped.
+    return reply
+
+
+def _answer_in(value: Any) -> str:
+    """A JSON value as text. An object loses its remarks, and ends by stating its answer."""
+    if not isinstance(value, dict):
+        return ", ".join(map(_answer_in, value)) if isinstance(value, list) else str(value)
+    fields = {re.sub(r"[\W_]", "", key.lower()): each for key, each in value.items()}
+    named = [key for names in _ANSWER_KEYS for key in fields if re.fullmatch(names, key)]
+    kept = [key for key in fields if key not in named and not re.search(_REMARK_KEYS, key)]
+    lines = [("Answer: " if key in named else "") + _answer_in(fields[key]) for key in (*kept, *named)]
+    return "\n\n".join(lines or [str(each) for key, each in fields.items() if "confiden" not in key])
 
 
 def _lower(text: str) -> str:
     return text.replace("İ", "i").lower()  # The one letter whose lower case is longer.
 
 
-def _before_next_question(reply: str, question: str) -> str:
+def _before_next_question(reply: str, question: str, unstated: Callable[[str], object]) -> str:
     """The reply up to a question that it makes up. One that it repeats before it answers is its own."""
     for mark in islice(_QUESTION.finditer(reply), 5):
         before = reply[: mark.start() + (mark[0][0] in ".。")]
         last_line = before.rstrip(" \r\n*").rpartition("\n")[2]
         if any(each.kind != "pick" and each.text.strip() for each in _statements(before, _lower(before))):
             return before
-        if last_line and not (last_line.endswith((":", "：")) or last_line.startswith("#")):
+        introduces = len(before) < 200 and re.search(_INTRODUCES, last_line) and not unstated(before)
+        if last_line and not (introduces or last_line.endswith((":", "：")) or last_line.startswith("#")):
             line = reply[mark.end() : mark.end() + 400].lstrip(" \r\n*").partition("\n")[0]
             words, asked = re.findall(r"\w+", line.lower()), set(re.findall(r"\w+", question.lower()))
             if 3 * sum(word in asked for word in words) <= 2 * len(words):
@@ -162,12 +222,12 @@ def _kind(marker: re.Match[str], lower: str) -> tuple[Kind | None, int]:
         return (None if re.match(r"#| ?(?:\d+[.)] )?\**[^\W\d]{2}", lower[end : end + 12]) else "label"), end
     if word == "\na:":  # Also an option's label, unless it is on the last line.
         return (None if "\n" in lower[end : end + _MAX_BOX].rstrip() else "guess"), end
-    before = lower[max(start - 32, 0) : start]
+    before = lower[max(start - 100, 0) : start]
     if "a" <= before[-1:] <= "z" and word.isascii():
         return None, end
     if word in ("choose", "pick", "select", "go with"):
         return ("pick" if re.search(r"\b(?:i|we)(?:'d|'ll| would| will)? \Z", before) else None), end
-    if _NOT_ITS_OWN.search(before):
+    if _NOT_ITS_OWN.search(before[-32:]) or (word == "result" and not before.endswith(("final ", "final_"))):
         return None, end
     if word in "选選" or _IS_RIGHT.match(lower, end):
         return "pick", end + lower.startswith(("择", "擇"), end)
@@ -179,17 +239,17 @@ def _kind(marker: re.Match[str], lower: str) -> tuple[Kind | None, int]:
 def _linked(before: str, noun: str, lower: str, end: int) -> tuple[Kind | None, int]:
     """The same for a noun such as "answer", which what is before and after it decides."""
     link, is_final = _LINK.match(lower, end), before.endswith(("final ", "final_"))
-    if noun == "result" and not is_final:
-        return None, end
-    if re.fullmatch(_OPTION, noun) and not (_CHOSEN.search(before) or lower.startswith(" corre", end)):
+    is_chosen = _CHOSEN.search(before) or (link and noun == "choice" and _OPENS_LINE.search(before))
+    if re.fullmatch(_OPTION, noun) and not (is_chosen or lower.startswith(" corre", end)):
         return None, end
     if not link:
         return ("label" if is_final or noun in ("答案", "정답") else None), end
     if noun == "closest":
         return "pick", link.end()
-    if link["heading"] is not None and not (is_final or re.search(r"(?:^|\n)[ #*]*\Z", before)):
+    if link["heading"] is not None and not (is_final or _OPENS_LINE.search(before)):
         return None, end
-    if link["guess"] or before.endswith(("this ", "that ", "your ")):
+    is_supposed = "if " in before and re.search(_SUPPOSES, before)
+    if link["guess"] or is_supposed or before.endswith(("this ", "that ", "your ")):
         return "guess", link.end()
     return ("phrase" if link["phrase"] else "label"), link.end()
 

@@ -28,13 +28,16 @@ _UNSPACED = (
 # Short words that are written as one with the next in Arabic and Hebrew, and with the last in Korean.
 _PREFIXES = r"(?<!\w)(?:[وف]?[بلك]?(?:ال)?|[ובלמשהכ]{1,3})\Z"
 _SUFFIX = r"[가-힣]"
-_NUMBER_STARTS = r"(?<!\d)(?<!\d\.)(?<![\s(=:]\.)(?<!^\.)(?<!(?<![\w)])[-−])(?!(?<=\d,)\d{3})"
+_NEGATES = r"(?i)(?<![^\W_])(?:non[- ]|(?:un|not|anti)-)\Z"
+_PLAIN = str.maketrans("‘’ʼ“”‐‑–−", "'''\"\"----")
+_NUMBER_STARTS = r"(?<!\d)(?<!\d\.)(?<![\s(=:]\.)(?<!^\.)(?<!(?<![\w)])-)(?!(?<=\d,)\d{3})"
 _NUMBER_ENDS = r"(?!\d|\.0*+[1-9]|,\d{3})"
 
 
-def _comparable(text: str, ignore_case: bool) -> str:
+def _comparable(text: str, ignore_case: bool, marks: dict[int, int] | None = None) -> str:
     if not text.isascii():
         text = composed(text).replace("\xa0", " ").replace("\u202f", " ")
+        text = text.translate(marks) if marks else text
     if "\r" in text:
         text = text.replace("\r\n", "\n")
     return text.casefold() if ignore_case else text
@@ -104,8 +107,10 @@ class Contains(_Search, frozen=True):
     ignore_case: bool = True
 
     def _found(self, values: list[str], answer: str) -> list[str]:
-        answer = _comparable(answer, self.ignore_case)
-        return [value for value in values if self._contains(answer, _comparable(value, self.ignore_case))]
+        # A value that is one curly quote or dash is looked for as it is.
+        marks = {} if any(len(value) == 1 and ord(value) in _PLAIN for value in values) else _PLAIN
+        answer, *plain = (_comparable(text, self.ignore_case, marks) for text in (answer, *values))
+        return [value for value, text in zip(values, plain, strict=True) if self._contains(answer, text)]
 
     def _contains(self, answer: str, value: str) -> bool:
         """Whether the answer holds the value. An expected one must stand whole: 5 is not in 25, nor No in know."""
@@ -117,7 +122,7 @@ class Contains(_Search, frozen=True):
         end = 0
         while (start := answer.find(value, end)) >= 0:
             end = start + len(value)
-            before, after = answer[max(start - 5, 0) : start], answer[end : end + 3]
+            before, after = answer[max(start - 6, 0) : start], answer[end : end + 6]
             if starts(answer, start) and ends(answer, end) and not _is_within_word(before, value, after):
                 return True
             end = start + max(
@@ -127,9 +132,10 @@ class Contains(_Search, frozen=True):
 
 
 def _is_within_word(before: str, value: str, after: str) -> bool:
-    if _is_letter(value[0]) and _is_letter(before[-1:]) and not re.search(_PREFIXES, before):
+    is_joined = _is_letter(before[-1:]) and not re.search(_PREFIXES, before)
+    if _is_letter(value[0]) and (is_joined or re.search(_NEGATES, before)):
         return True
-    goes_on = _is_letter(after[:1]) or re.match(r"[0-9]|['’]t\b", after)
+    goes_on = _is_letter(after[:1]) or re.match(r"[0-9]|'t\b|-(?:free|less)\b", after)
     return bool(_is_letter(value[-1]) and goes_on and not re.match(_SUFFIX, after))
 
 
