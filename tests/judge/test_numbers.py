@@ -434,3 +434,21 @@ def test_an_expected_value_with_several_numbers_is_refused_until_it_states_one(e
 )
 def test_a_unit_counts_where_both_sides_give_one(output, expected, status):
     assert outcome("number", output, expected) == status
+
+
+@pytest.mark.parametrize(
+    ("reply", "read"),
+    [
+        ("She makes $18 from selling 9 eggs.", "18"),
+        ("That comes to 36 dollars in 3 days.", "36"),
+        ("He gets 27 eggs over 3 days from the 9 hens.", "27"),
+        ("With 12 left, each gets 3.", "3"),
+        ("The 27 eggs fit in 5 boxes.", "5"),
+        ("It is done in 3 days.", "3"),
+        ("The answer is more than 5.", None),
+        ("I cannot determine the price of the 9 eggs.", None),
+        ("I can't tell for sure, but it is about 18.", "18"),
+    ],
+)
+def test_a_number_that_only_recalls_the_question_or_bounds_the_answer_is_not_the_answer(reply, read):
+    assert final_expression(reply, "9 hens lay for 3 days, and 9 eggs are sold.") == read

@@ -2,6 +2,7 @@
 
 import re
 from decimal import Decimal
+from functools import partial
 from typing import Annotated, NamedTuple
 
 from msgspec import Meta
@@ -44,6 +45,10 @@ _GLOSS = re.compile(r"(?<![-+*/=,]) (?:\((?=[^()]*(?:[a-z]{2}|\d ?[*+] ?\d))[^()
 _CALCULATES = re.compile(r" (?:plus|minus|times|divided by|multiplied by) \d")
 _BOLD = re.compile(r"\*\*(?=\S)(?!\d\d?[.)](?: |\*\*))([^*\n]{1,80})(?<![\s:])\*\*(?!:)")
 _WORKS_ON = re.compile(r"(?i)(?:=|\b(?:so|therefore|thus|hence|then|total|finally)\b)[^\d\n]{0,100}\d")
+_SETS_THE_SCENE = r"\b(?:in|from|for|over|after|across|among|during|on|out of)(?: (?:the|all|\w+ing))? \$?\Z"
+_GIVES_UP = (
+    r"(?i)(?:can(?:no|['’])t|unable to|impossible to)(?: be)? (?:determine|answer|tell|calculate)[^,;:]*\Z"
+)
 # Where these words are used, 1.250 may be a thousand and more.
 _GROUPS_BY_DOTS = re.compile(
     r"(?i)\b(?:ist|sind|und|beträgt|antwort|es|los|respuesta|é|são|resposta|è|sono|risposta|het|adalah|euros?)\b|€"
@@ -118,7 +123,11 @@ def _shown(value: Value) -> str:
 
 def final_expression(reply: str, question: str = "") -> str | None:
     """The number or expression that is a reply's final answer, simplified."""
-    return reply if reply.isdecimal() else final_answer(reply, question, _stated, _unstated)
+    return (
+        reply
+        if reply.isdecimal()
+        else final_answer(reply, question, _stated, partial(_unstated, question=question))
+    )
 
 
 def _values(expression: str) -> list[Value]:
@@ -206,7 +215,7 @@ def _stated(statement: Statement, reply: str) -> str | None:
     return None if _WORKS_ON.search(without_asides(reply[after - 1 :])) else expression
 
 
-def _unstated(reply: str) -> str | None:
+def _unstated(reply: str, question: str = "") -> str | None:
     """A number that is the first paragraph, else one in bold that no working follows, else the last."""
     lines = reply.splitlines() or [""]
     is_apart = len(lines) > 1 and len(lines[0]) < 40 and not lines[1].strip()
@@ -217,8 +226,16 @@ def _unstated(reply: str) -> str | None:
     for line in filter(_HAS_NUMBER.search, reversed(lines)):
         for text in map(simplified, reversed(_SENTENCE_END.split(line))):
             if found := _answers(_GLOSS.sub("", text)) or _answers(text):
-                return found[-1].text
+                while len(found) > 1 and _is_given(found[-1], text, question):
+                    found.pop()
+                return None if re.search(_GIVES_UP, text[: found[-1].start]) else found[-1].text
     return None
+
+
+def _is_given(found: _Found, text: str, question: str) -> bool:
+    """Whether a number only recalls one of the question's, as the 3 of "$36 in 3 days" may."""
+    is_asked = re.search(rf"(?<![\d.,]){re.escape(found.text)}(?![.,]?\d)", question)
+    return bool(is_asked and re.search(_SETS_THE_SCENE, text[: found.start][-40:]))
 
 
 def _in_bold(reply: str) -> str | None:
@@ -239,7 +256,9 @@ def _answers(text: str) -> list[_Found]:
     """Each expression in a simplified text. A list such as "3, 5 or 7" is one."""
     groups: list[list[tuple[int, int]]] = []
     for start, end in expressions(text):
-        if text.endswith((" not ", "n't "), 0, start):  # As in "36, not 3".
+        if text.endswith(
+            (" not ", "n't ", "more than ", "less than ", "greater than "), 0, start
+        ):  # As in "36, not 3".
             continue
         if groups and _continues(text, groups[-1][-1], start, end):
             groups[-1].append((start, end))
