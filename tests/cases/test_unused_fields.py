@@ -85,7 +85,13 @@ def test_the_advice_leads_to_the_whole_input():
         ({"paragraph": "利马位于秘鲁中部的太平洋沿岸。"}, "利马位于"),
         ({"chat_history": [{"role": "user", "content": PASSAGE}]}, PASSAGE),
         ({"candidates": ["Lima", "Cusco"]}, "Cusco"),
-        ({"options": "a) Lima, b) Cusco"}, "b) Cusco"),
+        ({"tale": PASSAGE * 5}, PASSAGE),
+        ({"filing": {"pages": [PASSAGE] * 5}}, PASSAGE),
+        ({"pre_text": [PASSAGE], "post_text": ["It has a large port."]}, "large port"),
+        ({"table": [["City", "Coast"], ["Lima", "yes"]]}, "Coast"),
+        ({"question": "3", "code": "def f(x): return x + 1"}, "def f"),
+        ({"answer": "2", "city 1": "Quito", "city 2": "Cusco"}, "A. Quito\nB. Cusco"),
+        ({"answer": "B", "pick_a": "Quito", "pick_b": "Cusco"}, "A. Quito\nB. Cusco"),
         ({"A": "Quito", "B": "Cusco"}, "A: Quito\n\nB: Cusco"),
         ({"premise": PASSAGE, "hypothesis": "It is inland."}, "hypothesis: It is inland."),
         ({"question": "Which city is the email about?", "email": PASSAGE}, PASSAGE),
@@ -98,6 +104,67 @@ def test_what_the_question_needs_is_sent_or_refused(row, sent):
     assert sent in followed(rows, **MODEL)[1].input
     assert sent not in followed(rows, 1, **MODEL)[1].input
     assert sent not in read(rows, template="{input}", **MODEL)[1].input
+
+
+@pytest.mark.parametrize(
+    "row",
+    [
+        {"options": "Lyon|Paris|Bonn", "answer": "B"},
+        {"options": "Lyon; Paris; Bonn", "answer": "Paris"},
+        {"options": "a ) Lyon , b ) Paris , c ) Bonn", "answer": "b"},
+        {"choices": "(A) Lyon\n(B) Paris\n(C) Bonn", "answer": "B"},
+        {"Answer 1": "Lyon", "Answer 2": "Paris", "Answer 3": "Bonn", "Correct Answer": "2"},
+        {"context": "In France.", "ans0": "Lyon", "ans1": "Paris", "ans2": "Bonn", "label": 1},
+        {"opt1": "Lyon", "opt2": "Paris", "opt3": "Bonn", "answer": 2}
+        | {f"opt{number}": f"Town {number}" for number in range(4, 12)},
+    ],
+)
+def test_options_in_one_text_or_in_numbered_columns_are_lettered(row):
+    (task,) = read(write("a.csv", [{"question": "Which?"} | row]), checks=("choice",), **MODEL)
+    assert ("A. Lyon\nB. Paris\nC. Bonn" in task.input, task.expected) == (True, "B")
+
+
+def test_options_that_cannot_be_told_apart_are_not_offered_as_a_passage():
+    message = refusal([{"question": "Which?", "options": "Lyon, Paris", "answer": "B"}], **MODEL)
+    assert "passage" not in message
+    assert "with | between them" in message
+
+
+@pytest.mark.parametrize("check", ["choice", "choice:first=0"])
+def test_the_number_of_an_option_needs_options(check):
+    row = {"question": "Which city?", "answer": 1, "this": "Quito", "that": "Lima"}
+    assert "no options" in refusal([row], checks=(check,), **MODEL)
+    (task,) = read([row], checks=("choice:first=0",), fields={"options": "this,that"}, **MODEL)
+    assert task.options == ("Quito", "Lima")
+    assert read([row | {"question": "Which? 0. Quito 1. Lima"}], checks=(check,), **MODEL)[0].expected == "1"
+
+
+def test_numbered_images_are_sent_in_order():
+    images = {f"image_{n}": f"https://example.com/{n}.png" for n in (10, 2, 1)}
+    (task,) = read([ASKED | images | {"image_3": None}], **MODEL)
+    assert [part["image_url"]["url"] for part in task.input[0]["content"][1:]] == [*images.values()][::-1]
+
+
+@pytest.mark.parametrize("name", ["a.jsonl", "a.csv"])
+@pytest.mark.parametrize(
+    "row",
+    [
+        {"answer": "Lima", "answer_aliases": ["Los Reyes"]},
+        {"answer": "Lima", "Acceptable answers": "Lima | Los Reyes"},
+        {"Answer": {"Aliases": ["Los Reyes", "Lima"], "Value": "Lima"}},
+    ],
+)
+def test_an_alias_is_an_accepted_answer(name, row):
+    assert read(write(name, [{"question": "Which city?"} | row]))[0].expected == ["Lima", "Los Reyes"]
+
+
+@pytest.mark.parametrize(("more", "expected"), [({}, "SELECT 1"), ({"answer": "1"}, "1")])
+def test_the_advice_never_sends_a_query_that_answers_the_question(more, expected):
+    rows = [{"question": "How many?", "query": "SELECT 1"} | more]
+    message = refusal(rows, **MODEL)
+    fields = dict(value.split("=") for _, value in suggested(message, "--field"))
+    (task,) = read(rows, fields=fields, **MODEL)
+    assert (task.input, task.expected, "--template" in message) == ("How many?", expected, False)
 
 
 def test_a_cell_that_only_a_later_row_fills_is_refused():
@@ -148,6 +215,14 @@ def test_criteria_can_be_the_rubric():
         ({"gold_passage": PASSAGE, "expected": "Lima", "prompt_text": "x"}, {"agent": "http://localhost:1"}),
         ({"options": {"stream": True}, "function": "sum", "check": True}, MODEL),
         ({"choices": ["Lima", "Peru"]}, MODEL),
+        (
+            dict.fromkeys(("answer", "worked_solution", "Explanation", "gpt-4o", "output_1"), PASSAGE * 9),
+            MODEL,
+        ),
+        ({"run7": {"ok": True, "response": PASSAGE * 9}}, MODEL),
+        ({"code": PASSAGE * 9, "test_list": [], "description": PASSAGE * 5}, MODEL),
+        ({"tale": PASSAGE * 9}, {"agent": by_task}),
+        ({"expected": "Lima", "tag1": "geo", "tag2": "easy"}, MODEL),
         ({"passage": "Lima lies on the coast."}, {"agent": "my:agent"}),
         ({"system": "Reply with one word only."}, {"system": "Be brief.", **MODEL}),
     ],

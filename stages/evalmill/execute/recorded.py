@@ -7,9 +7,10 @@ from evalmill._util.jsonio import encode
 from evalmill.context import Context
 from evalmill.errors import AgentFault, Fault, TaskError, UsageError
 from evalmill.execute.agent import Agent
-from evalmill.execute.replies.data import first, objects
+from evalmill.execute.replies.data import as_text, first, objects
+from evalmill.execute.replies.failures import crash, ended_in_error, stated_error
 from evalmill.execute.replies.messages import messages_in, read_messages, role_of
-from evalmill.execute.replies.shapes import read_data
+from evalmill.execute.replies.shapes import is_dumped_reply, read_data
 from evalmill.execute.replies.toolcalls import read_steps
 from evalmill.execute.replies.turn import TurnReply, add_details
 from evalmill.execute.replies.usage import amount
@@ -46,12 +47,27 @@ class RecordedAgent(Agent):
                 raise UsageError(f"Its recorded {key} cannot be read: {shown}. Write {_FORMS[key][0]}.")
 
     async def answer(self, task: Task, ctx: Context) -> str | Trace:
-        if task.output is not None and not task.recorded:
+        if task.output is not None and not (task.recorded or is_dumped_reply(task.output)):
             return task.output
         try:
-            return _trace_of(task, task.recorded)
+            trace = _trace_of(task, task.recorded)
         except TaskError as error:
-            return Trace(failure=Failure("execute", error.kind, error.message, isinstance(error, AgentFault)))
+            by_agent = (
+                isinstance(error, AgentFault) and error.kind != "crash"
+            )  # A log cannot show whose it was.
+            trace = Trace(failure=Failure("execute", error.kind, error.message, by_agent))
+        trace.failure = _recorded_failure(task.recorded, trace.output) or trace.failure
+        return trace
+
+
+def _recorded_failure(recorded: dict[str, Any], output: str | None) -> Failure | None:
+    """The row's error. Beside an output, one that tells of no outage may be somebody's note on that output."""
+    has_ended = ended_in_error(recorded)
+    if not (error := stated_error(recorded) or (has_ended and recorded["finish_reason"])):
+        return None
+    if (output or "").strip() and not has_ended and isinstance(crash(error), AgentFault):
+        return None
+    return Failure("execute", "no_output", f"The row records an error: {as_text(error)[:2000]}", False)
 
 
 def _trace_of(task: Task, recorded: dict[str, Any]) -> Trace:
@@ -68,6 +84,7 @@ def _trace_of(task: Task, recorded: dict[str, Any]) -> Trace:
     elif task.output is not None or (said and role_of(said[-1]) == "assistant"):
         answer = told
         answer.output = told.output if task.output is None else task.output
+        answer.is_data = is_dumped_reply(task.output)
     else:  # Whatever made the file lost this one, so it is no wrong answer.
         raise Fault("no_output", "The file has no recorded output for this case.")
     model = next((call.model for call in reversed(answer.calls) if call.model), None)

@@ -2,24 +2,18 @@
 
 from typing import Any
 
-from evalmill.execute.replies.data import Data, as_text, first, first_object
+from evalmill.execute.replies.data import Data, first, first_object
+from evalmill.execute.replies.failures import crash, ended_in_error, raise_if_error, raise_if_no_answer
 from evalmill.execute.replies.messages import after_query, is_message, read_messages
+from evalmill.execute.replies.shapes import read_said, read_whole
 from evalmill.execute.replies.turn import TurnReply, add_details, has_details
-from evalmill.http_agents.failures import (
-    BadReply,
-    crash,
-    ended_in_error,
-    is_failed,
-    raise_if_error,
-    stated_error,
-)
+from evalmill.http_agents.failures import BadReply
 from evalmill.records import ANSWER_KEYS
 
 OUTPUT_KEYS = ANSWER_KEYS
 STATE_KEYS = (*OUTPUT_KEYS, "running_summary", "text", "content")
 
 _UNDER_WAY = ("pending", "queued", "running", "processing", "in_progress", "accepted", "started")
-_ERROR_FIELDS = {"status", "type", "message", "detail", "details", "reason", "code", "traceback"}
 
 
 def read_reply(reply: Any, query: str, keys: tuple[str, ...] = OUTPUT_KEYS) -> TurnReply:
@@ -56,30 +50,19 @@ def find_answer(reply: Any, query: str, keys: tuple[str, ...] = OUTPUT_KEYS) -> 
 def read_value(value: Any, query: str) -> TurnReply:
     """Read the value that stands where an answer belongs. Data that wraps none is the answer, as JSON."""
     if isinstance(value, str):
-        return TurnReply(value)
-    if isinstance(value, dict) and _is_error(value):
-        raise crash(value)
+        return read_whole(value)
+    if isinstance(value, dict):
+        raise_if_no_answer(value)
     messages = [value] if isinstance(value, dict) else value
     if isinstance(messages, list) and messages and all(map(is_message, messages)):
         answer = _read_turn(messages, query)
     elif isinstance(value, dict) and _is_wrapper(value):
         answer = find_answer(value, query, STATE_KEYS)
     else:
-        answer = None if value is None else TurnReply(as_text(value))
+        answer = None if value is None else read_said(value, query) or read_whole(value)
     if answer is None:
         raise BadReply("The agent's reply holds no answer of its own.", value)
     return answer
-
-
-def _is_error(value: dict[str, Any]) -> bool:
-    """Whether a structured answer is itself an error, and does not just tell of a failed payment or the like."""
-    said = [str(value.get(key)).lower() for key in ("status", "type")]
-    if "error" in said or first(value, "is_error", "isError") is True:
-        return True
-    if value.get("error"):
-        return bool(stated_error(value))
-    is_bare = value.keys() <= _ERROR_FIELDS | {"error_message", "exception"}
-    return is_bare and bool(stated_error(value) or is_failed(value.get("status")))
 
 
 def _is_wrapper(value: dict[str, Any]) -> bool:

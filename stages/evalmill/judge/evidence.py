@@ -23,6 +23,12 @@ class _Evidence(NamedTuple):
     fix_agent: str = ""
 
 
+def _shows_tool_calls(trace: Trace) -> bool:
+    """A call that has no name could not be read, and may be of any tool."""
+    names = [call.name for call in trace.tool_calls]
+    return all(names) if names else trace.shows_tool_calls is not False
+
+
 _EVIDENCE: dict[Need, _Evidence] = {
     "expected": _Evidence(
         "an expected value",
@@ -42,10 +48,11 @@ _EVIDENCE: dict[Need, _Evidence] = {
     ),
     "tool_calls": _Evidence(
         "a record of the agent's tool calls",
-        in_trace=lambda trace: trace.shows_tool_calls is not False or trace.tool_calls,
+        in_trace=_shows_tool_calls,
         recorded_as=("messages", "tool_calls", "reply"),
         fix_case="Give each row `messages`, or `tool_calls`, which is [] where it made none.",
-        fix_agent="Have the agent reply with `tool_calls` beside its `answer`, and with [] when it made none. "
+        fix_agent="Have the agent reply with `tool_calls`, each with its tool's `name`, beside its `answer`, "
+        "and with [] when it made none. "
         "If a server reports them only when it has made some, give --adapter-option reports_tool_calls=true.",
     ),
     "cost": _Evidence(
@@ -92,7 +99,7 @@ class Foresight:
             evidence = _EVIDENCE[need]
             if evidence.in_case(task):
                 continue
-            is_logged = self._is_recorded and task.output is not None
+            is_logged = self._is_recorded and task.output is not None and "error" not in task.recorded
             is_left_out = is_logged and task.recorded.keys().isdisjoint(evidence.recorded_as)
             if fix := evidence.fix_case if is_left_out or not evidence.in_trace else self._never.get(need):
                 raise UsageError(

@@ -1,6 +1,8 @@
 """Checks on what the agent did: its tool calls, its cost and its time."""
 
+import re
 from collections import Counter
+from collections.abc import Collection
 from typing import Annotated, Any, Literal, Self
 
 from msgspec import Meta
@@ -29,8 +31,20 @@ _CATEGORIES = {
 }
 
 
-def _called(trace: Trace) -> list[str]:
-    return [call.name for call in trace.tool_calls]
+def _called(trace: Trace, wanted: Collection[str]) -> list[str]:
+    """The names of the tools that were called, without a namespace where one is wanted without it."""
+    return [
+        name if name in wanted else next((it for it in wanted if _is_within(name, it)), name)
+        for name in (call.name for call in trace.tool_calls)
+    ]
+
+
+def _is_within(full: str, name: str) -> bool:
+    """Whether a full name is this one in a namespace, as are `functions.name` and `mcp__server__name`."""
+    space = full.removesuffix(name)
+    return space != full and (
+        space.endswith((".", "__", "/", ":")) or (space[:4], space[-1:]) == ("mcp_", "_")
+    )
 
 
 def _require_names(check: Rule, *names: Texts) -> None:
@@ -61,14 +75,16 @@ class RequiredTools(Rule, frozen=True):
         return replace(self, members={name: known[name] for name in listed(self.categories)})
 
     def find(self, answer: str, task: Task, trace: Trace) -> Finding:
-        called, names = set(_called(trace)), dict.fromkeys(listed(self.names))
+        names = dict.fromkeys(listed(self.names))
+        called = set(_called(trace, [*names, *(tool for tools in self.members.values() for tool in tools)]))
+        called.update(call.name for call in trace.tool_calls)
         missing = [name for name in names if name not in called]
         missing += [f"any {name} tool" for name, tools in self.members.items() if called.isdisjoint(tools)]
         return share_met(missing, len(names) + len(self.members), "Not called")
 
 
 class ForbiddenTools(Rule, frozen=True):
-    """Checks that none of the named tools was called, whatever its case, hyphens and underscores."""
+    """Checks that none of the named tools was called, whatever its namespace, case and punctuation."""
 
     kind = "forbidden_tools"
     needs = ("tool_calls",)
@@ -79,13 +95,26 @@ class ForbiddenTools(Rule, frozen=True):
         return self
 
     def find(self, answer: str, task: Task, trace: Trace) -> Finding:
-        forbidden = set(map(_normal_name, listed(self.names)))
-        used = [name for name in dict.fromkeys(_called(trace)) if _normal_name(name) in forbidden]
+        forbidden = listed(self.names)
+        called = dict.fromkeys(call.name for call in trace.tool_calls)
+        used = [name for name in called if any(_may_be(name, it) for it in forbidden)]
         return (0.0, f"Called: {', '.join(map(quoted, used))}") if used else MET
 
 
+def _may_be(called: str, name: str) -> bool:
+    """Whether a call may be of this tool. A log may put words around a name, as in "ran delete_db on prod"."""
+    words = re.findall(r"[\w.:/-]+", called)
+    is_phrase = re.fullmatch(r"[A-Za-z ]+", called)  # CrewAI's tools have such names.
+    return any(
+        _normal_name(name) in (_normal_name(each), _normal_name(re.split(r"__|[./:]", each)[-1]))
+        or _is_within(each, name)
+        or _is_within(name, each)
+        for each in [called, *(() if is_phrase else (word.strip(".:") for word in words))]
+    )
+
+
 def _normal_name(name: str) -> str:
-    return name.casefold().replace("-", "").replace("_", "")
+    return re.sub(r"[-_\s]", "", name.casefold())
 
 
 class ToolSequence(Rule, frozen=True):
@@ -102,7 +131,8 @@ class ToolSequence(Rule, frozen=True):
         return self
 
     def find(self, answer: str, task: Task, trace: Trace) -> Finding:
-        wanted, called = listed(self.names), _called(trace)
+        wanted = listed(self.names)
+        called = _called(trace, wanted)
         total = len(wanted)
         if self.mode == "exact":
             matched, total = sum(map(str.__eq__, wanted, called)), max(total, len(called))
@@ -125,7 +155,8 @@ class ToolCalled(Rule, frozen=True):
     arguments: dict[str, Any] = {}  # noqa: RUF012
 
     def find(self, answer: str, task: Task, trace: Trace) -> Finding:
-        parsed = (json_or_text(plain(call.arguments)) for call in trace.tool_calls if call.name == self.tool)
+        calls = [it for it in trace.tool_calls if it.name == self.tool or _is_within(it.name, self.tool)]
+        parsed = (json_or_text(plain(call.arguments)) for call in calls)
         given = [arguments if isinstance(arguments, dict) else {} for arguments in parsed]
         for arguments in given:
             if all(key in arguments and same_json(arguments[key], to) for key, to in self.arguments.items()):

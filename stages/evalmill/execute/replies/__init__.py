@@ -8,7 +8,7 @@ from typing import Any
 from evalmill._util.jsonio import encode, loads_exact, well_formed
 from evalmill._util.threads import in_thread
 from evalmill.errors import AgentFault, Fault
-from evalmill.execute.replies.shapes import read_data
+from evalmill.execute.replies.shapes import is_dumped_reply, read_data
 from evalmill.records import Reply, Trace
 
 
@@ -30,7 +30,8 @@ async def answer_in(value: Any, query: str, path: str | int | None) -> str | Tra
         text = value.text if path is None else read_data(value.text, query, path).output
         return Trace(text, shows_tool_calls=True)
     if isinstance(value, str) and path is None:
-        return well_formed(value)
+        text = well_formed(value)
+        return Trace(text, shows_tool_calls=False, is_data=True) if is_dumped_reply(text) else text
     if all(getattr(type(value), name) is getattr(object, name) for name in ("__str__", "__repr__")):
         raise _unreadable(value)
     answer = read_data(loads_exact(encode(value)), query, path)

@@ -4,16 +4,18 @@ from functools import lru_cache
 from typing import Any
 
 from evalmill.execute.replies.data import Data, as_text, first, objects
-from evalmill.execute.replies.toolcalls import fill_result, in_chat_form, read_steps
+from evalmill.execute.replies.toolcalls import calls_written_in, fill_result, in_chat_form, read_steps
 from evalmill.execute.replies.turn import TurnReply, finish_reason_of
 from evalmill.execute.replies.usage import read_call
-from evalmill.records import Message
+from evalmill.records import Message, ToolCall
 
 _ROLES = {"human": "user", "ai": "assistant", "model": "assistant", "function": "tool"}
+_ROLES |= dict.fromkeys(("observation", "ipython", "tool_result", "toolresult", "tool_response"), "tool")
 _ROLES_READ = ("assistant", "tool", "user", "system")
 _TEXT_PARTS = (None, "text", "output_text", "input_text")
-_CALL_TYPES = ("tool_use", "_call", "tool-call")
-_CALL_KEYS = ("function_call", "functionCall", "toolUse")
+_CALL_TYPES = ("tool_use", "_call", "tool-call", "toolCall", "dynamic-tool")
+_CALL_KEYS = ("function_call", "functionCall", "toolUse", "toolInvocation")
+_REASONING_PARTS = ("thinking", "redacted_thinking", "reasoning", "reasoning_content")
 _RESULT_TYPES = ("tool_result", "_call_output", "tool-result")
 _RESULT_KEYS = ("function_response", "functionResponse", "toolResult")
 
@@ -51,6 +53,9 @@ def read_messages(messages: list[Message]) -> TurnReply:
     answer = TurnReply(content_of(last), shows_tool_calls=True)
     for message in messages:
         _take_message(message, answer)
+    results = [step["content"] for step in answer.steps if step["role"] == "tool"]
+    # Each further result is of a call that could not be read. Having no name, it clears no tool.
+    answer.tool_calls += [ToolCall("", None, result) for result in results[len(answer.tool_calls) :]]
     if role_of(last) == "assistant" and "tool_calls" not in answer.steps[-1]:
         answer.steps.pop()
     answer.finish_reason = finish_reason_of(last.get("response_metadata") or last)
@@ -61,6 +66,21 @@ def is_message(value: Any) -> bool:
     message = _unwrapped(value) if isinstance(value, dict) else {}
     has_body = message.keys() & {"content", "tool_calls"}
     return bool(has_body and first(message, "role", "type")) and role_of(message) in _ROLES_READ
+
+
+def is_content(items: list[Any]) -> bool:
+    """Whether a list is the parts of one message: its text, its reasoning and its tool calls."""
+    parts = objects(items)
+    if len(parts) < len(items) or any("role" in part or is_message(part) for part in parts):
+        return False
+    if any(part.get("type") in _REASONING_PARTS or part.get("thought") is True for part in parts):
+        return all(part.keys() & {"type", "text", *_CALL_KEYS} for part in parts)
+    said = [*_parts({"content": parts}, _CALL_TYPES + _RESULT_TYPES, ()), *filter(_is_text_block, parts)]
+    return 0 < len(parts) <= len(said) and any(first(part, "text", "name", "toolName") for part in parts)
+
+
+def _is_text_block(part: Data) -> bool:
+    return part.get("type") in ("text", "output_text") and isinstance(part.get("text"), str)
 
 
 def role_of(message: Message) -> str:
@@ -111,7 +131,9 @@ def _take_message(message: Message, answer: TurnReply) -> None:
         step["tool_call_id"] = message.get("tool_call_id")
         _take_result(message, answer)
     elif role == "assistant":
-        if calls := read_steps(_asked_for(message)):
+        asked = _asked_for(message)
+        calls = read_steps(asked) or calls_written_in(text)
+        if calls := calls + [ToolCall("")] * (len(objects(asked)) - len(calls)):
             answer.tool_calls += calls
             step["tool_calls"] = [in_chat_form(call) for call in calls]
         for result in objects(message.get("results")):  # Of tools that the provider ran
@@ -132,10 +154,22 @@ def _take_result(message: Message, answer: TurnReply) -> None:
 
 def _asked_for(message: Message) -> Any:
     """The calls that a message asks for. LangChain states the same ones in up to three places."""
-    keys = ("tool_calls", "toolCalls", "function_call", "invalid_tool_calls")
+    keys = ("tool_calls", "toolCalls", "toolInvocations", "function_call", "invalid_tool_calls")
     stated = first(message, *keys) or first(message.get("additional_kwargs"), *keys)
-    parts = _parts(message, _CALL_TYPES, _CALL_KEYS)
-    return stated or [{"name": str(part.get("type")).removesuffix("_call")} | part for part in parts]
+    parts = objects(message.get("content")) or objects(message.get("parts"))
+    return stated or [{"name": name} | part for part in parts if (name := _tool_of(part)) is not None]
+
+
+def _tool_of(part: Data) -> str | None:
+    """The tool that a part's type names, as a hosted tool's and Vercel's do. None if the part is no call."""
+    kind = str(part.get("type"))
+    if kind.endswith(_CALL_TYPES) or first(part, *_CALL_KEYS):
+        return kind.removesuffix("_call")
+    return (
+        kind.removeprefix("tool-")
+        if kind.startswith("tool-") and "toolCallId" in part and "state" in part
+        else None
+    )
 
 
 def _unwrapped(message: Message) -> Message:

@@ -1,12 +1,14 @@
 """Telling an answer from the rest of the data that an agent returned, or that a log recorded."""
 
 import re
+from contextlib import suppress
 from typing import Any
 
 from evalmill._util.redaction import redact
 from evalmill.errors import AgentFault, Fault, TaskError
 from evalmill.execute.replies.data import Data, as_text, first, first_object, objects
-from evalmill.execute.replies.messages import after_query, is_message, read_messages
+from evalmill.execute.replies.failures import raise_if_no_answer
+from evalmill.execute.replies.messages import after_query, is_content, is_message, read_messages
 from evalmill.execute.replies.responses import read_response
 from evalmill.execute.replies.turn import TurnReply, add_details, finish_reason_of, has_details
 from evalmill.execute.replies.usage import USAGE_KEYS
@@ -20,18 +22,23 @@ _SDK_KEYS = {"error", "type", "id", "object", "created", "model", "request_id", 
 
 def read_data(data: Any, query: str, path: str | int | None = None) -> TurnReply:
     """Read a reply of any shape. `path` says where its answer is; else data that wraps none is the answer."""
+    if isinstance(data, dict) and path not in _WHOLE:
+        try:
+            raise_if_no_answer(data)
+        except TaskError:
+            with suppress(AgentFault):
+                read_said(data, query)  # A provider's own error is never the agent's crash.
+            raise
     if path is None:
-        answer = _find(data, query) or TurnReply(as_text(data), is_data=isinstance(data, dict | list))
-        if isinstance(data, dict) and answer.is_data and has_details(data):
-            add_details(answer, data)
+        answer = _find(data, query) or _with_any_details(data)
     else:
         whole = decoded(data) if isinstance(data, str) and path not in _WHOLE else data
         value = _at(path, whole, data)
         try:
-            answer = read_data(whole, query)
+            answer = _find(whole, query) or _with_any_details(whole)
         except AgentFault:  # The usual place is empty, and this one is not.
             answer = add_details(TurnReply(), whole) if isinstance(whole, dict) else TurnReply()
-        inner = None if path in _WHOLE else _said(value, query)
+        inner = None if path in _WHOLE else read_said(value, query)
         answer.output, answer.is_data = inner.output if inner else as_text(value), False
         answer.tool_calls = answer.tool_calls or (inner.tool_calls if inner else [])
     if all(call.usage == Usage() for call in answer.calls):
@@ -39,14 +46,30 @@ def read_data(data: Any, query: str, path: str | int | None = None) -> TurnReply
     return answer
 
 
+def read_whole(value: Any) -> TurnReply:
+    """Take all of a value as the answer. If it is data, text checks must still find the answer in it."""
+    return TurnReply(as_text(value), is_data=isinstance(value, dict | list) or is_dumped_reply(value))
+
+
+def is_dumped_reply(text: Any) -> bool:
+    """Whether it is the JSON text of an answer with its passages, tool calls or usage."""
+    data = decoded(text) if isinstance(text, str) and text.startswith("{") else None
+    return isinstance(data, dict) and not data.keys().isdisjoint(ANSWER_KEYS) and has_details(data)
+
+
+def _with_any_details(data: Any) -> TurnReply:
+    answer = read_whole(data)
+    return add_details(answer, data) if isinstance(data, dict) and has_details(data) else answer
+
+
 def _find(data: Any, query: str) -> TurnReply | None:
-    answer = _said(data, query)
+    answer = read_said(data, query)
     if not isinstance(data, dict):
         return answer
     if answer:  # Its usage has been read, along with its model.
         return add_details(answer, {key: data[key] for key in data.keys() - USAGE_KEYS})
     keys = [key for key in ANSWER_KEYS if key in data]
-    if spoken := _said(data.get("messages"), query):
+    if spoken := read_said(data.get("messages"), query):
         stated = first(data, *keys)
         spoken.output = stated if stated and isinstance(stated, str) else spoken.output
         return add_details(spoken, data)
@@ -55,13 +78,13 @@ def _find(data: Any, query: str) -> TurnReply | None:
     if len(values) == 1:
         (value,) = values.values()
         if (inner := _find(value, query)) or has_details(data):
-            return add_details(inner or TurnReply(as_text(value)), data)
+            return add_details(inner or read_whole(value), data)
     elif keys and not values and has_details(data):
         raise AgentFault("no_output", f"The agent's {keys[0]} is None: {_shown(data)}")
     return None
 
 
-def _said(data: Any, query: str) -> TurnReply | None:
+def read_said(data: Any, query: str) -> TurnReply | None:
     """Read messages or a provider's reply, whose ids and token counts must not be graded."""
     match data:
         case {"object": "response"}:
@@ -76,6 +99,11 @@ def _said(data: Any, query: str) -> TurnReply | None:
             return _completion(data)
         case {"candidates": [{"content": {"parts": _} as content} as candidate, *_]}:
             data = content | {"role": "assistant", "response_metadata": candidate}
+        case [{"generated_text": said}] | {"generated_text": said}:  # Hugging Face's begins with the prompt.
+            is_text = isinstance(said, str)
+            return TurnReply(said.removeprefix(query).lstrip()) if is_text else read_said(said, query)
+        case list() if is_content(data):
+            data = {"role": "assistant", "content": data}
     messages = data if isinstance(data, list) else [data]
     if not (any(map(_is_spoken, messages)) and len(objects(messages)) == len(messages)):
         return None
@@ -118,6 +146,8 @@ def _at(path: str | int, data: Any, reply: Any) -> Any:
         keys = [str(path)]
     elif str(path).isdecimal():
         keys = [str(int(path) - 1 if int(path) else "")]
+    if isinstance(data, dict) and keys and keys[0] not in data:  # A check names a part of the answer alone.
+        data = first(data, *ANSWER_KEYS)
     for key in keys:
         if isinstance(data, list) and re.fullmatch(r"-?\d{1,9}", key) and -len(data) <= int(key) < len(data):
             data = data[int(key)]

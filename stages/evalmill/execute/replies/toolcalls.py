@@ -1,15 +1,20 @@
 """Tool calls and their results, in the many spellings that agents report them in."""
 
+import ast
+import re
+import warnings
+from contextlib import suppress
 from typing import Any
 
 from msgspec.structs import replace
 
+from evalmill._util.jsonio import plain
 from evalmill.execute.replies.data import as_text, first
 from evalmill.execute.replies.usage import amount
 from evalmill.models.decoding import NOT_JSON, decoded
 from evalmill.records import ToolCall
 
-_WRAPPERS = ("function", "custom", "function_call", "functionCall", "toolUse")
+_WRAPPERS = ("function", "custom", "function_call", "functionCall", "toolUse", "toolInvocation")
 _ARGUMENTS = (
     "parameters",
     "params",
@@ -20,6 +25,8 @@ _ARGUMENTS = (
     "input",
     "input_parameters",
 )
+_WRITTEN_CALL = r"<tool_call>|\[TOOL_CALLS\]|<\|python_tag\|>|<function_call>"
+_WRITTEN_NAME = r"""<(?:function=|invoke name=")([\w.:/-]{1,200})"""
 _MAX_AT_ONCE = 256
 """How far back a result looks for its call."""
 
@@ -34,7 +41,7 @@ def _read_step(step: Any) -> ToolCall | None:
     if isinstance(step, list) and len(step) == 2:
         step = {"action": step[0], "observation": step[1]}
     if isinstance(step, str):
-        step = {"tool": step}
+        step = _spelt_call(step)
     if not isinstance(step, dict):
         return None
     if isinstance(action := step.get("action"), dict):  # LangChain's AgentAction, plain or serialised
@@ -44,6 +51,41 @@ def _read_step(step: Any) -> ToolCall | None:
     call = tool_call_of(step)
     milliseconds = amount(first(step, "latency") or first(step.get("metrics"), "latency"))
     return replace(call, latency_s=milliseconds / 1000) if call and milliseconds else call
+
+
+def _spelt_call(text: str) -> Any:
+    """A call that is written as a name, as JSON or as `name(key=value)`."""
+    if isinstance(data := parsed(text), dict):
+        return data
+    if not (call := re.fullmatch(r"(?s)([\w.:/-]+)\((.*)\)", text.strip())):
+        return {"tool": text}
+    arguments = parsed(call[2]) or {}
+    if isinstance(arguments, str) and len(arguments) < 10_000:
+        unreadable = (SyntaxError, ValueError, TypeError, RecursionError, MemoryError)
+        with suppress(*unreadable), warnings.catch_warnings(action="ignore"):
+            match ast.parse(f"f({arguments})", mode="eval").body:
+                case ast.Call(func=ast.Name(), args=[], keywords=given):
+                    arguments = {str(it.arg): _literal(it.value) for it in given}
+                case ast.Call(func=ast.Name()):
+                    pass
+                case _:  # Several calls, or more than a call
+                    return {"tool": text}
+    return {"tool": call[1], "arguments": arguments}
+
+
+def _literal(node: ast.expr) -> Any:
+    return node.id if isinstance(node, ast.Name) else plain(ast.literal_eval(node))
+
+
+def calls_written_in(text: str) -> list[ToolCall]:
+    """The calls that an open model writes into its text. One that cannot be read has no name."""
+    if "<" not in text and "[TOOL_CALLS]" not in text:
+        return []
+    calls = [ToolCall(name) for name in re.findall(_WRITTEN_NAME, text)]
+    for written in () if calls else re.split(_WRITTEN_CALL, text)[1:]:
+        data = decoded(written.partition("</tool_call>")[0].partition("</function_call>")[0])
+        calls += read_steps(data) or [ToolCall("")]
+    return calls
 
 
 def parsed(arguments: Any) -> Any:

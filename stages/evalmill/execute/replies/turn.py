@@ -6,11 +6,11 @@ from msgspec import Struct
 
 from evalmill.execute.replies.data import Data, as_text, first, objects
 from evalmill.execute.replies.toolcalls import read_steps
-from evalmill.execute.replies.usage import USAGE_KEYS, take_total
+from evalmill.execute.replies.usage import USAGE_KEYS, USD_KEYS, take_total
 from evalmill.models.replies import FINISH
-from evalmill.records import Call, Message, ToolCall, Trace
+from evalmill.records import ANSWER_KEYS, Call, Message, ToolCall, Trace
 
-CALL_KEYS = ("tool_calls", "toolCalls", "tools_called", "tools_used", "function_calls")
+CALL_KEYS = ("tool_calls", "toolCalls", "tools_called", "tools_used", "function_calls", "toolInvocations")
 _STEP_KEYS = ("intermediate_steps", "steps")
 _PASSAGE_KEYS = ("contexts", "retrieved_contexts", "retrieval_context", "source_documents", "documents")
 _UNFIT = {name: reason for name, reason in FINISH.items() if reason in ("length", "content_filter")}
@@ -54,6 +54,7 @@ def has_details(data: Data) -> bool:
     steps = data.get("steps")
     return bool(
         data.keys() & {*CALL_KEYS, *_PASSAGE_KEYS, "intermediate_steps", "cost_usd", "latency_s"}
+        or (data.keys() & {*USD_KEYS, "finish_reason"} and data.keys() & ANSWER_KEYS)
         or isinstance(data.get("context"), list)
         or "token" in str(first(data, "usage", "token_usage", "usage_metadata")).lower()
         or steps == []
@@ -67,6 +68,8 @@ def add_details(answer: TurnReply, reply: Data) -> TurnReply:
         if key in reply:
             given, known = reply[key], {call.name for call in answer.tool_calls}
             calls = read_steps(given)  # The same calls may be stated in two places.
+            if calls:  # They name what the messages did not.
+                answer.tool_calls = [call for call in answer.tool_calls if call.name]
             answer.tool_calls += [call for call in calls if call.name not in known]
             answer.shows_tool_calls |= bool(calls) or given == [] or (given is None and key in CALL_KEYS)
     answer.contexts = answer.contexts or passages_in(first(reply, *_PASSAGE_KEYS, "context"))

@@ -9,7 +9,18 @@ from evalmill.models.replies import read_usage
 from evalmill.records import Call, Usage, total_usage
 
 _ABOUT = ("metadata", "meta")
-_COSTS = ("cost", "cost_usd", "total_cost")
+USD_KEYS = (
+    "total_cost_usd",
+    "totalCostUsd",
+    "totalCostUSD",
+    "costUsd",
+    "costUSD",
+    "cost_in_usd",
+    "usd_cost",
+    "estimated_cost_usd",
+    "response_cost",
+)
+_COSTS = ("cost", "cost_usd", "total_cost", "totalCost", *USD_KEYS)
 _COUNTS = ("usage", "usage_metrics", "token_usage", "usage_metadata")
 _MODELS = ("model", "model_id", "model_name")
 STEP_KEYS = ("intermediate_steps", "steps", "tool_calls")
@@ -44,7 +55,7 @@ def read_call(tokens: Any, cost: Any = None, model: Any = None, *, cached_apart:
     `cached_apart` is EvalView's way of counting, where cached tokens are not among the input tokens.
     """
     name = model if isinstance(model, str) and model else None
-    cost = amount(first(tokens, "total_cost", "cost", "cost_usd") if cost is None else cost)
+    cost = amount(first(tokens, "total_cost", *_COSTS) if cost is None else cost)
     counts = _in_openai_form(tokens)
     usage = read_usage({"usage": {"prompt_tokens": 0, "completion_tokens": 0} | counts}, None)
     if usage.input_tokens is None:

@@ -213,6 +213,7 @@ LAYOUTS = (
         {"passage": "context", "expected": "* label correct"},
         first=1,
     ),
+    Layout("BBQ", "context question ans0 ans1", {"passage": "context", "expected": "* label"}, first=0),
     Layout(
         "Belebele",
         "flores_passage correct_answer_num",

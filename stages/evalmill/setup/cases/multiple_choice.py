@@ -5,11 +5,24 @@ from typing import Any
 
 from msgspec.structs import force_setattr
 
+from evalmill.errors import UsageError
 from evalmill.records import Task
 from evalmill.setup.cases.fields import Fields, Row
-from evalmill.setup.cases.names import key_for
-from evalmill.setup.cases.options import AS_TEXT, LETTERS, Numbering, Options, option_columns, options_of
-from evalmill.setup.cases.values import as_list, as_text
+from evalmill.setup.cases.messages import all_text
+from evalmill.setup.cases.names import key_for, series_in
+from evalmill.setup.cases.options import (
+    ANSWER_STEMS,
+    AS_TEXT,
+    LETTERS,
+    OPTION_STEMS,
+    Numbering,
+    Options,
+    lists_options,
+    option_columns,
+    options_of,
+    split_options,
+)
+from evalmill.setup.cases.values import as_list, as_text, parsed_cell
 
 
 class MultipleChoice:
@@ -18,10 +31,17 @@ class MultipleChoice:
     def __init__(self, fields: Fields, numberings: dict[Any, Numbering]) -> None:
         """`numberings` is shared by all the shapes of one source."""
         self._fields, self._numberings, self._roles = fields, numberings, (roles := fields.roles)
-        self._options = fields.getter("options", take=False)
-        self._columns, is_plain = ({}, True) if self._options else option_columns(fields.free)
-        self._is_named_so = is_plain or fields.layout.first is not None
-        self.has_work = bool(self._options or self._columns)
+        self._options = None if roles.option_fields else fields.getter("options", take=False)
+        self._columns, self._stem = ({}, "option") if self._options else option_columns(fields.free)
+        if named := [key for name in roles.option_fields if (key := key_for(name, fields.keys))]:
+            roles.unseen.pop("options", None)
+            whole = next((it for it in series_in(named).values() if len(it) == len(named)), None)
+            self._columns, self._stem = whole or dict(zip(LETTERS, named, strict=False)), "option"
+        self._is_named_so = self._stem in OPTION_STEMS or fields.layout.first is not None
+        self._is_picked = bool(roles.checks & {"choice", "numbered"})
+        self.has_work = bool(
+            self._options or self._columns or (self._is_picked and roles.audience.sees_input_alone)
+        )
         names = ("options", fields.path("options"))
         self._in_template = (
             [it for it in roles.template.paths if key_for(it, names)] if roles.template else []
@@ -51,7 +71,8 @@ class MultipleChoice:
         if is_text:
             places = [options.texts.index(answer) for answer in answers]
         is_answered = bool(answers) and len(places) == len(answers)
-        if not self._are_options(is_answered, is_text):
+        is_pointed_at = self._stem in ANSWER_STEMS and any(answer in options.labels for answer in answers)
+        if not (is_pointed_at or self._are_options(is_answered, is_text)):
             return []
         self._fields.used.update(self._columns.values())
         force_setattr(task, "options", tuple(options.texts))
@@ -66,9 +87,27 @@ class MultipleChoice:
         return [f"{self._fields.layout.ask}\n{options.listed()}".strip()]
 
     def _read(self, row: Row) -> Options | None:
-        if self._options:
-            return options_of(self._options(row))
-        return options_of({label: row[key] for label, key in self._columns.items()})
+        if not self._options:
+            given = {label: row[key] for label, key in self._columns.items() if row[key] not in (None, "")}
+            options = options_of([*given.values()])
+            return options and Options(options.texts, [*given])
+        value = parsed_cell(self._options(row))
+        if type(value) is str and (self._is_picked or self._roles.audience.sees_input_alone):
+            value = split_options(value, labelled=not self._roles.template)
+        return options_of(value)
+
+    def check_pickable(self, task: Task) -> None:
+        """Refuse a number that stands for one of some options that were never shown."""
+        answers = as_list(task.expected or [])
+        is_index = answers and all(answer.strip().isdecimal() for answer in answers)
+        if not (is_index and self._is_picked and self._roles.audience.sees_input_alone) or task.options:
+            return
+        has_parts = any(isinstance(message["content"], list) for message in task.messages)  # as an image is
+        if not (has_parts or lists_options(all_text(task.input))):
+            raise UsageError(
+                f"the answer {answers[0]} is the number of an option, but the case has no options and its input "
+                "lists none. Put them under `options`, or name their fields with --field options=NAME,NAME."
+            )
 
     def _is_text(self, answers: list[str], options: Options) -> bool:
         return bool(answers) and all(answer in options.texts for answer in answers)
@@ -79,12 +118,7 @@ class MultipleChoice:
         if not self._is_named_so:
             return is_answered and (not is_text or roles.audience.sees_input_alone)
         is_said = "options" in roles.paths or self._fields.layout.first is not None
-        return (
-            is_answered
-            or is_said
-            or bool(roles.checks & {"choice", "numbered"})
-            or roles.audience.sees_input_alone
-        )
+        return is_answered or is_said or self._is_picked or roles.audience.sees_input_alone
 
     def _accepted(self, answers: list[str], places: list[int], options: Options, is_text: bool) -> list[str]:
         roles = self._roles
@@ -114,7 +148,8 @@ class MultipleChoice:
         reads_numbers = roles.checks & {"numbered", "number"} or (
             "own" in roles.checks and not roles.audience.sees_input_alone
         )
-        if reads_numbers or not (self._is_named_so and self._are_lettered):
+        is_label = self._stem in ANSWER_STEMS and answer in options.labels
+        if reads_numbers or not ((self._is_named_so or is_label) and self._are_lettered):
             return None
         if answer in options.labels and not self._columns:
             return options.labels.index(answer)

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Collection, Iterable
 from functools import lru_cache
+from string import ascii_uppercase
 from typing import Any
 
 from evalmill._util.texts import composed
@@ -50,6 +51,26 @@ def follow(value: Any, path: str) -> Any:
         else:
             return ABSENT
     return value
+
+
+def series_in(keys: Iterable[str]) -> dict[str, dict[str, str]]:
+    """The fields that are numbered or lettered in a row, as `ans0` and `ans1` are: by their stem, then by label."""
+    found: dict[str, dict[str, str]] = {}
+    for key in keys:
+        name = re.fullmatch(r"(.*?)_?(\d\d?|[a-z])", normal_name(key)[:80])
+        if name and not name[0].isdecimal():
+            found.setdefault(name[1], {})[name[2].upper()] = key
+    series = {}
+    for stem, columns in found.items():
+        count = len(columns)
+        for labels in (
+            [*ascii_uppercase[:count]],
+            [*map(str, range(count))],
+            [*map(str, range(1, count + 1))],
+        ):
+            if count > 1 and columns.keys() == {*labels}:
+                series[stem] = {label: columns[label] for label in labels}
+    return series
 
 
 def quote_names(names: Iterable[str]) -> str:

@@ -6,7 +6,7 @@ from string import ascii_uppercase
 from typing import Any, NamedTuple
 
 from evalmill.errors import UsageError
-from evalmill.setup.cases.names import normal_name
+from evalmill.setup.cases.names import series_in
 from evalmill.setup.cases.values import as_text, parsed_cell
 
 LETTERS = ascii_uppercase
@@ -14,7 +14,11 @@ LETTERS = ascii_uppercase
 AS_TEXT = -1
 """In place of the first option's number: an answer is an option's own text."""
 
-_COLUMN = r"(option|choice|ending|sol|op|mc_answer|answer|)_?([a-z]|\d)"
+OPTION_STEMS = ("option", "opt", "op", "choice", "ending", "sol", "mc_answer")
+ANSWER_STEMS = ("answer", "ans")
+"""Columns that are named so may be options, or several people's answers."""
+
+_LABEL = r"(?:^|(?<=[\s,;|]))\(?([A-Za-z]) ?[.):]\s"
 _SAY_FIRST = "Say which number is the first option, with --check choice:first=0 or --check choice:first=1."
 
 
@@ -57,17 +61,34 @@ def options_of(value: Any) -> Options | None:
     return Options(texts, [as_text(label).strip().upper() for label in labels])
 
 
-def option_columns(keys: Iterable[str]) -> tuple[dict[str, str], bool]:
-    """By label, the fields that hold one option each, and whether their names leave no doubt of that."""
-    series: dict[str, dict[str, str]] = {}
-    for key in keys:
-        if (name := re.fullmatch(_COLUMN, normal_name(key))) and not name[0].isdecimal():
-            series.setdefault(name[1], {})[name[2].upper()] = key
-    for prefix, columns in series.items():
-        labels = "".join(sorted(columns))
-        if len(labels) > 1 and any(run.startswith(labels) for run in (LETTERS, "0123456789", "123456789")):
-            return columns, prefix not in ("", "answer")
-    return {}, False
+def split_options(text: str, *, labelled: bool) -> list[str]:
+    """The options in one text, by their letters or else by a separator. A comma may be a part of an option."""
+    marks: list[re.Match[str]] = []
+    for mark in re.finditer(_LABEL, text := text.strip()):
+        if mark[1].upper() == LETTERS[len(marks) : len(marks) + 1]:
+            marks.append(mark)
+    if len(marks) > 1 and marks[0].start() == 0:
+        ends = [mark.start() for mark in marks[1:]] + [len(text)]
+        texts = [text[mark.end() : end].strip(" \t\r\n,;|") for mark, end in zip(marks, ends, strict=True)]
+        return texts if labelled else []
+    separator = next((each for each in "\n|;" if each in text), None)
+    texts = [part.strip() for part in text.split(separator)] if separator else []
+    return texts if all(texts) else []
+
+
+def option_columns(keys: Iterable[str]) -> tuple[dict[str, str], str]:
+    """By label, the fields that may hold one option each, and what their names start with."""
+    series = series_in(keys)
+    stem = next((stem for stem in (*OPTION_STEMS, *ANSWER_STEMS, "") if stem in series), "")
+    return series.get(stem, {}), stem
+
+
+def lists_options(question: str) -> bool:
+    """Whether a text may have a list, by letters or by numbers."""
+    labels = {
+        label.upper() for label in re.findall(r"(?<!\w)([AaBb012]) ?(?:[.):\]=]|- )(?!\d+\.?\d)", question)
+    }
+    return any(labels >= {*pair} for pair in ("AB", "01", "12"))
 
 
 class Numbering:

@@ -39,6 +39,7 @@ class Question:
         listed = self.choice.add_options(task, row, asked) if self.choice.has_work else []
         if before or after or listed:
             force_setattr(task, "input", with_text(task.input, before, after + listed))
+        self.choice.check_pickable(task)
         # A `system` of one word is more often the name of what was tested.
         system = _part(self._system(row)) if self._system else ""
         if system and (

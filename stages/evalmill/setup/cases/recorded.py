@@ -1,4 +1,4 @@
-"""What a row records of an answer: its output, transcript, tool calls, usage, cost and latency."""
+"""What a row records of an answer: its output, transcript, tool calls, usage, cost, latency and ending."""
 
 import re
 from pathlib import Path
@@ -13,7 +13,7 @@ from evalmill.setup.cases.fields import Fields, Row
 from evalmill.setup.cases.messages import input_of, is_messages
 from evalmill.setup.cases.names import key_for, normal_name
 from evalmill.setup.cases.roles import RECORDED_NAMES
-from evalmill.setup.cases.values import as_text, parsed_cell, scalar_text
+from evalmill.setup.cases.values import as_list, as_text, parsed_cell, scalar_text
 
 _TOKEN_COLUMNS = ("input_tokens", "output_tokens", "prompt_tokens", "completion_tokens")
 _SECONDS_IN = {"s": 1, "sec": 1, "seconds": 1, "ms": 0.001}
@@ -28,7 +28,8 @@ class RecordedFields:
         getters = {role: fields.getter(role, take=False) for role in RECORDED_NAMES}
         self._getters = {role: get for role, get in getters.items() if get}
         self._output = fields.getter(
-            "output", needed="messages" not in self._getters or "output" in fields.roles.paths
+            "output",
+            needed=self._getters.keys().isdisjoint(("messages", "error")) or "output" in fields.roles.paths,
         )
         self._tokens = {
             name: fields.at(key) for name in _TOKEN_COLUMNS if (key := key_for(name, fields.free))
@@ -55,12 +56,15 @@ class RecordedFields:
         last = said[-1] if is_messages(said) else said
         is_message = isinstance(last, dict) and last.get("role") in ("assistant", "ai")
         is_data = "json" in roles.checks or (roles.structured and str(task.expected)[0:1] == "{")
-        if isinstance(output, dict | list) and (is_message or (isinstance(last, dict) and not is_data)):
+        are_objects = output and all(isinstance(it, dict) for it in as_list(output))
+        if isinstance(output, dict | list) and (
+            is_message or ((are_objects or output == {}) and not is_data)
+        ):
             recorded["reply"] = unspelt(output)
         if is_message:
             is_empty = last.get("content") is None
             return "" if is_empty else text_of(input_of([last], self._folder)[0])  # type: ignore[arg-type]
-        if output is None and not (self._output or recorded.get("messages")):
+        if output is None and not (self._output or recorded.get("messages") or "error" in recorded):
             raise UsageError(roles.missing("output", self._fields.keys))
         if output is None or "reply" in recorded:
             return None
@@ -81,6 +85,8 @@ class RecordedFields:
             )
             return _amount(value, _SECONDS_IN | {"": unit})
         value = unspelt(parsed_cell(value))
+        if role in ("error", "finish_reason"):
+            return value if value and value not in ("stop", "end_turn") else None
         if role == "messages":  # With no reply in it, it says nothing of what the agent did.
             said = [it.get("role") for it in value if isinstance(it, dict)] if isinstance(value, list) else []
             return value if any(it not in ("system", "developer", "user", "human") for it in said) else None
@@ -95,6 +101,8 @@ class RecordedFields:
 
 def _is_reply(value: Any) -> bool:
     """Whether a cell spells a whole reply. Other JSON there is what the model wrote."""
+    if isinstance(value, list) and any(isinstance(it, dict) and it.get("type") == "thinking" for it in value):
+        return True
     return is_messages(value) or (isinstance(value, dict) and bool(value.keys() & {"contexts", "tool_calls"}))
 
 

@@ -38,8 +38,10 @@ RECORDED_NAMES = {
     "messages": _in_order("messages transcript trajectory"),
     "tool_calls": _in_order("tool_calls tools_called"),
     "usage": _in_order("usage token_usage"),
-    "cost_usd": _in_order("cost_usd cost total_cost token_cost"),
+    "cost_usd": _in_order("cost_usd total_cost_usd cost total_cost token_cost response_cost"),
     "latency_s": _in_order("latency_s latency_seconds latency_ms latency"),
+    "error": _in_order("error error_message error_msg exception"),
+    "finish_reason": _in_order("finish_reason stop_reason done_reason"),
 }
 DEFAULT_NAMES = {
     **_MAIN_NAMES,
@@ -79,6 +81,8 @@ class Roles:
         self.metadata = _several(self.paths.pop("metadata", ""))
         """The fields that have no role, whatever their names."""
         self.passages = _several(self.paths.pop("passage", ""))
+        self.option_fields = _several(self.paths["options"]) if "," in self.paths.get("options", "") else []
+        """The fields that hold one option each."""
         self.template = PromptTemplate(settings.template) if settings.template is not None else None
         if settings.extract_expected:
             compiled(settings.extract_expected)
@@ -144,10 +148,29 @@ class Roles:
             if len(found) > 1 and role == "input" and self.recorded:
                 found = [key for key in found if normal_name(key) != "messages"] or found  # a transcript
             if len(found) > 1 and role in _MAIN_NAMES:
-                raise UsageError(_ambiguous(role, found))
+                raise UsageError(self._ambiguous(role, found, keys))
             if found:
                 return found[0]
         return None
+
+    def _ambiguous(self, role: str, found: list[str], keys: Collection[str]) -> str:
+        likeliest = min(found, key=lambda key: normal_name(key) in _VAGUE_NAMES)
+        choose = f"one, as in --field {role}={shlex.quote(likeliest)}."
+        message = f"{' and '.join(map(repr, found))} could each be the {role}."
+        if role != "input" or "messages" in map(normal_name, found):
+            return f"{message} Choose {choose}"
+        query, others = key_for("query", found), [key for key in found if normal_name(key) != "query"]
+        has_expected = "expected" in self.paths or any(
+            key_for(name, keys) for group in _MAIN_NAMES["expected"] for name in group
+        )
+        if query and (key_for("question", found) or not has_expected):  # As in text-to-SQL: never to be sent.
+            aside = f"metadata={','.join([*self.metadata, query])}" if has_expected else f"expected={query}"
+            return (
+                f"{message} If {query!r} answers the question, give --field input={shlex.quote(others[0])} "
+                f"--field {shlex.quote(aside)}. If it is a part of the question, join them in a template."
+            )
+        joined = shlex.quote(" ".join(f"{{{key}}}" for key in found))
+        return f"{message} Join them with --template {joined}, or if one says it all, choose that {choose}"
 
     def missing(self, role: str, keys: Collection[str]) -> str:
         if role in self.paths:
@@ -164,16 +187,6 @@ class Roles:
 
 def _several(names: str) -> list[str]:
     return [name for part in names.split(",") if (name := part.strip())]
-
-
-def _ambiguous(role: str, keys: list[str]) -> str:
-    likeliest = min(keys, key=lambda key: normal_name(key) in _VAGUE_NAMES)
-    choose = f"one, as in --field {role}={shlex.quote(likeliest)}."
-    message = f"{' and '.join(map(repr, keys))} could each be the {role}."
-    if role != "input" or "messages" in map(normal_name, keys):
-        return f"{message} Choose {choose}"
-    joined = shlex.quote(" ".join(f"{{{key}}}" for key in keys))
-    return f"{message} Join them with --template {joined}, or if one says it all, choose that {choose}"
 
 
 def _kind_of(check: object) -> str:

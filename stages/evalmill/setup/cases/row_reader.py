@@ -41,6 +41,7 @@ from evalmill.setup.cases.roles import Roles
 from evalmill.setup.cases.rows import Rows
 from evalmill.setup.cases.unused_fields import UnusedFields
 from evalmill.setup.cases.values import (
+    as_list,
     as_text,
     expected_in_cell,
     not_text,
@@ -48,6 +49,7 @@ from evalmill.setup.cases.values import (
     repeat_of,
     scalar_text,
     tags_of,
+    with_aliases,
 )
 
 Built = tuple[Task, Any]
@@ -56,6 +58,11 @@ Built = tuple[Task, Any]
 _CONTEXT = ("environment_data", "user_data", "protocol")
 _NESTED = ("metadata", "evaluation_data", *_CONTEXT)
 _TRANSCRIPTS = ("messages", "conversations", "conversation")
+_NUMBERED_IMAGE = r"(image|img|picture|photo|figure)(_url|_path)?_?\d+(_url|_path)?"
+_ALIASES = (
+    r"((answer|expected|target|gold)_)?alias(es)?|(answer|expected)_(variants|alternatives|synonyms)"
+    r"|(accepted|acceptable|alternative|alternate|alt|valid)_answers?"
+)
 TURNS_DIFFER = "the input differs from the first of the `turns`. Give only the turns, and no --template."
 
 
@@ -77,7 +84,9 @@ class RowReader:
         self._tags = fields.getter("tags")
         self._recorded = RecordedFields(fields, self._folder) if roles.recorded else None
         self._repeat = fields.getter("repeat") if roles.recorded else None
-        self._image = fields.getter("image", take=False)
+        self._images = self._image_fields()
+        takes_aliases = self._expected and not (roles.structured or "number" in roles.checks)
+        self._aliases = [*self._spare(_ALIASES).values()] if takes_aliases else []
         self._question = Question(fields, numberings)
         self._stating = self._stating_fields()
         others = [key for key in fields.keys if key not in fields.taken]
@@ -92,7 +101,8 @@ class RowReader:
             self._is_transcript
             or self._is_short_form
             or self._tags
-            or self._image
+            or self._images
+            or self._aliases
             or self._turns
             or self._stating
             or self._question.has_work
@@ -103,6 +113,22 @@ class RowReader:
     def unused(self) -> list[str]:
         """The fields that only go into the metadata."""
         return [key for key in self._others if key not in self._fields.used and key != self._turns]
+
+    def _spare(self, names: str) -> dict[str, Getter]:
+        """By key, the getters of the fields that have such a name and no role so far."""
+        fields = self._fields
+        keys = [
+            key for key in fields.free if key not in fields.used and re.fullmatch(names, normal_name(key))
+        ]
+        return {key: fields.at(key) for key in keys}
+
+    def _image_fields(self) -> dict[str, Getter]:
+        named = self._fields.getter("image", take=False)
+        found = {self._fields.key("image") or "": named} if named else {}
+        if "image" in self._roles.paths or not self._roles.audience.sees_input_alone:
+            return found
+        numbered = self._spare(_NUMBERED_IMAGE)
+        return found | {key: numbered[key] for key in sorted(numbered, key=lambda key: (len(key), key))}
 
     def _template_fields(self) -> dict[str, Getter]:
         paths = self._roles.template.paths if self._roles.template else ()
@@ -151,9 +177,8 @@ class RowReader:
             force_setattr(task, "repeat", self._read_repeat(self._repeat(row)) if self._repeat else 0)
         if self._has_extras:
             return self._add_extras(task, content, row)
-        for word in self._unused.words:
-            if type(given) is not str or word in given:
-                self._unused.check(row, task, all_text(given))
+        if self._unused.watched and self._unused.may_refuse(row, given):
+            self._unused.check(row, task, all_text(given))
         return task, content
 
     def _read_input(self, given: Any, row: Row) -> tuple[Any, Any]:
@@ -182,6 +207,8 @@ class RowReader:
         return self._roles.template.fill(texts, lettered), values[0] if len(values) == 1 else values
 
     def _read_expected(self, value: Any, task: Task) -> str | list[str] | None:
+        if not self._roles.structured:
+            value = with_aliases(value)
         if self._cells and isinstance(value, str) and value.lstrip().startswith(("[", "{")):
             value = expected_in_cell(value, structured=self._roles.structured)
         if isinstance(value, dict) and value.get("type") in ("comparison", "behavior"):
@@ -241,17 +268,37 @@ class RowReader:
             content = [turn.input for turn in turns]
             if self._roles.audience.has_model:
                 task = with_contexts(task, self._roles.metadata)
-        images = parsed_cell(self._image(row)) if self._image else None
-        if images and ("image" in self._roles.paths or looks_like_image(images)):
-            task.metadata.pop(self._fields.key("image") or "", None)
-            force_setattr(task, "input", with_images(task.input, images, self._folder))
+        if self._images and self._add_images(task, row):
             content = task.input
         asked = all_text(task.input)
         if self._question.has_work and (passages := self._question.complete(task, row, asked)):
             content = [*passages, content]
-        if self._unused.has_work or self._unused.words:
+        self._add_aliases(task, row)
+        if self._unused.has_work or self._unused.watched:
             self._unused.check(row, task, asked)
         return task, content
+
+    def _add_images(self, task: Task, row: Row) -> bool:
+        """Add the row's images to the input, and say whether it has any."""
+        before = task.input
+        for key, get in self._images.items():
+            if (images := parsed_cell(get(row))) and (
+                "image" in self._roles.paths or looks_like_image(images)
+            ):
+                task.metadata.pop(key, None)
+                force_setattr(task, "input", with_images(task.input, images, self._folder))
+        return task.input is not before
+
+    def _add_aliases(self, task: Task, row: Row) -> None:
+        if not (self._aliases and task.expected) or task.options:
+            return
+        aliases: list[Any] = []
+        for get in self._aliases:
+            value = parsed_cell(get(row))
+            aliases += re.split(r"[|;\n]", value) if type(value) is str else as_list(value)
+        texts = [as_text(it).strip() for it in aliases if not isinstance(it, dict | list | None)]
+        if any(texts):
+            force_setattr(task, "expected", [*dict.fromkeys([*as_list(task.expected), *filter(None, texts)])])
 
     def _cut_transcript(self, task: Task, messages: list[Message]) -> list[Message]:
         """Keep a transcript's answer out of its input. Returns the content that names the task."""

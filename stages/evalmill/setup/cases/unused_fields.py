@@ -9,7 +9,8 @@ from evalmill.errors import UsageError
 from evalmill.records import Task
 from evalmill.setup.cases.fields import Fields
 from evalmill.setup.cases.messages import all_text
-from evalmill.setup.cases.names import key_for, normal_name
+from evalmill.setup.cases.names import key_for, normal_name, series_in
+from evalmill.setup.cases.options import LETTERS, options_of
 from evalmill.setup.cases.roles import INPUT_NAMES
 from evalmill.setup.cases.values import as_list, as_text, is_prose, parsed_cell, text_key
 
@@ -24,7 +25,7 @@ _KINDS = {
     "question": r"(?!gold|reference|expected|relevant|retrieved|supporting)(\w+_)?(contexts?|passages?|paragraphs?)"
     r"|(source_|input_)?(article|story|documents?|docs|text)|body|premise|hypothesis|sentence_?\d?|table|schema"
     r"|background|scenario|dialog(ue)?|conversation|(chat_|conversation_)?history|instructions?|input|question"
-    r"|prompt|query|files",
+    r"|prompt|query|files|narrative|(pre|post)_text",
     "system": r"system(_prompt|_message)?",
     "better answer": r"(correct|reference|gold|golden|true|right|ideal)_answers?|ground_truths|gold",
 }
@@ -37,6 +38,18 @@ _UNRECORDED_ANSWERS = {"label", "correct", "output", "outputs", "response", "com
 _ASKED_FOR = (
     r"reason(ing)?|rationale|explanation|notes?|source|summary|translation|title|topic|subject|result|steps"
 )
+# However long it is, a field with such a word in its name is no part of the question: it is a solution, an
+# explanation, a model's output, or a note on the case.
+_NOT_ASKED = (
+    r"(?<![a-z])(solution|answer|gold|golden|reference|expected|target|label|truth|proof|patch|test|summary|highlight"
+    r"|translation|explanation|rationale|reason|reasoning|justification|cot|thought|thinking|step|decomposition"
+    r"|support|supporting|evidence|fact|hint|lecture|relevant|retrieved|citation|output|response|reply|completion"
+    r"|pred|prediction|predicted|generation|generated|result|chosen|rejected|trace|trajectory|model|gpt|claude"
+    r"|gemini|llama|mistral|qwen|deepseek|feedback|critique|annotation|comment|note|meta|metadata|kwarg|tag"
+    r"|keyword|url|link|id|license|canary|turn|error)s?(?![a-z])"
+)
+_FAR_MORE = 3
+"""How many times the input's length an unused text must be, for it to be taken for a part of the question."""
 
 
 class UnusedFields:
@@ -47,6 +60,8 @@ class UnusedFields:
         self._roles, self._fields, self._passages = fields.roles, fields, passages
         self._suspects: dict[str, list[str]] = {}
         self._mentions: dict[str, str] = {}
+        self._unnamed: list[str] = []
+        """The fields that are judged by their size."""
         for key in self._roles.with_roles([*keys]):
             name = normal_name(key)
             kind = next((kind for kind, names in _KINDS.items() if re.fullmatch(names, name)), "")
@@ -65,13 +80,29 @@ class UnusedFields:
                 continue
             if self._matters(kind):
                 self._suspects.setdefault(kind, []).append(key)
-            elif not (kind or re.fullmatch(_ASKED_FOR, name) or self._is_answer(name)) and self._matters(
-                "question"
-            ):
-                self._mentions[key] = name.replace("_", " ")
-        self.has_work = bool(self._suspects)
-        self.words = tuple(self._mentions.values())
-        """Without other work, only a row whose input holds one of these needs a check."""
+            if kind in ("", "question") and key not in fields.used and self._matters("question"):
+                if not (kind or re.fullmatch(_ASKED_FOR, name) or self._is_answer(name)):
+                    self._mentions[key] = name.replace("_", " ")
+                is_solution = name == "code" and any(normal_name(it).startswith("test") for it in fields.keys)
+                if not (is_solution or re.search(_NOT_ASKED, name)):
+                    self._unnamed.append(key)
+        spare = [key for key in self._roles.with_roles(fields.free) if key not in fields.used]
+        self._series = [it for stem, it in series_in(spare).items() if stem and self._matters("options")]
+        self.has_work = bool(self._suspects or self._series)
+        self.watched = bool(self._mentions or self._unnamed)
+        """Without other work, only a row that `may_refuse` picks out needs a check."""
+
+    def may_refuse(self, row: dict[str, Any], given: Any) -> bool:
+        if type(given) is not str:
+            return True
+        for key in self._unnamed:
+            kind = type(value := row[key])
+            if kind is list or kind is dict or (kind is str and len(value) > _FAR_MORE * len(given)):
+                return True
+        for word in self._mentions.values():  # noqa: SIM110 - a generator would double the time of this
+            if word in given:
+                return True
+        return False
 
     def _is_answer(self, name: str) -> bool:
         if name in _UNRECORDED_ANSWERS:
@@ -95,7 +126,10 @@ class UnusedFields:
 
     def check(self, row: dict[str, Any], task: Task, asked: str) -> None:
         """`asked` is the text of the input, before anything was added to it."""
-        left_out = [
+        for columns in () if task.options else self._series:
+            self._check_series(columns, row, task)
+        left_out = [key for key in self._unnamed if _outweighs(key, row[key], task, asked)]
+        left_out += [
             key
             for key, name in self._mentions.items()
             if type(value := row[key]) is str and len(value) > 20 and _refers_to(name, value, task)
@@ -107,12 +141,40 @@ class UnusedFields:
             elif keys:
                 likeliest = max(keys, key=lambda key: bool(re.search(_RIGHT_WORDS, key.lower())))
                 self._check_instruction(kind, likeliest, row, task)
+        for key in self._suspects.get("options", ()):
+            if key in left_out and not any(map(_is_letter, left_out)):
+                self._refuse_options(key, row)
         if left_out:
             keys = [
                 key for key in row if key in left_out or (_is_letter(key) and any(map(_is_letter, left_out)))
             ]
             send = shlex.quote(",".join([*self._passages, *keys]))
-            self._refuse(keys, f"would not be sent. To send it with the input, give --field passage={send}")
+            self._refuse(
+                keys, f"would not be sent. If it is a part of the question, give --field passage={send}"
+            )
+
+    def _check_series(self, columns: dict[str, str], row: dict[str, Any], task: Task) -> None:
+        """Refuse numbered fields that the answer picks one of, by its letter or its number."""
+        answer = task.expected.strip().upper() if isinstance(task.expected, str) else ""
+        picks = {*LETTERS[: len(columns)], *map(str, range(len(columns) + 1))}
+        if answer not in picks:
+            return
+        texts, sent = [row[key] for key in columns.values()], all_text(task.input)
+        if any(
+            type(text) is str and re.search(r"[^\W\d]", text) and text.strip() not in sent for text in texts
+        ):
+            keys = [*columns.values()]
+            names, passages = shlex.quote(",".join(keys)), shlex.quote(",".join([*self._passages, *keys]))
+            fixes = [f"If they are options, give --field options={names}"]
+            fixes += [f"If they are parts of the question, give --field passage={passages}"]
+            are_parts = any(key in self._suspects.get("question", ()) for key in keys)
+            self._refuse(keys, f"would not be sent. {'. '.join(fixes[are_parts:])}")
+
+    def _refuse_options(self, key: str, row: dict[str, Any]) -> NoReturn:
+        fix = "Write all the options under `options`, as a list or with | between them"
+        if options_of(row[key]) and normal_name(key) != "distractors":
+            fix = f"If it holds the options, give --field options={shlex.quote(key)}"
+        self._refuse([key], f"would not be sent. {fix}")
 
     def _is_left_out(self, kind: str, key: str, row: dict[str, Any], task: Task, asked: str) -> bool:
         """Whether the input lacks a field's options or prose. A few words are taken for a label."""
@@ -128,7 +190,8 @@ class UnusedFields:
             is_retrieved = "grounding" in roles.checks or "contexts" in roles.paths
             return type(value) is str and not is_retrieved and is_prose(value) and value.strip() not in sent
         is_settings = isinstance(value, dict) and not any(type(item) is list for item in value.values())
-        is_any_text = kind == "variable" or (kind == "options" and not is_settings)
+        is_table = isinstance(value, list) and any(type(item) is list for item in value)
+        is_any_text = kind == "variable" or is_table or (kind == "options" and not is_settings)
         return any(text not in sent and (is_any_text or is_prose(text)) for text in _texts(value))
 
     def _check_instruction(self, kind: str, key: str, row: dict[str, Any], task: Task) -> None:
@@ -173,12 +236,30 @@ def _is_another(value: Any, expected: str | list[str] | None) -> bool:
     return bool(texts) and not any(text in (expected or "") for text in texts)
 
 
-def _texts(value: Any) -> list[str]:
-    """The texts and numbers in a value, at any depth."""
+def _outweighs(key: str, value: Any, task: Task, asked: str) -> bool:
+    """Whether a field holds far more text than the input, and is not just a longer form of it."""
+    least = _FAR_MORE * len(asked)
+    if not isinstance(value, str | list | dict) or (isinstance(value, str) and len(value) <= least):
+        return False
+    texts, sent = _texts(parsed_cell(value), _NOT_ASKED), all_text(task.input)
+    if len(asked) > 15 and any(asked.strip() in text for text in texts):
+        return False
+    text = re.sub(r"https?://\S+", "", " ".join(text for text in texts if text not in sent))
+    # A line about the case is often longer than a short question.
+    floor = 300 if re.search("desc|title|name|source", key.lower()) else min(80, 15 * len(asked))
+    return len(text) > max(least, floor) and is_prose(text)
+
+
+def _texts(value: Any, skipped: str = "") -> list[str]:
+    """The texts and numbers in a value, at any depth, but for those under a key in which `skipped` is found."""
     texts, waiting = [], [value]
     while waiting:
-        if isinstance(item := waiting.pop(), dict | list):
-            waiting += item.values() if isinstance(item, dict) else item
+        if isinstance(item := waiting.pop(), dict):
+            waiting += [
+                it for key, it in item.items() if not (skipped and re.search(skipped, normal_name(key)))
+            ]
+        elif isinstance(item, list):
+            waiting += item
         elif item is not None:
             texts.append(as_text(item).strip())
     return texts

@@ -15,6 +15,7 @@ from evalmill._util.jsonio import decoder, encode, plain, well_formed
 from evalmill._util.spelt import Spelt, read_float, stored_float, unspelt
 from evalmill.errors import UsageError
 from evalmill.setup.cases.images import data_url, media_type
+from evalmill.setup.cases.names import key_for
 
 _PANDAS_MISSING = ("NAType", "NaTType")
 _TEXT_KEYS = ("text", "content", "stem", "question", "query", "answer", "value")
@@ -121,6 +122,14 @@ def is_prose(text: str) -> bool:
     words = text.split(maxsplit=3)
     is_sentence = text.rstrip().endswith(("。", "！", "？") if len(words) < 2 else (".", "!", "?", "。"))
     return len(words) > 3 or is_sentence or sum(letter >= "\u0e00" for letter in text[:200]) > 12
+
+
+def with_aliases(value: Any) -> Any:
+    """The accepted answers of an object such as TriviaQA's, with a value and its aliases. Else the value."""
+    if not (isinstance(data := parsed_cell(value), dict) and (key := key_for("aliases", data))):
+        return value
+    main = next((data[found] for name in _TEXT_KEYS if (found := key_for(name, data))), None)
+    return [*dict.fromkeys(as_text(it) for it in [main, *as_list(data[key])] if it not in (None, ""))]
 
 
 def expected_in_cell(text: str, *, structured: bool) -> Any:
