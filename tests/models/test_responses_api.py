@@ -12,7 +12,7 @@ from evalmill.config.limits import LimitSettings
 from evalmill.errors import Halted, Rejected, TaskError
 from evalmill.models import Models, http
 from support.driving import rows, sum_cases
-from support.raw_server import CUT
+from support.raw_server import CUT, HANG
 
 LUNA, ASKED = "openai/gpt-6-luna", [{"role": "user", "content": "What is 40 + 2?"}]
 TOOLS = [{"type": "function", "function": {"name": "look_up"}}]
@@ -271,6 +271,23 @@ def test_thinking_between_items_is_no_stall(raw_server, monkeypatch):
     events, summary = streamed(ANSWER), {"type": "response.reasoning_summary_text.delta", "delta": "Hm"}
     raw_server(lambda _: [events[0], summary, 0.5, *events[1:3], 0.5, *events[3:]])
     assert ask().text == "It is 42."
+
+
+@pytest.mark.parametrize(
+    "last",
+    [
+        [],
+        [{"type": "response.output_text.done"}],
+        [{"type": "response.output_item.done", "item": said("It")}],
+    ],
+)
+def test_silence_in_or_after_the_answer_is_a_stall(raw_server, monkeypatch, last):
+    monkeypatch.setattr(http, "_LEAST_STALL_S", 0.1)
+    monkeypatch.setattr(http, "_STALLS_IN_TIMEOUT", 1000)
+    monkeypatch.setattr("evalmill.models.rate_limited._VERDICT_STEPS", 0)
+    raw_server(lambda _: [*streamed(ANSWER)[:2], *last, HANG])
+    with pytest.raises(TaskError, match="stopped midway"):
+        ask()
 
 
 @either_way

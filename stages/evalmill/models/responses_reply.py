@@ -16,6 +16,7 @@ _USAGE_NAMES = {
     "input_tokens_details": "prompt_tokens_details",
     "output_tokens_details": "completion_tokens_details",
 }
+_WITHIN_MESSAGE = ("response.output_text.", "response.content_part.", "response.refusal.")
 _ENDS = ("response.completed", "response.incomplete", "response.failed", "response.done")
 
 
@@ -34,8 +35,10 @@ class ResponseAssembler(Assembler):
             self.wrote()
             self.is_writing = kind != "response.reasoning_summary_text.delta"  # It comes as the model thinks.
             self._logprobs += event.get("logprobs") or ()
-        elif kind.startswith("response."):
-            self.is_writing = False  # Between items, the model may think unseen.
+        elif kind.startswith("response.") and not kind.startswith(_WITHIN_MESSAGE):
+            # The model may think unseen between items, though not once it has given its answer.
+            item = event.get("item") or {}
+            self.is_writing &= item.get("type") == "message" and item.get("phase") != "commentary"
             if kind == "response.output_item.done":
                 self._items.append(event["item"])
             elif kind in _ENDS:
