@@ -351,6 +351,8 @@ def test_log_probabilities_are_kept_through_a_resume(raw_server, streams):
         Eval([{"input": "?", "expected": "42"}], agent=agent, checks=["number"]).run("run")
     assert [(reply.logprobs, reply.from_cache) for reply in seen] == [(TOKENS, False), (TOKENS, True)]
     assert [body["logprobs"] for body in server.requests] == [True]
+    [traced] = (row for row in rows("run", "traces") if row["kind"] == "model_call")
+    assert (json.loads(traced["logprobs"]), traced["first_token_s"] is not None) == (TOKENS, streams)
 
 
 def test_log_probabilities_never_spell_out_a_key(raw_server, monkeypatch):

@@ -89,6 +89,9 @@ def _event_row(job: Job, step: int, event: Event) -> TraceRow:
             usage.cost_usd,
         )
         row.cached_tokens, row.reasoning_tokens = usage.cached_tokens, usage.reasoning_tokens
+        row.first_token_s = call.first_token_s
+        if call.logprobs:
+            row.logprobs = encode(call.logprobs).decode()
     elif tool := event.tool_call:
         row = TraceRow(
             variant, task_id, repeat, step, "tool_call", None, tool.agent, tool.name, _text(tool.result)

@@ -80,6 +80,7 @@ class TraceRow(_Keys):
     parent_id: Int32 | None = None
     turn: Int32 | None = None
     started_at: Timestamp | None = None
+    logprobs: str | None = None  # JSON text
 
 
 _TYPES: dict[Any, pa.DataType] = {
