@@ -13,7 +13,7 @@ from evalmill.errors import Rejected, TaskError
 from evalmill.models import Models, endpoint, http
 from evalmill.models.chat_stream import ChatAssembler
 from evalmill.models.lines import LAST_CHUNK
-from support.driving import rows
+from support.driving import rows, sum_cases
 from support.raw_server import CUT, HANG, framed
 
 USAGE = {"prompt_tokens": 9, "completion_tokens": 3, "total_tokens": 12}
@@ -189,6 +189,13 @@ def test_a_refusal_to_stream_costs_one_request(raw_server, field, refusal):
         ("It is 42.", 3, 1)
     }
     assert len(server.requests) == 5
+
+
+def test_calls_that_start_together_meet_that_refusal_once(raw_server, monkeypatch):
+    monkeypatch.setattr("evalmill.models.model._HEAD_START_S", 30)
+    server = raw_server(lambda body: (400, "No streaming.") if "stream" in body else WHOLE)
+    Eval(sum_cases(40), model="openai/m", checks=["number"], concurrency=32).run("run")
+    assert len(server.requests) == 41
 
 
 def test_a_bad_request_that_mentions_streams_does_not_end_streaming(raw_server):

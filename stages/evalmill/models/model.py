@@ -26,11 +26,12 @@ from evalmill.models.tokens import Chat, TokenEstimator
 from evalmill.models.transport import Transport
 from evalmill.records import Reply, Role, Usage
 
+_HEAD_START_S = 0.15
 _CAPS = ("max_tokens", "max_completion_tokens")
 _FROM_ELSEWHERE = {"messages": "They come from the cases.", "system": "Use --system."}
 _OURS = {
     "model": "Name the model with --model.",
-    "stream": "Replies are read whole.",
+    "stream": "evalmill chooses which replies to stream.",
     "n": "Use --repeats for several tries.",
 }
 
@@ -68,6 +69,8 @@ class Model:
         self.prompt_cache = PromptCache.of(transport, self._price) if self._caches_prompts else None
         self._channel: Channel | None = None
         self._opening = asyncio.Lock()
+        self._is_untried = not transport.at_home
+        self._first_ended: asyncio.Event | None = None
         self._estimator: dict[Role, TokenEstimator] = defaultdict(TokenEstimator)
         self._spending: dict[Terms, Spending] = {}
         self._revision = 0
@@ -122,16 +125,29 @@ class Model:
         try:
             if use and use.request is not request:
                 chat.payload, chat.body = use.request, self.pack(use.request)
+            if self._is_untried:
+                await self._let_one_go_first()
             if spending:
                 reply = await Reservation(spending, chat, self.pack).make(channel.run, self._attempt)
             else:
                 reply = await channel.run(self._attempt, chat)
         finally:
+            if self._first_ended and self._is_untried:
+                self._is_untried = False
+                self._first_ended.set()
             if use:
                 use.release()
         return replace(
             reply, latency_s=chat.latency, attempts=chat.attempts, started_at=time() - chat.latency
         )
+
+    async def _let_one_go_first(self) -> None:
+        """Give the first call a moment alone, so that what a server refuses, such as streams, is refused once."""
+        if self._first_ended is None:
+            self._first_ended = asyncio.Event()
+            asyncio.get_running_loop().call_later(_HEAD_START_S, self._first_ended.set)
+        else:
+            await self._first_ended.wait()
 
     def pack(self, request: dict[str, Any]) -> bytes:
         """The request as `send` takes it."""
