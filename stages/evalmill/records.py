@@ -114,6 +114,8 @@ class Usage(Record, frozen=True):
     reasoning_tokens: int | None = None
     cache_write_tokens: int | None = None
     cost_usd: float | None = None
+    cache_saved_usd: float | None = None
+    """Where a cache was read or written: how much less that cost than plain input, which may be below 0."""
 
 
 class Reply(Record, frozen=True):

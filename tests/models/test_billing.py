@@ -152,6 +152,17 @@ def test_a_stated_cost_is_used(name, usage, cost):
     assert cost_of(name, usage=usage) == cost
 
 
+@pytest.mark.parametrize(("prices", "cost"), [({}, 0.005), ({OPUS: "1,10"}, 0.001)])
+def test_a_batch_halves_every_rate(prices, cost):
+    usage = TOKENS | {
+        "cache_creation_input_tokens": 1000,
+        "cache_creation": {"ephemeral_1h_input_tokens": 1000},
+    }
+    model = Models(LimitSettings(prices=prices)).get(OPUS)
+    found = model.billing.usage({"usage": usage, "service_tier": "default"}, billing.IN_BATCH)
+    assert found.cost_usd == pytest.approx(cost)
+
+
 def test_the_users_price_holds_on_any_terms():
     cost = cost_of(ASTRA, {"service_tier": "scale"}, {"cost": 9}, prices={ASTRA: "1,10"})
     assert cost == pytest.approx(0.002)
@@ -206,7 +217,9 @@ def test_a_resume_does_not_price_an_unknown_tier_as_the_standard_one(provider):
 def test_the_cap_holds_by_stated_costs_alone(provider, monkeypatch, cap):
     server, bill = billing_at(provider, (1e-6, 5e-6), lambda usd: {"cost": usd})
     monkeypatch.setenv("OPENROUTER_BASE_URL", f"{server.url}/v1")
-    Eval(sum_cases(100), model="openrouter/some/model", checks=["number"], max_cost=cap).run("run")
+    Eval(sum_cases(100), model="openrouter/some/model", checks=["number", {"max_cost": 1}], max_cost=cap).run(
+        "run"
+    )
     for _ in range(3):
         summary = resume("run").summary
     assert cap - 0.003 < sum(bill) <= cap

@@ -3,18 +3,19 @@
 import copy
 import json
 from itertools import count
-from pathlib import Path
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from evalmill import Eval
+from evalmill.cli.show import show_summary
 from evalmill.cost import catalog
 from evalmill.models import prompt_cache
 from evalmill.models.prefixes import marked, prefixes_of
 from evalmill.records import text_of
 from evalmill.standin import Response
+from support.driving import rows
 from support.tool_use import wants
 
 CLAUDE, GPT, OLDER_GPT = "anthropic/claude-sonnet-5", "openai/gpt-6-luna", "openai/gpt-5.4"
@@ -53,9 +54,11 @@ def run(provider):
         bill, row = server.stats(), catalog.describe(*model.split("/"))
         assert summary["complete"]
         assert summary["spend"]["cost_usd"] == pytest.approx(bill["usd"])
-        tokens_in = bill["input_tokens"] + bill["cache_read_tokens"] + bill["cache_write_tokens"]
+        tokens_in = summary["spend"]["input_tokens"]
         for_input = bill["usd"] - bill["output_tokens"] * row["output_cost_per_token"]
-        return server, round(for_input / (tokens_in * row["input_cost_per_token"]), 6)
+        plain = tokens_in * row["input_cost_per_token"]
+        assert summary["spend"]["cache_saved_usd"] == pytest.approx(plain - for_input)
+        return server, round(for_input / plain, 6)
 
     return run
 
@@ -64,7 +67,6 @@ def run(provider):
 def test_a_long_tool_loop_reads_its_earlier_turns(run, tasks, options):
     _, share = run(questions(tasks), script=calls_tools(29), tools=[look_up], max_turns=30, **options)
     assert share < 0.22
-    assert not any(b"cache_control" in path.read_bytes() for path in Path().glob("run*/checkpoint/**/*.*"))
 
 
 @pytest.mark.parametrize(("times", "most"), [(0, 1), (1, 0.85), (2, 0.6)])
@@ -140,6 +142,49 @@ def test_a_judges_rubric_is_cached_with_its_text_unchanged(run):
     server, share = run(cases, script=lambda _: verdict, **options)
     assert share < 0.25
     assert all(text(0).strip() in text_of(request["messages"][0]) for request in server.requests)
+
+
+def test_caching_can_be_turned_off_and_on_with_no_call_repeated(provider):
+    server, options = provider(caching=True), {"model": CLAUDE, "checks": ["number"], "system": text(0)}
+    Eval(questions(4), prompt_cache="off", **options).run("run")
+    assert "cache_control" not in json.dumps(server.requests)
+    Eval(questions(8), **options).run("run")
+    assert (len(server.requests), json.dumps(server.requests).count("cache_control")) == (8, 4)
+    assert "cache_control" not in str(rows("run", "traces"))
+
+
+@pytest.mark.parametrize(
+    ("price", "said"),
+    [
+        ("2,8,0.2,2.5", "Prompt caching saved $0.0147, net of its writes: 8,991 of"),
+        ("2,8", None),
+        (None, None),
+    ],
+)
+def test_the_summary_gives_a_saving_only_at_known_rates(provider, capsys, price, said):
+    provider(caching=True)
+    prices = {"anthropic/own": price} if price else {}
+    found = Eval(questions(4), model="anthropic/own", checks=["number"], system=text(0), prices=prices).run(
+        "run"
+    )
+    show_summary(found.summary, as_json=False)
+    shown = " ".join(capsys.readouterr().out.split())
+    assert "input tokens were read from the provider's cache" in shown
+    assert said in shown if said else "saved" not in shown
+    assert (found.summary["spend"]["cache_saved_usd"] is None) == (said is None)
+
+
+@pytest.mark.parametrize(
+    ("strict", "model"),
+    [("openai", GPT), ("anthropic", CLAUDE), ("openrouter", "openrouter/anthropic/claude-sonnet-5")],
+)
+def test_each_provider_takes_its_marks(provider, strict, model):
+    server = provider(strict=strict, script=calls_tools(3))
+    found = Eval(questions(4), model=model, checks=["number"], system=text(0), tools=[look_up]).run("run")
+    bill = server.stats()
+    assert (found.summary["complete"], bill["refused"]) == (True, 0)
+    assert bill["cache_read_tokens"] > 0.75 * found.summary["spend"]["input_tokens"]
+    assert found.summary["spend"]["cost_usd"] > 0
 
 
 def test_a_users_own_marks_are_the_only_ones(run):

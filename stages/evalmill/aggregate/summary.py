@@ -127,14 +127,19 @@ def _spend(manifest: Manifest) -> SpendSummary:
         calls = sum(spend.calls for spend in spends)
         lost = sum(spend.lost_requests for spend in spends)
         is_known = calls and not (unpriced or lost or assumed_usd or (is_open and priced))
+        knows_saving = calls == sum(spend.calls_of_known_saving for spend in spends)
         return {
             "calls": calls,
             "unpriced_calls": unpriced,
             "lost_requests": lost,
             "input_tokens": sum(spend.input_tokens for spend in spends),
             "output_tokens": sum(spend.output_tokens for spend in spends),
+            "cached_tokens": sum(spend.cached_tokens for spend in spends),
             "cost_usd": priced if is_known else None,
             "known_cost_usd": priced,
+            "cache_saved_usd": sum((spend.cache_saved_usd for spend in spends), 0.0)
+            if knows_saving
+            else None,
         }
 
     return {

@@ -25,7 +25,7 @@ from evalmill.aggregate.layout import (
     span,
     unmatched_notes,
 )
-from evalmill.aggregate.types import GroupSummary, PooledSummary, Summary, VariantSummary
+from evalmill.aggregate.types import GroupSummary, PooledSummary, SpendTotals, Summary, VariantSummary
 
 _EXAMPLES_IN_FULL = 3
 _LONG_EXAMPLE = 100
@@ -301,12 +301,24 @@ def _spend(summary: Summary) -> Iterator[Sentence]:
         yield Sentence(f"In all, with replies that no result uses: {total}")
     elif calls and (lost or assumed):
         yield Sentence(f"In all: {total}")
+    yield from _caching(spend)
     if lost:
         yield Sentence(
             f"{counted(lost, 'request')} gave no reply or usage, and may have been billed too.", "warning"
         )
     if assumed:
         yield Sentence(f"--max-cost holds {dollars(assumed)} more for requests of unknown cost.", "warning")
+
+
+def _caching(spend: SpendTotals) -> Iterator[Sentence]:
+    saved, cached = spend["cache_saved_usd"], spend["cached_tokens"]
+    read = f"{cached:,} of {spend['input_tokens']:,} input tokens were read from the provider's cache"
+    if saved and saved > 0:
+        yield Sentence(f"Prompt caching saved {dollars(saved)}, net of its writes: {read}.")
+    elif saved:
+        yield Sentence(f"Prompt caching cost {dollars(-saved)} more than it saved: {read}.")
+    elif cached:
+        yield Sentence(f"{read}.")
 
 
 def _work(summary: Summary) -> Iterator[Sentence]:

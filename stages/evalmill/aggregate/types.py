@@ -225,8 +225,10 @@ class SpendTotals(TypedDict):
     lost_requests: int
     input_tokens: int
     output_tokens: int
+    cached_tokens: int
     cost_usd: float | None
     known_cost_usd: float
+    cache_saved_usd: float | None
 
 
 class SpendSummary(SpendTotals):

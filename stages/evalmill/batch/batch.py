@@ -18,8 +18,9 @@ from evalmill.batch.state import BatchCall, BatchState, Requeued
 from evalmill.batch.submissions import Submission
 from evalmill.batch.support import BatchModel, no_batch_api
 from evalmill.errors import Halted, TaskError
+from evalmill.models.billing import IN_BATCH
 from evalmill.models.faults import Throttled, TransientError, Unreachable
-from evalmill.models.replies import read_completion, read_usage
+from evalmill.models.replies import read_completion
 from evalmill.records import Reply, Usage
 from evalmill_pipeline.log import logger
 
@@ -54,7 +55,7 @@ class Batch:
 
     async def run(self, model: BatchModel) -> None:
         """Follow the batch to its end. Returns early, with its record left in place, if the run is ending."""
-        self._api, self._price = model.api, model.price
+        self._api, self._billing = model.api, model.billing
         try:
             if not self.is_on_record:
                 await self._submit()
@@ -192,7 +193,7 @@ class Batch:
             data = api.parse(
                 result, partial(api.read_result, hints=record.hints), "The result holds no answer"
             )
-            call.usage = read_usage(data, self._price)
+            call.usage = self._billing.usage(data, IN_BATCH)
             reply = read_completion(data, call.usage, record.cap, api.transport.secrets)
         except TaskError as fault:
             usage = call.usage or Usage()

@@ -7,8 +7,9 @@ from dataclasses import dataclass, field
 
 from evalmill.batch.api import REQUEST_SECONDS, BatchLine
 from evalmill.batch.submissions import BatchStore, RequestRecord, Submission
-from evalmill.batch.support import BatchModel, batch_price, check_offered
+from evalmill.batch.support import BatchModel, check_offered
 from evalmill.errors import TaskError, UsageError
+from evalmill.models.billing import IN_BATCH
 from evalmill.models.faults import TransientError
 from evalmill.models.http import Http
 from evalmill.models.model import Model
@@ -60,13 +61,13 @@ class BatchState:
         return self._open(model)
 
     def _open(self, model: Model) -> BatchModel:
-        transport, price = model.transport, batch_price(model.price_at)
+        transport, price = model.transport, model.billing.price(IN_BATCH)
         api = check_offered(transport)(transport, self.http, self.max_outage_s, self.ending)
         if not (self.budget and price) or price.is_free:
-            return BatchModel(api, price, None)
+            return BatchModel(api, model.billing, None)
         share = 2 * max(8, self.tasks)  # The budget should stretch to an answer and a verdict for each task.
         longest = transport.row.get("max_output_tokens")
-        return BatchModel(api, price, Spending(self.budget, price, longest, share))
+        return BatchModel(api, model.billing, Spending(self.budget, price, longest, share))
 
     async def polls(self) -> AsyncIterator[None]:
         """Yield when it is time to poll, ever less often. A run that finishes gets a last poll; a halted one none."""

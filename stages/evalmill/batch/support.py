@@ -1,12 +1,12 @@
 """Which models can be called in batches, and at what price."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 from evalmill.batch.api import REQUEST_SECONDS, BatchApi, BatchNotFound
 from evalmill.batch.openai import OpenAI
-from evalmill.cost.prices import BATCH_SHARE, Price
 from evalmill.errors import TaskError, UsageError
+from evalmill.models.billing import IN_BATCH, Billing
 from evalmill.models.direct import DirectTransport
 from evalmill.models.http import Http
 from evalmill.models.reservation import Spending, most_input
@@ -22,15 +22,15 @@ class BatchModel:
     """One model's batch API, batch price and use of the budget."""
 
     api: BatchApi
-    price: Price | None
+    billing: Billing
     spending: Spending | None
 
     def most_usd(self, chat: Chat) -> float:
         """The most that the call can cost, stored for a later invocation's --max-cost."""
-        if self.price is None:
+        if (price := self.billing.price(IN_BATCH)) is None:
             return 0.0
         tokens_in = most_input(chat)
-        per_input, per_output = self.price.dearest(tokens_in)
+        per_input, per_output = price.dearest(tokens_in)
         longest: int = chat.cap or self.api.transport.row.get("max_output_tokens") or _UNKNOWN_LONGEST_REPLY
         return tokens_in * per_input + longest * per_output
 
@@ -66,11 +66,3 @@ async def probe(transports: Iterable[Transport]) -> None:
 
 def no_batch_api(transport: Transport, fault: TaskError) -> str:
     return f"{transport.name} has no batch API at {transport.endpoint} ({fault}). Leave --batch out."
-
-
-def batch_price(price_at: Callable[[str | None], Price | None]) -> Price | None:
-    """The listed batch price, or else the usual share of the ordinary one."""
-    ordinary, listed = price_at(None), price_at("batch")
-    if ordinary and listed and listed.rates(0) != ordinary.rates(0):
-        return listed
-    return ordinary and ordinary.times(BATCH_SHARE)

@@ -87,14 +87,21 @@ class Price:
             usage.input_tokens, usage.output_tokens, cached, written, usage.reasoning_tokens or 0
         )
         rates = self.rates(usage.input_tokens)
+        saved = cached * (rates.input - rates.cached) - written * (rates.cache_write - rates.input)
         if special and rates.special is not None:
             for key, count in special.items():
                 kind = _SPECIAL[key]
                 if key in rates.special:
-                    cost += count * (rates.special[key] - getattr(rates, kind))
+                    more = count * (rates.special[key] - getattr(rates, kind))
+                    cost, saved = cost + more, saved - more * kind.startswith("cache")
                 elif kind in ("cache_write", "output"):  # Other kinds with no rate are billed as text.
                     return usage
-        return replace(usage, cost_usd=cost)
+        # A cache's rate that nobody gave stands at the input's, and says nothing of a saving.
+        lacks_rate = (cached and rates.cached == rates.input) or (
+            written and rates.cache_write == rates.input
+        )
+        is_known = (cached or written) and (self.is_free or not lacks_rate)
+        return replace(usage, cost_usd=cost, cache_saved_usd=saved if is_known else None)
 
     def dearest(self, input_tokens: int) -> tuple[float, float]:
         """The most that an input token and an output token can cost, in a prompt of up to this length."""

@@ -90,7 +90,8 @@ class Foresight:
             self._never["passages"] = _EVIDENCE["passages"].fix_case
         if settings.batch:
             self._never["latency"] = "A batch's replies have no latency: remove --batch, or the check."
-        if (model := models.get(settings.models[0])).price_at(None) is None:
+        model = models.get(settings.models[0])
+        if not (model.price_at(None) or model.billing.states_cost):
             self._never["cost"] = f"Give USD per million tokens: --price {model.name}=INPUT,OUTPUT."
 
     def require(self, check: Check, task: Task) -> None:

@@ -11,7 +11,7 @@ from msgspec.structs import replace
 
 from evalmill.cost.budget import Budget
 from evalmill.cost.catalog import Row
-from evalmill.cost.prices import READ, WRITE, Price, Rates, tiers_in
+from evalmill.cost.prices import BATCH_SHARE, INPUT, READ, WRITE, Price, Rates, tiers_in
 from evalmill.cost.schedule import period_at, periods
 from evalmill.models.replies import read_usage
 from evalmill.models.transport import Transport
@@ -67,7 +67,7 @@ class Terms(NamedTuple):
     """The table's keys for the special kinds of token that it may use."""
 
 
-_PLAIN = Terms()
+_PLAIN, IN_BATCH = Terms(), Terms("batch")
 
 
 class Billing:
@@ -76,6 +76,7 @@ class Billing:
     def __init__(self, transport: Transport, price: Price | None, budget: Budget | None) -> None:
         self._name, self._price, self._budget = transport.name, price, budget
         self._row = row = (price and price.row) or {}
+        self._batch_price = price and price.times(BATCH_SHARE)
         self._periods = periods(row)
         host = urlsplit(transport.url or "").hostname or ""
         self.states_cost = transport.prefix == "openrouter" or host == "openrouter.ai"
@@ -110,13 +111,15 @@ class Billing:
 
     def price(self, terms: Terms) -> Price | None:
         """The price on these terms, at this moment."""
-        return self._listed(terms, period_at(self._row, time())) if self._row else self._price
+        if self._row:
+            return self._listed(terms, period_at(self._row, time()))
+        return self._batch_price if terms is IN_BATCH else self._price
 
     def usage(self, data: Any, asked: Terms) -> Usage:
         """A completion's tokens and cost. The user's price comes first, then a stated cost, then the table."""
         usage = read_usage(data, None)
-        if self._price and not self._row:
-            return self._price.applied(usage)
+        if not self._row and (given := self.price(asked)):
+            return given.applied(usage)
         counts = data.get("usage") if isinstance(data, dict) else None
         if not isinstance(counts, dict):
             return usage
@@ -157,7 +160,8 @@ class Billing:
         return Price.ceiling(filter(None, prices), terms.special, fees)
 
     def _at_listed_price(self, usage: Usage, data: Row, counts: Row, asked: Terms) -> Usage:
-        tier = _name(data.get("service_tier") or counts.get("service_tier")) or asked.tier
+        served = _name(data.get("service_tier") or counts.get("service_tier"))
+        tier = served if served and asked is not IN_BATCH else asked.tier
         speed, geo = (
             _name(counts.get("speed")) or asked.speed,
             _name(counts.get("inference_geo")) or asked.geo,
@@ -201,6 +205,8 @@ class Billing:
         if self._at_vertex and _vertex_location(terms.location, row) != "global":
             uplift *= row.get("regional_endpoint_uplift_multiplier", 1)
         price = Price.listed(row, terms.tier)
+        if terms.tier == IN_BATCH.tier and (not price or row.get(f"{INPUT}_batches") == row.get(INPUT)):
+            price, uplift = Price.listed(row), uplift * BATCH_SHARE
         return price and price.times(uplift)
 
 

@@ -54,7 +54,7 @@ class Model:
     _budget: Budget | None
     _halt: Halt
     _discard: Callable[[Role, Usage | None], None]
-    _caches_prompts: bool = True
+    _caches_prompts: bool
 
     def __post_init__(self) -> None:
         self.name, transport = self.spec.name, self.transport
@@ -121,7 +121,7 @@ class Model:
         cache, use = self.prompt_cache, None
         if cache and len(chat.body) >= cache.least_bytes:
             channel.roles.add(role)  # So that its stage widens while this call waits for others.
-            use = chat.cache_use = await cache.admit(request, chat.body, role)
+            use = chat.cache_use = await cache.admit(request, chat.body, role, channel.wait_aside)
         try:
             if use and use.request is not request:
                 chat.payload, chat.body = use.request, self.pack(use.request)

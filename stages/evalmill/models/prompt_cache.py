@@ -6,7 +6,7 @@ of its kind have been read again often enough in this run to repay the writes.
 
 import asyncio
 from collections import OrderedDict, defaultdict
-from collections.abc import Hashable
+from collections.abc import Awaitable, Callable, Hashable
 from dataclasses import dataclass, field
 from time import monotonic
 from typing import Any, Self
@@ -31,6 +31,8 @@ _LIFETIME_S, _MOST_ENTRIES = 290.0, 50_000
 _FIRST_GATHER_S, _GATHER_S, _GATHERED_CALLS = 0.15, 0.02, 256
 _NEXT_TURN_S = 0.25
 _MOST_WAITS, _MOST_MISSES = 5, 8
+
+_Wait = Callable[[asyncio.Event], Awaitable[object]]
 
 
 @dataclass(slots=True)
@@ -128,7 +130,7 @@ class PromptCache:
     def __init__(self, style: MarkStyle | None, least_tokens: float) -> None:
         self._style = style
         self.least_bytes = _BYTES_PER_TOKEN * least_tokens
-        self.waiting = self.hits = self.misses = self._calls = 0
+        self.hits = self.misses = self._calls = 0
         self._entries: OrderedDict[int, _Entry] = OrderedDict()
         self._odds: dict[Hashable, _Odds] = defaultdict(_Odds)
 
@@ -148,7 +150,7 @@ class PromptCache:
             return None
         return cls(style, row.get("prompt_cache_min_tokens") or _USUAL_LEAST_TOKENS)
 
-    async def admit(self, request: dict[str, Any], body: bytes, role: Role) -> CacheUse | None:
+    async def admit(self, request: dict[str, Any], body: bytes, role: Role, wait: _Wait) -> CacheUse | None:
         """Wait for the call's turn, and choose its marks. None if it has nothing long enough to cache."""
         prefixes = [each for each in prefixes_of(request) if each.size >= self.least_bytes]
         if not prefixes:
@@ -163,7 +165,7 @@ class PromptCache:
             use.request = {**request, "prompt_cache_options": {"mode": "explicit"}}
         self._count_waiting(call, 1)
         try:
-            await self._wait(call, use)
+            await self._wait(call, use, wait)
             self._choose(call, use)
         finally:
             self._count_waiting(call, -1)
@@ -183,7 +185,6 @@ class PromptCache:
         return found
 
     def _count_waiting(self, call: "_Call", change: int) -> None:
-        self.waiting += change
         for entry in call.entries:
             entry.waiting += change
 
@@ -210,7 +211,7 @@ class PromptCache:
     def _sightings(self, call: "_Call", entry: _Entry, *, is_whole: bool) -> _Odds:
         return self._odds[call.role, is_whole, min(entry.seen, 4)]
 
-    async def _wait(self, call: "_Call", use: CacheUse) -> None:
+    async def _wait(self, call: "_Call", use: CacheUse, wait: _Wait) -> None:
         if not call.must_ask and self.misses >= _MOST_MISSES and not self.hits:
             return  # This server caches nothing.
         if call.style and not call.turn_before and self._calls <= _GATHERED_CALLS and call.worth_a_wait():
@@ -224,7 +225,7 @@ class PromptCache:
             event = next((event for event in ahead if event and not event.is_set()), None)
             if not event:
                 return
-            await event.wait()
+            await wait(event)
             use.has_waited = True
 
     def _choose(self, call: "_Call", use: CacheUse) -> None:

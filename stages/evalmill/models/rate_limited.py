@@ -1,5 +1,6 @@
 """Runs any kind of request under one quota, with retries, outage handling and halting."""
 
+import asyncio
 import math
 from collections import Counter
 from collections.abc import Awaitable, Callable, Mapping
@@ -63,7 +64,7 @@ class Channel:
         self._settings = settings
         self._halt = halt
         self._outage = Outage(pacer)
-        self._calls = self._answers = self._retrying = 0
+        self._calls = self._answers = self._retrying = self._held_back = 0
         self._bad_requests: Counter[Role] = Counter()
         self._answered_roles: set[Role] = set()
         self._reached = False
@@ -112,7 +113,15 @@ class Channel:
     def width(self) -> int:
         """How many calls should be under way. One that waits to be retried leaves room for another."""
         width = self.pacer.width()
-        return width + min(self._retrying, width + 64)
+        return width + min(self._retrying, width + 64) + min(self._held_back, 4 * width)
+
+    async def wait_aside(self, event: asyncio.Event) -> None:
+        """Wait for something other than the quota, and leave room for another call meanwhile."""
+        self._held_back += 1
+        try:
+            await event.wait()
+        finally:
+            self._held_back -= 1
 
     async def _retry(self, attempt: Callable[[R], Awaitable[T]], request: R, first: TransientError) -> T:
         async def deserves_another(error: Exception) -> bool:

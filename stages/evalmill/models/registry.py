@@ -112,6 +112,7 @@ class Models:
             self.budget,
             self.halt,
             lambda role, usage: self.on_discard(spec.name, role, usage),
+            self._settings.prompt_cache == "auto",
         )
         return model
 

@@ -53,6 +53,9 @@ class Spend(msgspec.Struct):
     priced_usd: float = 0.0
     lost_requests: int = 0
     """Beyond `calls`: those that may have been billed though no usage came back, as after a timeout."""
+    cached_tokens: int = 0
+    cache_saved_usd: float = 0.0
+    calls_of_known_saving: int = 0
 
     def add(self, usage: Usage) -> None:
         self.calls += 1
@@ -62,6 +65,12 @@ class Spend(msgspec.Struct):
             self.unpriced_calls += 1
         else:
             self.priced_usd += usage.cost_usd
+        if usage.cached_tokens or usage.cache_write_tokens:
+            self.cached_tokens += usage.cached_tokens or 0
+            self.cache_saved_usd += usage.cache_saved_usd or 0
+            self.calls_of_known_saving += usage.cache_saved_usd is not None
+        else:
+            self.calls_of_known_saving += usage.input_tokens is not None
 
 
 class Invocation(msgspec.Struct, omit_defaults=True):
