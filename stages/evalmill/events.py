@@ -8,7 +8,7 @@ from time import time
 
 from msgspec.structs import replace
 
-from evalmill.records import Call, Event, Message, ToolCall, interleaved
+from evalmill.records import EMBEDDING, Call, Event, Message, ToolCall, interleaved
 
 _enclosing: ContextVar[tuple["EventLog", int] | None] = ContextVar("enclosing_event", default=None)
 
@@ -70,7 +70,7 @@ class EventLog(list[Event]):
     def finish_reason(self) -> str | None:
         """How the agent's last model call ended."""
         for event in reversed(self):
-            if (call := event.model_call) and call.role == "agent":
+            if (call := event.model_call) and call.role == "agent" and call.finish_reason != EMBEDDING:
                 return call.finish_reason
         return None
 

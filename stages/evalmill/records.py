@@ -21,6 +21,9 @@ Role = Literal["agent", "judge", "user", "tool"]
 
 Status = Literal["passed", "failed", "error"]
 
+EMBEDDING = "embedding"
+"""The finish reason of an embedding call, and the key that tells its request from a chat's."""
+
 ANSWER_KEYS = (
     "response",
     "output",

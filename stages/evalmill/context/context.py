@@ -24,6 +24,7 @@ from evalmill.cost.reported import known_cost
 from evalmill.errors import AgentFault, Fault, Halted, Rejected, TaskError, UsageError, own_error_behind
 from evalmill.events import EventLog
 from evalmill.models import Model, Models
+from evalmill.models.embeddings import embedding_request
 from evalmill.records import Call, Job, Message, Reply, Role, Task, ToolCall, Usage
 from evalmill.store.entries import RECEIPT_KEY, Entry, Receipt, StepOutcome
 from evalmill.tools.toolbox import Tools
@@ -178,11 +179,42 @@ class Context:
         conversation = [{"role": "user", "content": messages}] if isinstance(messages, str) else [*messages]
         if system is not None:
             conversation.insert(0, {"role": "system", "content": system})
-        session, clock, started_at = self._session, self._activity.clock, time()
-        callee = session.models.get(model)
+        callee, started_at = self._session.models.get(model), time()
         body = {"messages": conversation, **callee.spec.params, **params}
         if "tools" in body and self.role == "agent":
             self._activity.offered_tools = True
+        reply = await self._reply(callee, body)
+        self._trace_call(callee, conversation, reply, reply.started_at or started_at)
+        if self._session.announce:
+            await self.announce()
+        return reply
+
+    def chat_sync(
+        self, model: ModelLike, messages: str | list[Message], *, system: str | None = None, **params: Any
+    ) -> Reply:
+        """`chat`, for a sync agent or check."""
+        return self.wait_for(functools.partial(self.chat, model, messages, system=system, **params))
+
+    async def embed(self, model: ModelLike, texts: str | Iterable[str], **params: Any) -> list[list[float]]:
+        """A vector for each text, in one call. Other keywords, such as `dimensions`, go into the request."""
+        callee, started_at = self._session.models.get(model), time()
+        body = embedding_request([texts] if isinstance(texts, str) else [*texts], callee.spec.params | params)
+        if not body["messages"]:
+            return []
+        reply = await self._reply(callee, body)
+        self._trace_call(callee, None, reply, reply.started_at or started_at)
+        if self._session.announce:
+            await self.announce()
+        vectors: list[list[float]] = reply.message["vectors"]
+        return vectors
+
+    def embed_sync(self, model: ModelLike, texts: str | Iterable[str], **params: Any) -> list[list[float]]:
+        """`embed`, for a sync agent or check."""
+        return self.wait_for(functools.partial(self.embed, model, texts, **params))
+
+    async def _reply(self, callee: Model, body: dict[str, Any]) -> Reply:
+        """The reply from the checkpoint, or else from the caller."""
+        session, clock = self._session, self._activity.clock
         row_key, key = self._job.row_key, self._key(self.role, callee.spec.model, callee.endpoint, body)
         if (entry := session.checkpoint.get(row_key, key)) and (paid := entry.reply):
             reply = replace(paid.reply, from_cache=True)
@@ -199,16 +231,7 @@ class Context:
                 self._call_failed(error, callee)
             reply = paid.reply
         clock.add(paid.work_s)
-        self._trace_call(callee, conversation, reply, reply.started_at or started_at)
-        if self._session.announce:
-            await self.announce()
         return reply
-
-    def chat_sync(
-        self, model: ModelLike, messages: str | list[Message], *, system: str | None = None, **params: Any
-    ) -> Reply:
-        """`chat`, for a sync agent or check."""
-        return self.wait_for(functools.partial(self.chat, model, messages, system=system, **params))
 
     async def use_tools(
         self,
@@ -324,7 +347,7 @@ class Context:
             calls = self._activity.events.calls()
             self.keep_receipt(new, [call for call in calls if call.has_receipt][: -len(new)])
 
-    def _trace_call(self, model: Model, asked: list[Message], reply: Reply, started_at: float) -> None:
+    def _trace_call(self, model: Model, asked: list[Message] | None, reply: Reply, started_at: float) -> None:
         activity, is_agent = self._activity, self.role == "agent"
         call = Call(
             self.role,
@@ -334,14 +357,14 @@ class Context:
             reply.attempts,
             reply.finish_reason,
             self.agent,
-            None if is_agent else reply.text,
+            None if is_agent or asked is None else reply.text,
             False,
             reply.served_model,
             reply.is_batched,
             first_token_s=reply.first_token_s,
             logprobs=reply.logprobs,
         )
-        if is_agent:
+        if is_agent and asked is not None:
             activity.is_untimed |= reply.is_batched
             activity.events.add_conversation(self.agent, [*asked, reply.message], call, started_at)
         else:

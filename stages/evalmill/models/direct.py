@@ -59,6 +59,7 @@ class DirectTransport(Transport):
         asks = (_WITH_USAGE, _STREAM) if self.row.get("supports_native_streaming", True) else ()
         self._chat = Endpoint(http, self._url_of(url, CHAT), secrets, ChatAssembler, asks)
         self._responses = Endpoint(http, self._url_of(url, RESPONSES), secrets, ResponseAssembler, asks[1:])
+        self._embeddings = Endpoint(http, self._url_of(url, "/embeddings"), secrets, ChatAssembler, ())
         self._headers = HeaderMap({"content-type": "application/json", **self.credentials()})
 
     def credentials(self) -> dict[str, str]:
@@ -130,6 +131,12 @@ class DirectTransport(Transport):
             return received.handed_on(received.data)
         self._choice.has_answered = True
         return received.handed_on(as_completion(received.data))
+
+    async def embed(self, body: bytes) -> tuple[Any, Mapping[str, str]]:
+        received = await self._embeddings.send(
+            self._headers, dumps(loads_exact(body) | {"model": self.bare_name})
+        )
+        return received.data, received.headers
 
     async def close(self) -> None:
         self._servers.close()

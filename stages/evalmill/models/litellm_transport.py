@@ -183,9 +183,21 @@ class LitellmTransport(Transport):
             raise self._no_answer(received) from None
         if exchange and (received := exchange.received):
             return received.handed_on(as_completion(response, received.data))
-        raw = response.hidden_params.get("additional_headers") or {}
-        headers = {name.removeprefix(_RAW): str(raw[name]) for name in raw if name.startswith(_RAW)}
-        return as_completion(response, None), headers
+        return as_completion(response, None), _headers_of(response)
+
+    async def embed(self, body: bytes) -> tuple[Any, Mapping[str, str]]:
+        litellm = load_litellm()
+        token = litellm.utils.is_internal_call.set(True)
+        try:
+            async with asyncio.timeout(self.http.timeout):
+                response = await litellm.aembedding(**loads(body) | self._options)
+        except TimeoutError:
+            raise timed_out(self.http.timeout) from None
+        except Exception as error:
+            raise self._stop_for(error) or self._sort(error) from None
+        finally:
+            litellm.utils.is_internal_call.reset(token)
+        return response.model_dump(include={"data", "usage"}, warnings=False), _headers_of(response)
 
     async def _complete(self, request: dict[str, Any], is_trial: bool = False) -> Any:
         litellm, call = load_litellm(), request | self._options
@@ -258,6 +270,11 @@ class LitellmTransport(Transport):
             headers = getattr(error, "litellm_response_headers", None) or {}
             return sort_status(status, str(error), headers, self.secrets)
         return TransientError("connection", text)
+
+
+def _headers_of(response: Any) -> dict[str, str]:
+    raw = response.hidden_params.get("additional_headers") or {}
+    return {name.removeprefix(_RAW): str(raw[name]) for name in raw if name.startswith(_RAW)}
 
 
 def _stop_unsent(*_: object, **__: object) -> NoReturn:

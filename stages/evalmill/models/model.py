@@ -16,6 +16,7 @@ from evalmill.cost.budget import Budget
 from evalmill.cost.prices import FREE, Price
 from evalmill.errors import Halted, Rejected, TaskError, UsageError
 from evalmill.models.billing import Billing, Terms
+from evalmill.models.embeddings import pack_embedding, read_vectors, with_chat_usage
 from evalmill.models.faults import TransientError
 from evalmill.models.prompt_cache import CacheUse, PromptCache
 from evalmill.models.quirks import Quirks
@@ -24,7 +25,7 @@ from evalmill.models.replies import read_completion
 from evalmill.models.reservation import Reservation, Spending
 from evalmill.models.tokens import Chat, TokenEstimator
 from evalmill.models.transport import Transport
-from evalmill.records import Reply, Role, Usage
+from evalmill.records import EMBEDDING, Reply, Role, Usage
 
 _HEAD_START_S = 0.15
 _CAPS = ("max_tokens", "max_completion_tokens")
@@ -80,7 +81,7 @@ class Model:
         """What gives the same model in another process."""
         return self.name if self.spec == ModelSpec(self.name, self.name) else msgspec.to_builtins(self.spec)
 
-    def verify(self, params: dict[str, Any]) -> None:
+    def verify(self, params: dict[str, Any], *, for_chat: bool = True) -> None:
         """Raise UsageError for whatever would make every call with these parameters fail or mislead."""
         self.transport.check_access()
         params = self.spec.params | params
@@ -91,7 +92,8 @@ class Model:
         if complaint := _complaint(params):
             raise UsageError(complaint)
         self.quirks.check(params)
-        self.transport.check_params(params)
+        if for_chat:
+            self.transport.check_params(params)
 
     def _unpriced(self, terms: Terms) -> str:
         asked = f" at {terms.tier or terms.speed!r}" if self._price else ""
@@ -104,12 +106,13 @@ class Model:
         """Likely tokens and cost."""
         chat = Chat(request, b"", "agent", TokenEstimator())
         tokens_in, tokens_out = round(chat.tokens_in), round(min(chat.tokens_out, chat.estimator.output))
+        tokens_out *= EMBEDDING not in request
         price = self.billing.price(self.billing.terms(request))
         return Usage(tokens_in, tokens_out, cost_usd=price.cost(tokens_in, tokens_out) if price else None)
 
     async def call(self, request: dict[str, Any], role: Role) -> Reply:
         """Send a request in OpenAI's chat form, without `model`. Raises Fault, Rejected or Halted."""
-        channel = self._channel or await self._open()
+        channel = self._channel or await self._open(for_chat=EMBEDDING not in request)
         if len(request) > 1 and (complaint := _complaint(request)):
             raise Rejected("bad_request", complaint)
         chat = _ModelCall(request, self.pack(request), role, self._estimator[role])
@@ -119,7 +122,9 @@ class Model:
         chat.terms = self.billing.terms(request, chat.body)
         spending = self._budget and self._spending_on(self._budget, chat.terms)
         cache, use = self.prompt_cache, None
-        if cache and len(chat.body) >= cache.least_bytes:
+        if EMBEDDING in request:
+            chat.cap = 1  # It has no output to reserve for.
+        elif cache and len(chat.body) >= cache.least_bytes:
             channel.roles.add(role)  # So that its stage widens while this call waits for others.
             use = chat.cache_use = await cache.admit(request, chat.body, role, channel.wait_aside)
         try:
@@ -151,6 +156,8 @@ class Model:
 
     def pack(self, request: dict[str, Any]) -> bytes:
         """The request as `send` takes it."""
+        if EMBEDDING in request:
+            return pack_embedding(request)
         return self.transport.pack(self.quirks.adapted(request))
 
     async def _attempt(self, chat: _ModelCall) -> Reply:
@@ -158,15 +165,21 @@ class Model:
         try:
             if use:
                 use.sent()
-            data, chat.headers = await self.send(chat.body)
+            if is_embedding := EMBEDDING in chat.payload:
+                data, chat.headers = await self.transport.embed(chat.body)
+                data = with_chat_usage(data)
+            else:
+                data, chat.headers = await self.send(chat.body)
             usage = chat.usage = self.billing.usage(data, chat.terms)
             if self._revision != self.billing.revision:
                 self._revise_spending()
-            if self.quirks.may_be_cut(data):
-                await self.quirks.refuse_cut_prompt(chat.payload, data)
-            reply = read_completion(
-                self.quirks.reviewed(chat.payload, data), usage, chat.cap, self.transport.secrets
-            )
+            secrets = self.transport.secrets
+            if is_embedding:
+                reply = read_vectors(data, len(chat.payload["messages"]), usage, secrets)
+            else:
+                if self.quirks.may_be_cut(data):
+                    await self.quirks.refuse_cut_prompt(chat.payload, data)
+                reply = read_completion(self.quirks.reviewed(chat.payload, data), usage, chat.cap, secrets)
         except (TaskError, asyncio.CancelledError) as error:
             self._note_failure(chat.role, usage, error)
             if use:
@@ -214,14 +227,14 @@ class Model:
             spending.price = self.billing.ceiling(terms) or spending.price
             spending.is_guess = self.billing.is_guess(terms)
 
-    async def _open(self) -> Channel:
+    async def _open(self, *, for_chat: bool) -> Channel:
         async with self._opening:
             if self._channel is None:
                 if self._halt.cause:
                     raise self._halt.error()
                 try:
                     await self.transport.load()
-                    self.verify({})
+                    self.verify({}, for_chat=for_chat)
                 except UsageError as error:
                     raise self._halt("usage", str(error)) from None
                 await self.transport.open()

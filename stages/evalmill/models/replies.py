@@ -65,9 +65,9 @@ def read_choice(data: Any, secrets: Iterable[str]) -> tuple[Message, str | None]
                 message[key] = value
         reason = reason.lower() if reason else None
     except (LookupError, TypeError, AttributeError):
-        raise _no_answer(data, secrets) from None
+        raise no_answer(data, secrets) from None
     if states_error(data):
-        raise _no_answer(data, secrets)
+        raise no_answer(data, secrets)
     if is_broken(reason) or is_broken(choice.get("native_finish_reason")) or states_error(choice):
         shown = excerpt(encode(choice).decode(), secrets)
         raise TransientError("provider_error", f"The provider broke off its reply: {shown}")
@@ -76,7 +76,7 @@ def read_choice(data: Any, secrets: Iterable[str]) -> tuple[Message, str | None]
     reason = FINISH.get(reason or "", reason)
     is_empty = len(message) == 2 and (not message["content"] or message["content"].isspace())
     if is_empty and reason != "content_filter" and not _has_worked(data, given):
-        raise _no_answer(data, secrets)
+        raise no_answer(data, secrets)
     return message, "tool_calls" if "tool_calls" in message and reason in ("stop", None) else reason
 
 
@@ -125,7 +125,7 @@ def _read_logprobs(given: Any) -> list[dict[str, Any]] | None:
     return tokens if tokens and redact(text) == text else None
 
 
-def _no_answer(data: Any, secrets: Iterable[str]) -> TaskError:
+def no_answer(data: Any, secrets: Iterable[str]) -> TaskError:
     if isinstance(data, dict) and states_error(data):
         return stated_fault(data, secrets)
     return TransientError(

@@ -79,5 +79,9 @@ class Transport(ABC):
     async def send(self, body: bytes) -> tuple[Any, Mapping[str, str]]:
         """The chat completion and the response's headers."""
 
+    @abstractmethod
+    async def embed(self, body: bytes) -> tuple[Any, Mapping[str, str]]:
+        """The response and its headers, for a request in the form of OpenAI's embeddings API."""
+
     async def close(self) -> None:  # noqa: B027
         """Stop whatever `open` started."""
