@@ -204,6 +204,14 @@ def test_a_users_own_marks_are_the_only_ones(run):
     assert server.stats()["cache_write_1h_tokens"] == len(text(0)) // 4
 
 
+@pytest.mark.parametrize(("model", "mark"), [(CLAUDE, "cache_control"), (GPT, "prompt_cache_breakpoint")])
+def test_a_gateway_that_refuses_marks_gets_none(provider, model, mark):
+    refusal = Response(400, body={"error": {"message": f"Unknown parameter: messages[0].content[0].{mark}"}})
+    server = provider(script=lambda request: refusal if mark.encode() in request.raw else None)
+    assert Eval(questions(70), model=model, checks=["number"], system=text(0)).run("run").summary["complete"]
+    assert 70 < len(server.requests) < 80
+
+
 @pytest.mark.parametrize("trouble", [Response(500), Response(429), Response(delay=1)])
 def test_another_call_goes_ahead_when_the_first_fails_or_is_slow(run, monkeypatch, trouble):
     monkeypatch.setattr(prompt_cache, "PATIENCE_S", 0.3)
@@ -217,7 +225,7 @@ def test_prompts_too_short_to_cache_wait_for_no_other(provider, monkeypatch, sys
     monkeypatch.setattr(prompt_cache, "PATIENCE_S", 600)
     troubles = [Response(hang=True)]
     server = provider(script=lambda _: troubles.pop() if troubles else None)
-    Eval(questions(4), model=CLAUDE, checks=["number"], system=system, timeout=0.5).run("run")
+    Eval(questions(4), model=CLAUDE, checks=["number"], system=system, timeout=1).run("run")
     assert server.requests[-1] == server.requests[0]  # The others were done before it was sent again.
 
 

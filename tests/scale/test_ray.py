@@ -421,3 +421,16 @@ def test_no_worker_outlives_a_driver_that_is_ended(provider, sums, number):
     shutil.rmtree(commands.partition("--temp_dir=")[2].split()[0], ignore_errors=True)
     assert process.returncode == (143 if number == signal.SIGTERM else -9)
     assert "***" not in err
+
+
+def test_a_workers_embeddings_are_made_and_priced_by_the_driver(provider, sums, evalmill, on_cluster):
+    provider()
+    write(
+        "near.py",
+        """
+        def agent(question, ctx):
+            return str(len(ctx.embed_sync("openai/text-embedding-3-small", [question], dimensions=7)[0]))
+    """,
+    )
+    done = evalmill("run", sums(1), "--agent", "near:agent", "--check", "number", "--out", "run", *on_cluster)
+    assert [(row["status"], row["cost_usd"] > 0) for row in rows("run")] == [("passed", True)], done.stderr

@@ -136,6 +136,10 @@ class Model:
                 reply = await Reservation(spending, chat, self.pack).make(channel.run, self._attempt)
             else:
                 reply = await channel.run(self._attempt, chat)
+        except Rejected as refusal:
+            if cache and use and use.request is not request and cache.heeds(refusal):
+                return await self.call(request, role)
+            raise
         finally:
             if self._first_ended and self._is_untried:
                 self._is_untried = False

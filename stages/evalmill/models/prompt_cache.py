@@ -13,6 +13,7 @@ from typing import Any, Self
 
 from evalmill.cost import catalog
 from evalmill.cost.prices import Price
+from evalmill.errors import Rejected
 from evalmill.models.prefixes import MarkStyle, Prefix, marked, prefixes_of
 from evalmill.models.transport import Transport
 from evalmill.records import Role, Usage
@@ -166,10 +167,18 @@ class PromptCache:
         self._count_waiting(call, 1)
         try:
             await self._wait(call, use, wait)
+            if not self._style:  # Marks may have been refused meanwhile.
+                call.style, use.request = None, request
             self._choose(call, use)
         finally:
             self._count_waiting(call, -1)
         return use
+
+    def heeds(self, refusal: Rejected) -> bool:
+        """Whether a marked request was refused for its marks, as a gateway may do. None are made from then on."""
+        if is_about_marks := refusal.kind == "bad_request" and "cache" in refusal.message.lower():
+            self._style = None
+        return is_about_marks
 
     def _look_up(self, prefixes: list[Prefix]) -> list[_Entry]:
         now, found = monotonic(), []
