@@ -13,6 +13,7 @@ from evalmill.models import Models, billing
 from evalmill.standin import Response
 from support.driving import rows, sum_cases, write_cases
 from support.hints import take
+from support.tool_use import wants
 
 ASTRA, OPUS = "openai/gpt-6-astra", "anthropic/claude-opus-5-5"
 TOKENS = {"prompt_tokens": 1000, "completion_tokens": 100}
@@ -234,3 +235,14 @@ def test_a_cap_refuses_a_tier_with_no_price_and_says_how_to_give_one(provider, e
     assert (refused.returncode, bill) == (2, [])
     assert evalmill(*take("--price", INPUT="1", OUTPUT="5")(args, refused.stderr)).returncode == 0
     assert rows("run")[0]["cost_usd"] == pytest.approx(sum(bill))
+
+
+def test_a_malformed_tool_call_is_part_of_its_rows_cost(provider):
+    def look_up(page: int) -> str:
+        return ""
+
+    server = provider(strict="gemini", script=lambda _: wants(("look_up", "{page")))
+    found = Eval(sum_cases(1), model="gemini/gemini-3.8-flash", checks=["number"], tools=[look_up]).run("run")
+    bill = pytest.approx(server.stats()["usd"])
+    assert [(row["status"], row["cost_usd"]) for row in rows("run")] == [("failed", bill)]
+    assert found.summary["spend"]["cost_usd"] == bill

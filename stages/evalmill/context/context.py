@@ -25,6 +25,7 @@ from evalmill.errors import AgentFault, Fault, Halted, Rejected, TaskError, Usag
 from evalmill.events import EventLog
 from evalmill.models import Model, Models
 from evalmill.models.embeddings import embedding_request
+from evalmill.models.faults import MalformedCall
 from evalmill.records import Call, Job, Message, Reply, Role, Task, ToolCall, Usage
 from evalmill.store.entries import RECEIPT_KEY, Entry, Receipt, StepOutcome
 from evalmill.tools.toolbox import Tools
@@ -371,6 +372,10 @@ class Context:
             activity.events.add(call, started_at)
 
     def _call_failed(self, error: Exception, model: Model) -> NoReturn:
+        if isinstance(error, MalformedCall) and error.usage:  # The model's own answer, and paid for.
+            self._activity.events.add(
+                Call(self.role, model.name, error.usage, agent=self.agent, reported=False)
+            )
         if own_error_behind(error):
             self._note_outage(error)
             raise error

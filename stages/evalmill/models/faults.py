@@ -9,6 +9,7 @@ from evalmill._util.jsonio import loads, well_formed
 from evalmill.errors import AgentFault, Fault, Halted, Rejected, TaskError
 from evalmill.models.headers import NO_HEADERS, retry_after
 from evalmill.models.providers import DAILY_QUOTA, MALFORMED_CALL, MEANS_WAIT, OVERLOADED, RETRY_DELAY
+from evalmill.records import Usage
 
 NOT_FOUND = "not_found"
 """The kind of a proxy's 404: a server that is being replaced, or a wrong address."""
@@ -46,6 +47,9 @@ class Throttled(TransientError):
 
 class MalformedCall(Rejected, AgentFault):
     """A tool call that the provider could not read. It reports an error, but the failure is the model's."""
+
+    usage: Usage | None = None
+    """Of the reply that held it, if that had any."""
 
 
 def malformed_call(report: str, secrets: Iterable[str]) -> MalformedCall | None:

@@ -17,7 +17,7 @@ from evalmill.cost.prices import FREE, Price
 from evalmill.errors import Halted, Rejected, TaskError, UsageError
 from evalmill.models.billing import Billing, Terms
 from evalmill.models.embeddings import pack_embedding, read_vectors, with_chat_usage
-from evalmill.models.faults import TransientError
+from evalmill.models.faults import MalformedCall, TransientError
 from evalmill.models.prompt_cache import CacheUse, PromptCache
 from evalmill.models.quirks import Quirks
 from evalmill.models.rate_limited import Channel
@@ -185,13 +185,7 @@ class Model:
                     await self.quirks.refuse_cut_prompt(chat.payload, data)
                 reply = read_completion(self.quirks.reviewed(chat.payload, data), usage, chat.cap, secrets)
         except (TaskError, asyncio.CancelledError) as error:
-            self._note_failure(chat.role, usage, error)
-            if use:
-                use.release()  # Another call goes ahead while this one backs off.
-            if isinstance(error, Rejected):
-                self.quirks.halt_if_general(chat.payload, error)
-            if isinstance(error, Halted) and error.kind == "bad_key" and error.message.startswith("HTTP"):
-                error.message = f"{error.message.rstrip('.')}. {self.transport.key_advice}"
+            self._note_failure(chat, usage, error)
             raise
         if use:
             use.answered(usage)
@@ -199,14 +193,22 @@ class Model:
             chat.estimator.learn(chat.guess, usage)
         return reply
 
-    def _note_failure(self, role: Role, usage: Usage | None, error: BaseException) -> None:
+    def _note_failure(self, chat: _ModelCall, usage: Usage | None, error: BaseException) -> None:
         is_lost = (
             error.maybe_billed if isinstance(error, TransientError) else not isinstance(error, TaskError)
         )
         if usage and usage.input_tokens is not None:
-            self._discard(role, usage)
+            self._discard(chat.role, usage)
         elif is_lost and self._price is not FREE:
-            self._discard(role, None)
+            self._discard(chat.role, None)
+        if chat.cache_use:
+            chat.cache_use.release()  # Another call goes ahead while this one backs off.
+        if isinstance(error, MalformedCall):
+            error.usage = usage
+        if isinstance(error, Rejected):
+            self.quirks.halt_if_general(chat.payload, error)
+        if isinstance(error, Halted) and error.kind == "bad_key" and error.message.startswith("HTTP"):
+            error.message = f"{error.message.rstrip('.')}. {self.transport.key_advice}"
 
     def _spending_on(self, budget: Budget, terms: Terms) -> Spending | None:
         if terms not in self._spending:
