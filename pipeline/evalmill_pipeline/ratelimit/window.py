@@ -139,6 +139,13 @@ class ServerQueueLimit:
                 stated = _HEADROOM * min(self._rate(call) * latency, 5000)
                 self.limit = max(_MIN_LIMIT, min(self._timeout / 4 / latency, 64), stated)
             self.quickest = latency
+        if served > self._best_rate * latency and served >= _ENOUGH_REPLIES:
+            self._best_rate = served / latency
+        if in_flight > self._proved or self._drain or self.is_found:  # Otherwise it can prove nothing new.
+            self._weigh(call, served, finished, sent)
+
+    def _weigh(self, call: PacedCall, served: int, finished: int, sent: int) -> None:
+        latency, in_flight = call.latency + 1e-6, call.others + 1
         if in_flight > 2 * self._proved > 0 and self.quickest > QUICK_REPLY_S:
             self.stretch = max(self.stretch, min(in_flight / self._proved, _MAX_STRETCH))
         if self._drain:
@@ -159,8 +166,6 @@ class ServerQueueLimit:
         if proved > self._proved:
             self._proved, self._next_drain = proved, math.inf
             self.limit = max(self.limit, _HEADROOM * proved)
-        if served >= _ENOUGH_REPLIES and served > self._best_rate * latency:
-            self._best_rate = served / latency
         if in_flight > 2 * self._proved:
             self._explain(call, served, sent, sent - finished)
 
