@@ -241,3 +241,11 @@ def test_two_sides_that_were_served_different_models_under_one_name_say_so(varia
     assert (code, load("base").compare("now")["served_model_differs"]) == (0, differs)
     del texts[3]  # The JSON report has the counts in any case.
     assert {"m-may: 3 rows" in text for text in [*texts, command(compare, "base", "now")[1]]} == {differs}
+
+
+def test_a_baseline_that_was_judged_otherwise_is_named_as_such_in_every_report():
+    Eval(CASES, agent=polite, check="exact").run("base")
+    for check, differs in [("exact", False), ("not_contains=zzz", True)]:
+        Eval(CASES, agent=polite, check=check, baseline="base").run("new", fresh=True)
+        shown, markdown, junit, *_ = every_report("new")[1]
+        assert ["or judges of" in text for text in (shown, markdown, junit)] == [differs] * 3

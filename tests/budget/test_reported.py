@@ -126,3 +126,23 @@ def test_tokens_with_no_price_stop_a_capped_run_until_one_is_given():
     [[_, price]] = suggested(run.summary["stopped"]["message"].replace("INPUT,OUTPUT", "1;2"), "--price")
     run = evaluation.run("run", prices=[price.replace(";", ",")])
     assert (run.exit_code, run.summary["spend"]["cost_usd"]) == (0, pytest.approx(9 * 0.003))
+
+
+async def spends_on(task, ctx):
+    for _ in range(40):
+        await pay(ctx, 0.1)
+    return task.expected
+
+
+def spends_on_in_a_thread(task, ctx):
+    for _ in range(40):
+        BILL.append(0.1)
+        ctx.record(Usage(1, 1, cost_usd=0.1))
+    return task.expected
+
+
+@pytest.mark.parametrize("agent", [spends_on, spends_on_in_a_thread])
+def test_a_task_that_goes_on_spending_is_stopped_at_its_first_call_past_the_cap(agent):
+    summary = Eval(sum_cases(3), agent=agent, check="exact").run(max_cost=1).summary
+    assert (summary["stopped"]["kind"], summary["variants"][0]["pending"]) == ("budget", 3)
+    assert summary["spend"]["known_cost_usd"] == pytest.approx(sum(BILL)) == 1.1

@@ -289,7 +289,7 @@ def provider_replies(data):
     for body in (data, *([] if given is NOT_JSON else [json.dumps(bent(data, given)).encode()])):
         try:
             parsed = decode(body, [KEY])
-            usage = read_usage(parsed, PRICE)
+            usage = PRICE.applied(read_usage(parsed))
             reply = read_completion(parsed, usage, 5, [KEY])
         except TaskError as trouble:
             assert KEY not in trouble.message

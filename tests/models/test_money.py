@@ -24,9 +24,8 @@ def test_cached_and_reasoning_tokens_are_parts_of_the_totals():
         "prompt_tokens_details": {"cached_tokens": 800},
         "completion_tokens_details": {"reasoning_tokens": 300},
     }
-    usage = read_usage(
-        {"usage": {"prompt_tokens": 1000, "completion_tokens": 500, **details}}, Price.parse(NAME, "2,8,0.5")
-    )
+    usage = read_usage({"usage": {"prompt_tokens": 1000, "completion_tokens": 500, **details}})
+    usage = Price.parse(NAME, "2,8,0.5").applied(usage)
     assert (usage.cached_tokens, usage.reasoning_tokens) == (800, 300)
     assert usage.cost_usd == pytest.approx(0.0048)
 

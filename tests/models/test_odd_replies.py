@@ -2,10 +2,13 @@
 
 import json
 
+import pytest
+
+from evalmill import Eval
 from evalmill.models.decoding import MAX_DEPTH
 from evalmill.models.http import MAX_REPLY_BYTES
 from evalmill.standin import Response
-from support.driving import rows
+from support.driving import rows, sum_cases
 
 
 def reply(message="", choice="", usage=""):
@@ -43,3 +46,16 @@ def test_an_odd_reply_costs_at_most_its_own_task(provider, evalmill, tmp_path):
     assert [(row["error_kind"] or row["status"], row["input_tokens"]) for row in found] == [
         *expected.values()
     ]
+
+
+@pytest.mark.parametrize(("tokens", "output"), [(0, "The answer is 7."), (9, "[Error: upstream 503]")])
+def test_a_gateways_failure_in_place_of_an_answer_is_retried_unless_a_model_wrote_it(
+    provider, tokens, output
+):
+    choice = {"message": {"role": "assistant", "content": "[Error: upstream 503]"}, "finish_reason": "stop"}
+    first = iter(
+        [Response(body={"choices": [choice], "usage": {"prompt_tokens": 0, "completion_tokens": tokens}})]
+    )
+    provider(script=lambda request: next(first, None))
+    [row] = rows(Eval(sum_cases(1), model="openai/agent", check="number").run().path)
+    assert row["output"] == output

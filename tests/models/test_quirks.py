@@ -177,6 +177,8 @@ def test_a_large_run_tries_its_judges_parameters_first(serve, monkeypatch):
     with pytest.raises(UsageError, match="Leave temperature out"):
         run(1000, checks="judge", judge_model="openai/gpt-5.4", judge_temperature=0)
     assert len(server.requests) == 1
+    done = run(1000, checks="judge", judge_model="openai/gpt-5.4", judge_max_tokens=99)
+    assert done.summary["spend"]["roles"]["judge"]["calls"] == 1001
 
 
 @pytest.mark.parametrize(

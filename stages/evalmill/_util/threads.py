@@ -260,3 +260,12 @@ def on_loop(loop: asyncio.AbstractEventLoop, work: Callable[[], Awaitable[T]]) -
         raise concurrent.futures.CancelledError
     value: T = _value_of(task.result())
     return value
+
+
+def call_on_loop(loop: asyncio.AbstractEventLoop, function: Callable[[], T]) -> T:
+    """Call a sync function on the loop's thread, from that one or any other."""
+
+    async def call() -> T:
+        return function()
+
+    return function() if _running_loop() is loop else on_loop(loop, call)

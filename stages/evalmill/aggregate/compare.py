@@ -135,6 +135,16 @@ def _judge(
         "absent_from_a": sum(cell.tasks for cell in cells if not cell.a.rows),
         "absent_from_b": sum(cell.tasks for cell in cells if not cell.b.rows),
         "served_model_differs": all(served) and served[0] != served[1] and _have_one_name(a, b),
+        "checks_differ": _judging(a) != _judging(b),
+    }
+
+
+def _judging(side: VariantRef) -> dict[str, Any]:
+    """What the user chose of the way in which a side was judged."""
+    identity = read_manifest(side.folder).judge.get("identity", {})
+    return {
+        name: identity[name]
+        for name in identity.keys() - {"grading_revision", "default_judge", "judge_endpoints"}
     }
 
 

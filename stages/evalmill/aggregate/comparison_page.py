@@ -9,6 +9,7 @@ from evalmill.aggregate.layout import (
     Page,
     Sentence,
     Table,
+    comparison_cautions,
     counted,
     dollars,
     not_paired,
@@ -19,7 +20,6 @@ from evalmill.aggregate.layout import (
     points_span,
     seconds,
     served,
-    served_note,
     unmatched_notes,
 )
 from evalmill.aggregate.pairing import inputs_of
@@ -156,7 +156,7 @@ def _notes(found: Comparison) -> Iterator[Sentence]:
     if left_out := not_paired(found, "A", "B"):
         yield Sentence(f"Not paired: {left_out}.", "warning")
     yield from unmatched_notes(found["no_counterpart"], "A", "B")
-    yield from served_note(found, "A", "B")
+    yield from comparison_cautions(found, "A", "B")
     for key in ("a", "b"):
         if found[key]["pending"]:
             yield Sentence(f"{key.upper()} has {counted(found[key]['pending'], 'pending row')}.", "warning")

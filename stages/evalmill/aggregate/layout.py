@@ -135,8 +135,13 @@ def served(models: Mapping[str, int]) -> str:
     return "; ".join(f"{name}: {counted(count, 'row')}" for name, count in models.items())
 
 
-def served_note(found: BriefComparison, a: str, b: str) -> Iterator[Sentence]:
-    """A warning if the two sides, which the page calls `a` and `b`, had different models under one name."""
+def comparison_cautions(found: BriefComparison, a: str, b: str) -> Iterator[Sentence]:
+    """Warnings if the two sides, which the page calls `a` and `b`, differ in their checks or served models."""
+    if found["checks_differ"]:
+        yield Sentence(
+            f"The checks or judges of {a} and {b} differ. To judge both alike, use evalmill rejudge.",
+            "warning",
+        )
     if found["served_model_differs"]:
         one, other = (served(found[side]["served_models"]) for side in ("a", "b"))
         yield Sentence(

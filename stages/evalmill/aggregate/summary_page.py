@@ -10,6 +10,7 @@ from evalmill.aggregate.layout import (
     Sentence,
     Table,
     by_variant,
+    comparison_cautions,
     counted,
     dollars,
     number,
@@ -21,7 +22,6 @@ from evalmill.aggregate.layout import (
     rate,
     seconds,
     served,
-    served_note,
     span,
     unmatched_notes,
 )
@@ -243,7 +243,7 @@ def _gate_lines(summary: Summary) -> Iterator[Sentence]:
         elif summary["complete"] or summary["stopped_early"]:
             yield Sentence(gate["message"], "warning")
         if comparison := gate.get("comparison"):
-            yield from served_note(comparison, "the baseline", gate["variant"])
+            yield from comparison_cautions(comparison, "the baseline", gate["variant"])
     yield from unmatched_notes(summary.get("no_counterpart"), "the baseline", "this run")
 
 
@@ -271,7 +271,7 @@ def _cautions(summary: Summary) -> Iterator[Sentence]:
                 "warning",
             )
         if versus := each.get("versus_best"):
-            yield from served_note(versus, versus["a"]["variant"], each["variant"])
+            yield from comparison_cautions(versus, versus["a"]["variant"], each["variant"])
         if count := each["cut_off"]:
             share = percent(count / rows)
             yield Sentence(

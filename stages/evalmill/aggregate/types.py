@@ -99,6 +99,7 @@ class BriefComparison(TypedDict):
     absent_from_a: int
     absent_from_b: int
     served_model_differs: bool
+    checks_differ: bool
 
 
 class MeasureChange(TypedDict):

@@ -300,4 +300,4 @@ class OpenAIModelAdapter(Model):
         create = self._client.chat.completions.create
         data = plain(scope.resolved(create(model=self.model_id, messages=messages, **self._params(options))))
         message, finish_reason = read_choice(data, ())
-        return self._response(Reply(message, finish_reason, read_usage(data, None)))
+        return self._response(Reply(message, finish_reason, read_usage(data)))

@@ -14,7 +14,7 @@ from evalmill._util.clock import LOOK_EVERY_S, Clock
 from evalmill._util.hooks import describe
 from evalmill._util.jsonio import fingerprint, plain
 from evalmill._util.outages import Liveness
-from evalmill._util.threads import on_loop
+from evalmill._util.threads import call_on_loop, on_loop
 from evalmill.config import Settings
 from evalmill.config.models import ModelLike
 from evalmill.context.callers import SIMULATORS, ModelRequest, charge
@@ -172,6 +172,17 @@ class Context:
                 events.add(plain(item if agent is None else {**item, "agent": agent}))
             else:
                 raise TypeError(f"ctx.record takes messages, ToolCall and Usage, not {type(item).__name__}.")
+        if self.models.budget and any(isinstance(item, Usage) for item in items):
+            call_on_loop(self._session.loop, self._charge_recorded)
+
+    def _charge_recorded(self) -> None:
+        """Count recorded usage at once, and stop a task that goes on spending when the budget has run out."""
+        budget = self.models.budget
+        is_overrun = budget and budget.is_spent and any(call.has_receipt for call in self.events.calls())
+        self.count_reported()
+        if budget and is_overrun:
+            self.outage = halted = budget.run_out()
+            raise halted
 
     async def chat(
         self, model: ModelLike, messages: str | list[Message], *, system: str | None = None, **params: Any

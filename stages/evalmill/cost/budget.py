@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from time import monotonic
 
 from evalmill._util.halt import Halt
+from evalmill.errors import Halted
 from evalmill.records import Usage
 from evalmill_pipeline.ratelimit.waiting import WaitQueue
 
@@ -103,15 +104,21 @@ class Budget:
             amount = claim.ask(self.cap + _ROUNDING - self.spent - self._reserved, not self._holders)
             if amount is None:
                 if not self._holders:
-                    self._run_out()
+                    self.run_out()
                 break
             self.hold(amount)
             self._queue.release().amount = amount
         self._served_at = now if self._queue else None
 
-    def _run_out(self) -> None:
+    @property
+    def is_spent(self) -> bool:
+        """Whether the costs that are known have reached the cap."""
+        return self.spent - self.unrecorded >= self.cap - _ROUNDING
+
+    def run_out(self) -> Halted:
+        """Stop the run."""
         assumed = f" and ${self.unrecorded:.4g} more is held for requests of unknown cost"
-        self._halt(
+        return self._halt(
             "budget",
             f"${max(0, round(self.spent - self.unrecorded, 12)):.4g} of the ${self.cap:g} budget is spent"
             f"{assumed if self.unrecorded else ''}, and the next call could cost more than is left. "

@@ -117,7 +117,7 @@ class Billing:
 
     def usage(self, data: Any, asked: Terms) -> Usage:
         """A completion's tokens and cost. The user's price comes first, then a stated cost, then the table."""
-        usage = read_usage(data, None)
+        usage = read_usage(data)
         if not self._row and (given := self.price(asked)):
             return given.applied(usage)
         counts = data.get("usage") if isinstance(data, dict) else None

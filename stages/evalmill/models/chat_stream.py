@@ -68,7 +68,7 @@ class ChatAssembler(Assembler):
         choice.pop("delta", None)
         if not is_counted:
             self._completion.pop("usage", None)
-        self.has_usage = read_usage(self._completion, None).input_tokens is not None
+        self.has_usage = read_usage(self._completion).input_tokens is not None
         return self._completion | {"choices": [choice]}
 
 

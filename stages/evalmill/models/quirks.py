@@ -98,7 +98,7 @@ class Quirks:
         is_cut = default and any(FINISH.get(reason) == "length" for reason in reasons.lower().split())
         if not is_cut or any(map(self.adapted(request).get, _CAPS)):
             return
-        if read_usage(completion, None).output_tokens == default != self._row.get("max_output_tokens"):
+        if read_usage(completion).output_tokens == default != self._row.get("max_output_tokens"):
             raise Rejected(
                 "default_cap",
                 f"The provider cut the reply at its default of {default:,} tokens, and the model's own limit "
@@ -114,7 +114,7 @@ class Quirks:
     async def refuse_cut_prompt(self, request: dict[str, Any], completion: Any) -> None:
         """Raise Rejected if the model was not shown the whole prompt."""
         self._ollama = self._ollama or Ollama(self._transport)
-        await self._ollama.refuse_cut_prompt(request, read_usage(completion, None).input_tokens)
+        await self._ollama.refuse_cut_prompt(request, read_usage(completion).input_tokens)
 
     def halt_if_general(self, request: dict[str, Any], refusal: Rejected) -> None:
         """Raise Halted if the refusal is of a parameter that every call has, and that none has got through with."""

@@ -45,6 +45,8 @@ class Models:
         self.budget = Budget(settings.max_cost, self.halt) if settings.max_cost else None
         self.on_discard: Callable[[str, Role, Usage | None], None] = lambda *_: None
         """Hears of each request that gave no answer and may be billed, with its usage if that is known."""
+        self.trial_calls: list[tuple[str, Usage]] = []
+        """What each model used when it was tried, before the run had a folder to count it in."""
         self.expected_calls: int | None = None
         """Of each model, roughly."""
         self.earlier_turns: Callable[[], Iterable[tuple[float, bool]]] = tuple

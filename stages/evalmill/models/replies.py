@@ -6,7 +6,6 @@ from typing import Any
 
 from evalmill._util.jsonio import encode
 from evalmill._util.redaction import redact
-from evalmill.cost.prices import Price
 from evalmill.errors import TaskError
 from evalmill.models.decoding import NOT_JSON, OR_TOO_DEEP, decoded
 from evalmill.models.faults import TransientError, excerpt, malformed_call, sort_status
@@ -74,10 +73,16 @@ def read_choice(data: Any, secrets: Iterable[str]) -> tuple[Message, str | None]
     if "refusal" in message:
         return message, "content_filter"
     reason = FINISH.get(reason or "", reason)
-    is_empty = len(message) == 2 and (not message["content"] or message["content"].isspace())
+    text = message["content"]
+    # Some gateways put their upstream's failure where the answer belongs, as "[Error: 503 ...]".
+    is_empty = len(message) == 2 and (not text or text.isspace() or (text[0] in "[E" and _is_failure(text)))
     if is_empty and reason != "content_filter" and not _has_worked(data, given):
         raise no_answer(data, secrets)
     return message, "tool_calls" if "tool_calls" in message and reason in ("stop", None) else reason
+
+
+def _is_failure(text: str) -> bool:
+    return bool(re.match(r"(?i)\[?error\b.{0,80}\b(429|5\d\d)\b", text))
 
 
 def is_broken(reason: Any) -> bool:
@@ -93,7 +98,7 @@ def states_error(part: dict[str, Any]) -> bool:
 def _has_worked(data: Any, message: dict[str, Any]) -> bool:
     """Whether a reply with no text shows that the model ran. Even its choice to say nothing takes a token."""
     other_output = ("function_call", "audio", "images")
-    return bool(read_usage(data, None).output_tokens) or any(map(message.get, other_output))
+    return bool(read_usage(data).output_tokens) or any(map(message.get, other_output))
 
 
 def read_completion(data: Any, usage: Usage, cap: int | None, secrets: Iterable[str]) -> Reply:
@@ -146,8 +151,8 @@ def stated_fault(data: dict[str, Any], secrets: Iterable[str]) -> TaskError:
     return TransientError("provider_error", f"An error under HTTP 200: {excerpt(text, secrets)}")
 
 
-def read_usage(data: Any, price: Price | None) -> Usage:
-    """The reply's token counts and cost; all unknown if the counts are missing or impossible."""
+def read_usage(data: Any) -> Usage:
+    """The reply's token counts; all unknown if they are missing or impossible."""
     try:
         usage = data["usage"]
         tokens_in, tokens_out = int(usage["prompt_tokens"]), int(usage["completion_tokens"])
@@ -163,5 +168,4 @@ def read_usage(data: Any, price: Price | None) -> Usage:
     # No prompt is free of tokens: zeros stand for a server that did not count.
     if not (tokens_in or tokens_out) or min(counts) < 0 or max(counts) > _MAX_TOKENS:
         return _UNKNOWN
-    cost = price.cost(*counts) if price else None
-    return Usage(tokens_in, tokens_out, cached, reasoning, written, cost)
+    return Usage(tokens_in, tokens_out, cached, reasoning, written)

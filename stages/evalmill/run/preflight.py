@@ -89,8 +89,9 @@ async def _refusal(evaluation: Evaluation, doubt: _Doubt) -> str | None:
         model.quirks.may_be_retired = True
         model.verify(doubt.params)
         try:
-            await model.call(_SHORT_CALL | model.spec.params | doubt.params, "judge")
-            say(f"Tried {model.name} with one short call, which the run's cost leaves out.")
+            reply = await model.call(_SHORT_CALL | model.spec.params | doubt.params, "judge")
+            evaluation.models.trial_calls.append((model.name, reply.usage))
+            say(f"Tried {model.name} with one short call.")
         except TaskError as fault:
             if isinstance(fault, Halted) and fault.kind in _FIXES:
                 fix = _FIXES[fault.kind]

@@ -92,6 +92,8 @@ class SpendHistory:
         self._manifest = manifest
         checkpoint = Checkpoint(self._folder.memory, manifest.spend, self._pricer)
         self._models.on_discard = checkpoint.put_discard
+        for model, usage in self._models.trial_calls:
+            checkpoint.put_discard(model, "judge", usage)
         known = sum(spend.priced_usd for spend in manifest.spend.values())
         self._models.count_spent(known, manifest.unrecorded_usd)
         if self._budget:

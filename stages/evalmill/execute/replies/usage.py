@@ -57,7 +57,7 @@ def read_call(tokens: Any, cost: Any = None, model: Any = None, *, cached_apart:
     name = model if isinstance(model, str) and model else None
     cost = amount(first(tokens, "total_cost", *_COSTS) if cost is None else cost)
     counts = _in_openai_form(tokens)
-    usage = read_usage({"usage": {"prompt_tokens": 0, "completion_tokens": 0} | counts}, None)
+    usage = read_usage({"usage": {"prompt_tokens": 0, "completion_tokens": 0} | counts})
     if usage.input_tokens is None:
         return Call(model=name, usage=Usage(cost_usd=cost))
     tokens_in, beside = counts.get("prompt_tokens"), counts.get("cached_tokens", 0)
