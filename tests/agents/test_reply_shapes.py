@@ -91,7 +91,7 @@ def test_an_answer_is_graded_apart_from_its_passages(reply):
         ({"answer": None, "contexts": [PASSAGE]}, "failed"),
         ({"result": {"answer": "No idea.", "notes": PASSAGE}}, "failed"),
         ({"answer": PASSAGE, "confidence": 0.9}, "passed"),
-        ({"answer": {"wait": "5 days", "fee": 0}}, "passed"),
+        ({"answer": {"wait": "5 days", "fee": 0}}, "error"),
         ({"said": PASSAGE}, "passed"),
         (["2 days", "5 days"], "passed"),
         ({"summary": "No idea.", "docs": [PASSAGE]}, "error"),

@@ -7,6 +7,7 @@ import pytest
 from evalmill import Eval
 from evalmill.standin import Response, StandIn
 from support.driving import rows
+from support.hints import suggested
 
 ASKED, PASSAGE = "Do refunds take 5 days?", "Refunds take 5 days."
 USER, DONE = {"role": "user", "content": ASKED}, {"role": "assistant", "content": "No idea."}
@@ -69,16 +70,25 @@ def test_reasoning_passages_and_the_question_are_not_the_answer(kind):
     assert {row["output"] for row in answered(kind, replies[1:])} == {"No idea."}
 
 
-@pytest.mark.parametrize("kind", ["server", "recorded"])
+@every_kind
 def test_a_reply_that_is_json_text_is_not_searched_whole(kind):
     reply = json.dumps({"answer": "No idea.", "contexts": [PASSAGE]})
     assert statuses(answered(kind, [reply])) == ["failed"]
 
 
+UNCLEAR = {"summary": "No idea.", "docs": [PASSAGE]}
+
+
 @every_kind
-def test_data_with_no_clear_answer_is_an_error_that_names_the_flag(kind):
-    (row,) = answered(kind, [{"summary": "No idea.", "docs": [PASSAGE]}])
+@pytest.mark.parametrize(
+    "reply", [UNCLEAR, {"answer": UNCLEAR}, {"answer": UNCLEAR, "tool_calls": []}, [UNCLEAR]]
+)
+def test_data_with_no_clear_answer_is_an_error_whose_advice_finds_it(kind, reply):
+    (row,) = answered(kind, [reply])
     assert (row["status"], "--field output=" in row["error_message"]) == ("error", True)
+    if kind != "recorded":
+        path = suggested(row["error_message"], "--field")[0][1].removeprefix("output=")
+        assert answered(kind, [reply], fields={"output": path})[0]["output"] == "No idea."
 
 
 @every_kind

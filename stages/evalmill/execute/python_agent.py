@@ -66,7 +66,7 @@ class PythonAgent(Agent):
                 model=self._model,
                 environment=ctx.environment,
             )
-            if isinstance(value, str) and self._path is None:
+            if isinstance(value, str) and self._path is None and value[:1] != "{":
                 return reconciled(well_formed(value), ctx.events)
             answer = await answer_in(value, text_of(task.messages[-1]), self._path)
             return answer if isinstance(value, Trace) else reconciled(answer, ctx.events)

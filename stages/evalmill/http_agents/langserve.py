@@ -7,7 +7,7 @@ from typing import Any
 from msgspec.structs import replace
 
 from evalmill.errors import Fault
-from evalmill.execute.replies.data import Data, as_text, first, objects
+from evalmill.execute.replies.data import Data, first, objects
 from evalmill.execute.replies.messages import content_of, is_message
 from evalmill.execute.replies.turn import TurnReply
 from evalmill.execute.replies.usage import amount
@@ -54,11 +54,7 @@ class LangServe(HttpAdapter):
         raise_if_error(reply if isinstance(reply, dict) else {})
         if first(reply, "output") is None:
             raise BadReply("The reply has no `output`, as LangServe's do.", reply)
-        answer = read_value(output := reply["output"], turn.query)
-        answer.is_data = isinstance(output, dict) and answer.output == as_text(
-            output
-        )  # All that the chain gave
-        return answer
+        return read_value(reply["output"], turn.query)
 
     async def read_events(self, events: AsyncIterator[StreamEvent], turn: TurnRequest) -> TurnReply:
         chunks: list[Any] = []

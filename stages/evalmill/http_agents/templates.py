@@ -6,13 +6,14 @@ from typing import Any
 
 from evalmill.config.addresses import with_texts
 from evalmill.errors import UsageError, did_you_mean
-from evalmill.execute.replies.data import as_text
+from evalmill.execute.replies.data import as_text, first
 from evalmill.execute.replies.toolcalls import read_steps
 from evalmill.execute.replies.turn import TurnReply, passages_in
 from evalmill.execute.replies.usage import read_call
 from evalmill.http_agents.failures import BadReply, crash, raise_if_error
 from evalmill.http_agents.replies import read_reply, read_value, with_details
 from evalmill.http_agents.turn import TurnRequest
+from evalmill.records import ANSWER_KEYS
 
 _PLACEHOLDER = re.compile(r"\{\{\s*(\w+)((?:\.[^.{}\s]+)*)\s*\}\}")
 _VALUES: dict[str, Callable[[TurnRequest], Any]] = {
@@ -102,9 +103,12 @@ class ReplyPaths:
         self.check(reply)
         if not self.has_output:
             return self.with_parts(read_reply(reply, query), reply)
-        if (output := self.find("output", reply)) is None:
+        if (output := self.find("output", reply)) is None:  # A check names a part of the answer alone.
+            output = self.find("output", first(reply, *ANSWER_KEYS))
+        if output is None:
             raise BadReply(f"The agent's reply has nothing at {self._paths['output'].expression}.", reply)
         answer = TurnReply(as_text(output)) if isinstance(output, dict) else read_value(output, query)
+        answer.is_data = False
         return self.with_parts(with_details(answer, reply) if isinstance(reply, dict) else answer, reply)
 
     def with_parts(self, answer: TurnReply, reply: Any) -> TurnReply:

@@ -12,14 +12,16 @@ from evalmill.records import ANSWER_KEYS, Task
 
 def answer_within(text: str, task: Task) -> str:
     """The part of the data that is the answer. Raises Fault if several could be."""
-    data, path, is_named = decoded(text), "", False
+    data, path = decoded(text), ""
     if not isinstance(data, dict | list) or any(map(_is_data, listed(task.expected))):
         return text
-    while parts := _candidates(data, path, is_named):
+    while parts := _candidates(data, path):
+        if not path and isinstance(data, list) and len(parts) == 1:  # Only a lone position counts from 1.
+            parts = {"0": data[0]}
         (key, data), *others = parts.items()
         if any(other != data for _, other in others):
             raise Fault("no_evidence", _which(parts, path, task))
-        path, is_named = f"{path}{key}.", key in ANSWER_KEYS
+        path = f"{path}{key}."
     return data if isinstance(data, str) else encode(data).decode()
 
 
@@ -27,13 +29,13 @@ def _is_data(expected: str) -> bool:
     return isinstance(decoded(expected), dict | list)
 
 
-def _candidates(data: Any, path: str, is_named: bool) -> dict[str, Any]:
-    """The parts that may be the answer. None, if it is all of the data, as it is when named as the answer."""
+def _candidates(data: Any, path: str) -> dict[str, Any]:
+    """The parts that may be the answer. None, if it is one value or a list of plain ones."""
     if isinstance(data, dict):
         named = {key: data[key] for key in ANSWER_KEYS if key in data}
         stated = {key: value for key, value in named.items() if value is not None}
-        return stated or named or ({} if is_named else data)
-    if isinstance(data, list) and not is_named and len({*map(type, data)} & {str, list, dict}) > 1:
+        return stated or named or data
+    if isinstance(data, list) and any(isinstance(item, dict | list) for item in data):
         return {str(place): item for place, item in enumerate(data, 0 if path else 1)}  # (answer, passages)
     return {}
 
