@@ -434,3 +434,24 @@ def test_a_workers_embeddings_are_made_and_priced_by_the_driver(provider, sums, 
     )
     done = evalmill("run", sums(1), "--agent", "near:agent", "--check", "number", "--out", "run", *on_cluster)
     assert [(row["status"], row["cost_usd"] > 0) for row in rows("run")] == [("passed", True)], done.stderr
+
+
+def test_a_worker_gets_an_image_whole_from_a_stored_answer(evalmill, on_cluster):
+    Path("a.png").write_bytes(b"\x89PNG\r\n\x1a\n" + bytes(100))
+    write("cases.jsonl", '{"input": "What is it?", "expected": "ok", "image": "a.png"}')
+    write(
+        "seeing.py",
+        """
+        def agent(task):
+            return "ok" if "data:image/png;base64," in str(task.input) else "blind"
+
+        def check(trace):
+            return "data:image/png;base64," in str(trace.messages)
+        """,
+    )
+    first = evalmill(
+        "run", "cases.jsonl", "--agent", "seeing:agent", "--check", "exact", "--out", "run", *on_cluster
+    )
+    again = evalmill("rejudge", "run", "--check", "seeing:check", *on_cluster)
+    assert (first.returncode, again.returncode) == (0, 0), first.stderr + again.stderr
+    assert len([*Path("run/images").iterdir()]) == 1

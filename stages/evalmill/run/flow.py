@@ -18,6 +18,8 @@ from evalmill_pipeline.stages import Pipeline, Stage, StageStats
 
 MAX_BYTES = 140_000_000
 """The size of all tasks under way. Each is in memory two or three times: as itself, as a request, and translated."""
+MAX_JUDGED_BYTES = 100_000_000
+"""Less, since a judge's prompt is another copy."""
 MAX_BATCHED_BYTES = 256_000_000
 """More, since a task that is held back then waits hours for another batch."""
 
@@ -66,7 +68,8 @@ class Flow:
         if self.deferring:
             stages[1:-1] = map(self.deferring.widened, stages[1:-1])
         shared = len(session.settings.system or "")
-        self.memory = MemoryLimit(MAX_BATCHED_BYTES if self.deferring else MAX_BYTES, partial(_size, shared))
+        most = MAX_JUDGED_BYTES if evaluation.grader.models else MAX_BYTES
+        self.memory = MemoryLimit(MAX_BATCHED_BYTES if self.deferring else most, partial(_size, shared))
         self.pipeline = Pipeline((Attempt(job, session) for job in jobs), stages, self.memory)
 
     async def run(self, agents_have_work: bool) -> None:
