@@ -17,6 +17,7 @@ from typing import Any, NamedTuple
 from pyreqwest.client import Client, ClientBuilder
 from pyreqwest.exceptions import BuilderError, PyreqwestError
 from pyreqwest.http import Url
+from pyreqwest.request import RequestBuilder
 from pyreqwest.response import Response, ResponseBodyReader
 
 from evalmill._util.jsonio import dumps
@@ -28,6 +29,7 @@ from evalmill.models.lines import EVENT_START, LAST_CHUNK, PADDING, SNIFFED
 from evalmill.models.replies import FIRST_TOKEN_S, decode
 
 MAX_REPLY_BYTES = 32 << 20
+_LARGE_BODY_BYTES = 64 << 10
 _CONNECT_SECONDS = 10
 _LEAVING_MS = 500
 _WANTED_FILES = 65_536
@@ -109,7 +111,7 @@ class Http:
         await _next_turn()
         sent_at, key, content = monotonic(), hash(body), b""
         try:
-            request = self.client_for(url).post(url).headers(headers).body_bytes(body)
+            request = _with_body(self.client_for(url).post(url).headers(headers), body)
             del body  # It may be a large copy, which is not needed once it is sent.
             async with request.streamed_read_buffer_limit(0).build_streamed() as response:
                 reader, skipped = response.body_reader, 0
@@ -220,6 +222,13 @@ def _is_loopback(url: Url | str) -> bool:
         return False
     address = getattr(address, "ipv4_mapped", None) or address
     return address.is_loopback or address.is_unspecified
+
+
+def _with_body(request: RequestBuilder, body: bytes) -> RequestBuilder:
+    """The client keeps a body of bytes until the reply has come, but lets go of a stream's once it is sent."""
+    if len(body) < _LARGE_BODY_BYTES:
+        return request.body_bytes(body)
+    return request.header("content-length", str(len(body))).body_stream(iter([body]))
 
 
 @types.coroutine
