@@ -126,3 +126,13 @@ def test_stored_text_comes_back_exactly(text):
     stored = Images(Path()).to_references(data := json.dumps({"url": text}).encode())
     assert json.loads(stored)
     assert Images(Path()).restored(stored) == data
+
+
+def test_a_run_that_holds_its_images_inline_is_paired_with_one_that_names_them(provider, cases, monkeypatch):
+    provider()
+    with monkeypatch.context() as patch:
+        patch.setattr(Images, "_moved", lambda self, data, prefix: data)
+        old = Eval(cases, model=MODEL, checks=["number"]).run("old")
+    assert "base64" in rows("old")[0]["input"]
+    Path("0.png").write_bytes(PICTURES[1])
+    assert old.compare(Eval(cases, model=MODEL, checks=["number"]).run("new"))["input_differs"] == 2

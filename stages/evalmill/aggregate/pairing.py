@@ -18,6 +18,15 @@ _DIGESTS = """
     SELECT try, bit_xor(hash(xor(hash(name), (step - start)::UBIGINT))) AS digest FROM calls_{0}
     JOIN (SELECT try, min(step) AS start FROM calls_{0} GROUP BY ALL) USING (try) GROUP BY ALL
 """
+# Format 1 has an image's data URL where later ones have its path, as store/images.py makes that.
+_WITH_IMAGE_PATHS = r"""
+    CASE WHEN contains(input, ';base64,') THEN list_reduce(
+        regexp_extract_all(input, '"(data:image/[a-z]{3,4};base64,[A-Za-z0-9+/]+=*)\\*"', 1),
+        lambda text, url: replace(text, url,
+            'images/' || left(sha256(split_part(url, ',', 2)), 32) || '.' || regexp_extract(url, '/([a-z]+)', 1)),
+        input
+    ) ELSE input END
+"""
 
 
 class TaskTries(NamedTuple):
@@ -57,7 +66,8 @@ def pairs_query(db: Connection, a: VariantRef, b: VariantRef, *, in_full: bool =
     columns = f"task_id, status, cost_usd, latency_s, {text} AS input"
     cases = case_digests(db, a, b)
     rows = " UNION ALL ".join(
-        f"SELECT '{name}' AS side, {columns}, {case} AS own FROM {rows_of(side)}"
+        f"SELECT '{name}' AS side, {columns}, {case} AS own "
+        f"FROM (SELECT * REPLACE ({_WITH_IMAGE_PATHS} AS input) FROM {rows_of(side)})"
         for name, side, case in zip("ab", (a, b), cases or ("0", "0"), strict=True)
     )
     counted = {"rows": "true", "passes": "status = 'passed'", "errors": "status = 'error'"}
