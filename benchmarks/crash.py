@@ -44,7 +44,11 @@ OPTIONS = [
 def stable(folder: Path, table: str) -> list[str]:
     rows = pq.read_table(folder / table)
     rows = rows.drop_columns(
-        [name for name in ("latency_s", "attempts", "started_at") if name in rows.column_names]
+        [
+            name
+            for name in ("latency_s", "first_token_s", "attempts", "started_at")
+            if name in rows.column_names
+        ]
     )
     return sorted(map(repr, rows.to_pylist()))
 

@@ -48,7 +48,7 @@ def test_an_odd_reply_costs_at_most_its_own_task(provider, evalmill, tmp_path):
     ]
 
 
-@pytest.mark.parametrize(("tokens", "output"), [(0, "The answer is 7."), (9, "[Error: upstream 503]")])
+@pytest.mark.parametrize(("tokens", "output"), [(0, "The answer is 8."), (9, "[Error: upstream 503]")])
 def test_a_gateways_failure_in_place_of_an_answer_is_retried_unless_a_model_wrote_it(
     provider, tokens, output
 ):

@@ -70,7 +70,9 @@ def _properties(variant: VariantSummary, summary: Summary) -> str:
         values["baseline"] = "It has no counterpart in the baseline, so it was not compared."
     for gate in (each for each in summary["gates"] if each["variant"] == variant["variant"]):
         values[gate["gate"]] = gate["message"]
-        if (found := gate.get("comparison")) and (found["served_model_differs"] or found["checks_differ"]):
+        if (found := gate.get("comparison")) and found["checks_differ"]:
+            values["baseline_checks"] = "The checks or judges of the baseline differ."
+        if found and found["served_model_differs"]:
             values["baseline_served_models"] = served(found["a"]["served_models"])
     listed = (_attributes(name=name, value="unknown" if it is None else it) for name, it in values.items())
     return f"<properties>{''.join(f'<property {each} />' for each in listed)}</properties>"
