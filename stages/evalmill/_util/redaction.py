@@ -21,7 +21,7 @@ MASK = "[secret]"
 _TAG = rb"\[secret:[0-9a-f]{6}]"
 _ESCAPES = {"\\": "\\\\", '"': '\\"', "\n": "\\n", "\r": "\\r", "\t": "\\t"}
 _STRING = rb'"(?:[^"\\]++|\\.)*+"?'
-_SIGNS_OF_A_KEY = (b"uthorization", b"API key")
+_EQUALS, _Z, _P = b"=zP"
 _STARTS_AS_ERROR = r"\W{0,9}(?i:\w{0,40}(error|exception)|failed|traceback)\b"
 _ERROR_BEFORE = (
     r"(Error|ERROR|Exception)( code)?[:(]|(Client|Server) [Ee]rror|HttpError|retries exceeded"
@@ -140,8 +140,10 @@ def _tag(secret: bytes) -> bytes:
 
 def _without_known(data: bytes, mask: Callable[[bytes], bytes]) -> bytes:
     known = _current()
-    sought = known if len(known) < 4 or _has_long_run(data) else _short
-    if not sought or max(map(data.find, sought)) < 0:
+    for spelling in known if len(known) < 4 or _has_long_run(data) else _short:
+        if data.find(spelling) >= 0:
+            break
+    else:
         return data
     for spelling, (before, secret, after) in known.items():
         data = _replaced(data, spelling, before + mask(secret) + after)
@@ -175,8 +177,12 @@ def _without_quoted(data: bytes, mask: Callable[[bytes], bytes]) -> bytes:
 
 
 def _may_quote_a_key(data: bytes) -> bool:
-    """A quick first look. A search that starts with one fixed byte is the fastest that `re` has."""
-    return bool(_key_in_query().search(data)) or max(map(data.find, _SIGNS_OF_A_KEY)) >= 0
+    """A quick first look. Finding one byte is many times faster than finding several, so each search has one first."""
+    return bool(
+        (_EQUALS in data and _key_in_query().search(data))
+        or (_Z in data and b"uthorization" in data)
+        or (_P in data and b"API key" in data)
+    )
 
 
 @cache

@@ -85,7 +85,7 @@ def _score(score: Any) -> float:
         score = float(score.strip())
     if isinstance(score, bool) or not isinstance(score, int | float):
         raise Unreadable("it has no numeric score")
-    if not 0 <= (score := in_range(score)) <= 1:
+    if not (0 <= score <= 1 or 0 <= (score := in_range(score)) <= 1):
         raise Unreadable("its score is not between 0 and 1")
     return float(score)
 

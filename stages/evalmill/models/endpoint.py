@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from time import monotonic
 
 from pyreqwest.http import Url
+from pyreqwest.response import Response
 
 from evalmill.errors import Rejected, TaskError
 from evalmill.models.assembler import Assembler
@@ -77,9 +78,10 @@ class Endpoint:
         """The reply to a request, which is a JSON object without `stream`."""
         sent_at, ask = monotonic(), self._ask()
         try:
-            received = await (
-                self._whole(headers, body) if ask is None else self._streamed(headers, body, ask)
-            )
+            if ask is None:
+                received = self._read(*await self._http.send("POST", self._url, headers, body))
+            else:
+                received = await self._streamed(headers, body, ask)
         except TransientError as fault:
             if fault.timed_out or (fault.maybe_billed and monotonic() - sent_at > SLOW_S):
                 self._was_cut |= ask is None
@@ -94,11 +96,10 @@ class Endpoint:
             return None
         return next((ask for ask in self._asks if ask not in self._refused), None)
 
-    async def _whole(self, headers: Mapping[str, str], body: bytes) -> Received:
-        response, content = await self._http.send("POST", self._url, headers, body)
+    def _read(self, response: Response, content: bytes) -> Received:
         if response.status != 200:
             check_status(response, content, self._secrets)
-        if EVENT_START.match(content):  # Some servers stream unasked.
+        if content[:1] != b"{" and EVENT_START.match(content):  # Some servers stream unasked.
             assembler = self._assembler(self._secrets)
             assembler.feed(content + LAST_CHUNK)
             return Received(assembler.result(), response.headers)

@@ -4,6 +4,8 @@ from collections.abc import Iterable, Mapping
 from types import SimpleNamespace
 from typing import Any
 
+from msgspec.structs import replace
+
 from evalmill._util.jsonio import encode, loads_exact
 from evalmill.errors import UsageError
 from evalmill.models.assembler import Assembler
@@ -59,7 +61,7 @@ class GeminiTranslation(Translation):
                     return SimpleNamespace(json=lambda: further.data, headers={})
 
                 parts = await collect_hops_async(received.data, loads_exact(request.body), post)
-                return received._replace(data=merge_hops(parts))
+                return replace(received, data=merge_hops(parts))
         return received
 
     def completion(self, received: Received, hints: dict[str, Any]) -> Any:

@@ -12,8 +12,9 @@ from datetime import timedelta
 from functools import lru_cache
 from ipaddress import ip_address
 from time import monotonic
-from typing import Any, NamedTuple
+from typing import Any
 
+from msgspec import Struct
 from pyreqwest.client import Client, ClientBuilder
 from pyreqwest.exceptions import BuilderError, PyreqwestError
 from pyreqwest.http import Url
@@ -42,7 +43,7 @@ _LOOKS = 5
 _CLOSING_S = 0.1
 
 
-class Received(NamedTuple):
+class Received(Struct, frozen=True):
     """A successful reply."""
 
     data: Any

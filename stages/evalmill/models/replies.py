@@ -65,9 +65,12 @@ def read_choice(data: Any, secrets: Iterable[str]) -> tuple[Message, str | None]
         reason = reason.lower() if reason else None
     except (LookupError, TypeError, AttributeError):
         raise no_answer(data, secrets) from None
-    if states_error(data):
+    if "error" in data and states_error(data):
         raise no_answer(data, secrets)
-    if is_broken(reason) or is_broken(choice.get("native_finish_reason")) or states_error(choice):
+    is_plain = reason == "stop" and "native_finish_reason" not in choice and "error" not in choice
+    if not is_plain and (
+        is_broken(reason) or is_broken(choice.get("native_finish_reason")) or states_error(choice)
+    ):
         shown = excerpt(encode(choice).decode(), secrets)
         raise TransientError("provider_error", f"The provider broke off its reply: {shown}")
     if "refusal" in message:

@@ -9,6 +9,8 @@ from evalmill_pipeline.checkpoint.files import replace_file
 
 IMAGES = "images"
 
+_SEMICOLON = ord(";")
+"""Every data URL has one, and one byte is found far faster than several."""
 _DATA_URL = rb'"data:image/([a-z]{3,4});base64,([A-Za-z0-9+/]++=*+)(?=\\*+")'
 _REFERENCE = rb'"data:;evalmill,([0-9a-f]{32}\.([a-z]{3,4}))'
 
@@ -26,7 +28,7 @@ class Images:
 
     def to_references(self, data: bytes) -> bytes:
         """For the checkpoint: each image becomes a reference, which no path in a case could be taken for."""
-        return self._moved(data, b'"data:;evalmill,')
+        return self._moved(data, b'"data:;evalmill,') if _SEMICOLON in data else data
 
     def restored(self, data: bytes) -> bytes | None:
         """Undo `to_references`. Returns None if an image is missing or damaged."""
