@@ -202,6 +202,17 @@ evalmill.resume("run")
 """
 
 
+@pytest.mark.parametrize("version", range(1, FORMAT_VERSION + 1))
+def test_a_stored_folder_of_each_format_opens_whole_and_is_judged_again_with_no_call(version):
+    shutil.copytree(ROOT / f"tests/fixtures/format-{version}", "run")
+    before = rows("run")
+    assert evalmill.load("run").summary["variants"][0]["passed"] == 8
+    evalmill.rejudge("run")
+    assert_whole("run", 10)
+    assert_same(rows("run"), before)
+    assert read_manifest(Path("run")).invocations[-1].calls == 0
+
+
 @pytest.mark.parametrize("renames", range(0, 12, 2))
 def test_an_upgrade_that_is_killed_halfway_loses_nothing(renames):
     shutil.copytree(ROOT / "tests/fixtures/format-1", "run")

@@ -72,11 +72,11 @@ def test_what_cannot_work_is_refused_before_any_call(name, params, hint):
         ("openai/gpt-6-luna", {"top_k": 5}),
         ("anthropic/claude-opus-5-5", {"temperature": 0}),
         ("anthropic/claude-haiku-4-5", {"seed": 1}),
+        ("gemini/gemini-3-flash-preview", {"thinking": {"type": "enabled", "budget_tokens": 1234}}),
     ],
 )
 def test_a_parameter_that_would_be_refused_or_dropped_is_named(name, params, monkeypatch):
-    monkeypatch.setenv("OPENAI_API_KEY", "sk-test-0123456789")
-    monkeypatch.setenv("ANTHROPIC_API_KEY", "sk-test-0123456789")
+    monkeypatch.setenv(f"{name.partition('/')[0].upper()}_API_KEY", "sk-test-0123456789")
     model = Models(LimitSettings()).get(name)
     model.verify({"max_tokens": 5})
     with pytest.raises(UsageError, match=next(iter(params))):

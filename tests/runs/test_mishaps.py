@@ -76,7 +76,6 @@ READERS = {
 
 @pytest.mark.parametrize("reader", READERS)
 def test_a_reader_meets_no_draft(monkeypatch, reader):
-    pytest.importorskip(reader)
     fsync, read = os.fsync, []
 
     def reading_first(descriptor):

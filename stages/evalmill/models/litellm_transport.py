@@ -94,11 +94,16 @@ class LitellmTransport(Transport):
         if not params:
             return
         try:
-            litellm.utils.get_optional_params(
+            mapped = litellm.utils.get_optional_params(
                 model=self.bare_name, custom_llm_provider=self.prefix, drop_params=False, **params
             )
         except litellm.UnsupportedParamsError as error:
             raise UsageError(f"{self.name}: {complaint(error, self.secrets)}. Leave it out.") from None
+        thinking = params.get("thinking")
+        if isinstance(thinking, dict) and str(thinking.get("budget_tokens") or "") not in str(mapped):
+            raise UsageError(
+                f"{self.name} does not take thinking.budget_tokens. Give reasoning_effort instead."
+            )
         if self.row.get("supports_sampling_params") is False and params.get("top_k") is not None:
             raise UsageError(f"{self.name} does not take top_k. Leave it out.")
 
