@@ -10,6 +10,8 @@ from evalmill.models import Model, Models
 from evalmill.records import Task, ToolCall
 from evalmill.tools.tool import Tool
 
+_NO_ARGUMENTS = {"type": "object", "properties": {}}
+
 
 def sampling_params(settings: Settings) -> dict[str, Any]:
     named = {name: getattr(settings, name) for name in ("max_tokens", "temperature", "top_p", "top_k")}
@@ -27,6 +29,7 @@ class ModelAgent(Agent):
         self.name = model.name
         self.models = (model.name,)
         self._system = settings.system
+        self._has_tools = bool(settings.tools or settings.mcp_servers)
         self._params = sampling_params(settings)
         self._declares_tools = "tools" in model.spec.params | self._params
         shaping = {"model": model.spec.model, "endpoint": endpoint, "system": self._system}
@@ -37,7 +40,14 @@ class ModelAgent(Agent):
         )
 
     def verify(self, models: Models) -> None:
-        models.get(self.name).verify(self._params)
+        model = models.get(self.name)
+        model.verify(self._params)
+        if self._has_tools and (
+            params := model.spec.params | self._params
+        ):  # Tools may change the API that is called.
+            model.transport.check_params(
+                {"tools": [_mock({"name": "any", "parameters": _NO_ARGUMENTS}).schema]} | params
+            )
 
     def shows_tool_calls(self, ctx: Context) -> bool:
         return True

@@ -68,7 +68,8 @@ class AnthropicTranslation(Translation):
             schema = JsonModeRequest(tools=tools).tool_schema()
             hints = hints | {"json_mode": True, "response_format_schema": schema}
             del hints["json_tools"]
-        message = {**received.data}  # litellm overwrites the stop reason of a structured reply.
+        # A copy, since litellm overwrites the stop reason of a structured reply. Some gateways leave out the usage.
+        message = {**received.data, "usage": received.data.get("usage") or {}}
         response = self._config.transform_parsed_response(message, *self._blanks, **hints)
         return as_completion(response, received.data)
 

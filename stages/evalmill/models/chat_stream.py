@@ -68,8 +68,9 @@ class ChatAssembler(Assembler):
         choice.pop("delta", None)
         if not is_counted:
             self._completion.pop("usage", None)
-        self.has_usage = read_usage(self._completion).input_tokens is not None
-        return self._completion | {"choices": [choice]}
+        completion = self._completion | {"choices": [choice]}
+        self.has_usage = read_usage(completion).input_tokens is not None
+        return completion
 
 
 def _joined(name: str, pieces: list[Any]) -> Any:

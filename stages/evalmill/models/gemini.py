@@ -123,7 +123,8 @@ class GeminiAssembler(Assembler):
             self._parts.append((part, [part["text"]]))
 
     def whole(self) -> Any:
-        self.has_usage = "usageMetadata" in self._reply
+        counts = self._reply.get("usageMetadata") or {}
+        self.has_usage = "candidatesTokenCount" in counts or bool(counts and not self._parts)
         if not self._candidate.get("finishReason"):
             return self._reply if (self._reply.get("promptFeedback") or {}).get("blockReason") else None
         parts = [part | {"text": "".join(pieces)} if pieces else part for part, pieces in self._parts]

@@ -20,7 +20,7 @@ FINISH = {
 }
 _BROKEN = re.compile(
     "error|exception|fail|abort|cancel|interrupt|disconnect|time.{0,2}out|deadline|overload|unavailable"
-    "|insufficient|rate.?limit",
+    "|insufficient|rate.?limit|malformed|missing|^other$",
     re.I,
 )
 # Reasoning is kept, since some providers want it sent back with a tool's result.
@@ -165,6 +165,8 @@ def read_usage(data: Any) -> Usage:
         reasoning = int((usage.get("completion_tokens_details") or {}).get("reasoning_tokens") or 0)
         if reasoning and usage.get("total_tokens") == tokens_in + tokens_out + reasoning:
             tokens_out += reasoning  # some servers count it beside the output, not within
+        if not tokens_out and any(text_of(each["message"]).strip() for each in data.get("choices") or ()):
+            return _UNKNOWN  # Text takes tokens, so the server has left them out.
     except (LookupError, TypeError, ValueError, AttributeError, OverflowError):
         return _UNKNOWN
     counts = (tokens_in, tokens_out, cached, written, reasoning)

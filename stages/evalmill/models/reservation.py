@@ -123,7 +123,7 @@ class Reservation(Generic[C]):
     async def _at_risk(self, attempt: Callable[[C], Awaitable[Reply]]) -> Reply:
         """Make an attempt that counts as a lost reply if the process is killed or exits meanwhile."""
         budget, held = self._spending.budget, self.held or 0
-        risk = min(held, self._spending.dearest or held)
+        risk = min(held, self._likely_cost() or held)
         budget.at_risk += risk
         try:
             budget.before_send()
@@ -134,14 +134,19 @@ class Reservation(Generic[C]):
         finally:
             budget.at_risk -= risk
 
+    def _likely_cost(self) -> float | None:
+        """What a lost reply counts as: the dearest so far, or more for a longer prompt. None before any is known."""
+        spending = self._spending
+        own = (spending.usual or spending.price).cost(round(self._chat.tokens_in), spending.longest)
+        return max(spending.dearest, own) if spending.dearest else None
+
     def _failed(self, fault: TaskError) -> None:
         usage = self._chat.usage
         if usage and usage.cost_usd is not None:
             self._spending.learn(usage, self._tokens_in, self._chat.guess)
             self._settle(usage.cost_usd, recorded=True)
         elif isinstance(fault, TransientError) and fault.maybe_billed:
-            likely = None if fault.timed_out else self._spending.dearest
-            self._settle(likely or None, recorded=False)
+            self._settle(None if fault.timed_out else self._likely_cost(), recorded=False)
         elif self._first_call_lock:  # Another call may go first while this one backs off.
             self._settle(0, recorded=False)
 
