@@ -123,7 +123,7 @@ def test_a_bystander_of_a_servers_death_gets_its_verdict_on_a_resume():
     cases = [{"id": name, "input": "Go"} for name in ("bystander", "killer")]
     for statuses in (["error", "error"], ["passed", "error"]):
         Path("silent").unlink(missing_ok=True)
-        run = evaluation(cases, agent=agent, tool_timeout=15).run("run")
+        run = evaluation(cases, agent=agent, tool_timeout=15).run("run", reuse=True)
         assert [row["status"] for row in results(run)] == statuses
     assert not any(map(is_alive, pids()))
 

@@ -29,7 +29,7 @@ def padded(name, start, end, size):
 
 
 def aliased(count):
-    return save("a.yaml", f"input: a\nx: &x {'a' * 10_000}\ny: [{', '.join(['*x'] * count)}]")
+    return save("a.yaml", f"input: a\nnote: &x {'a' * 10_000}\nnotes: [{', '.join(['*x'] * count)}]")
 
 
 def unpacking(size):

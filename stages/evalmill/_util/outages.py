@@ -116,10 +116,6 @@ class Liveness:
         self._answered = 0.0
         """When the newest request that has been answered was sent."""
 
-    @property
-    def has_answered(self) -> bool:
-        return self._answered > 0
-
     def sent(self, task: int) -> None:
         self._waiting[task] = monotonic()
 
@@ -132,9 +128,9 @@ class Liveness:
         long_ago = monotonic() - timeout_s / 2
         return sum(sent <= long_ago for sent in self._waiting.values()) >= _UNANSWERED_IN_AN_OUTAGE
 
-    def outage(self, timeout_s: float) -> Fault | None:
-        """The error that a timeout is, unless other tasks' answers show that the service is up."""
-        if self.has_answered and not self.is_down(timeout_s):
+    def outage(self, timeout_s: float, *, was_answered: bool = False) -> Fault | None:
+        """The error that a timeout is, unless answers, to other tasks or to this one's calls, show no outage."""
+        if (self._answered or was_answered) and not self.is_down(timeout_s):
             return None
         return Fault(
             "timeout",

@@ -104,9 +104,11 @@ class Executor:
             except asyncio.CancelledError as cancellation:
                 was_in_library = was_waiting(cancellation)
                 raise
-        answered_s = sum(call.latency_s or 0 for call in attempt.activity.events.calls())
-        may_be_outage = agent.kind == "code" and was_in_library and answered_s < timeout_s / 2
-        raise (liveness.outage(timeout_s) if may_be_outage else None) or timed_out(timeout_s)
+        calls = attempt.activity.events.calls()
+        was_idle = sum(call.latency_s or 0 for call in calls) < timeout_s / 2
+        if agent.kind == "code" and was_in_library and was_idle:
+            raise liveness.outage(timeout_s, was_answered=bool(calls)) or timed_out(timeout_s)
+        raise timed_out(timeout_s)
 
     def _blamed(self, error: BaseException) -> TaskError:
         """An exception, sorted by whose fault it is."""

@@ -40,7 +40,7 @@ class OpenAIChat(WireFormat):
         logprobs = choice.get("logprobs", {}).get("content")
         shared = {**reply, "object": "chat.completion.chunk"}
         del shared["choices"], shared["usage"]
-        has_usage = self._always_sends_usage or (body.get("stream_options") or {}).get("include_usage")
+        has_usage = (body.get("stream_options") or {}).get("include_usage")
         # What the chunks share is encoded once.
         start = "data: " + to_json(shared)[:-1] + (', "usage": null' if has_usage else "")
 
@@ -63,6 +63,10 @@ class OpenAIChat(WireFormat):
             yield chunk(to_json({"tool_calls": [opening]}))
             for piece in pieces(call["function"]["arguments"]):
                 yield chunk(to_json({"tool_calls": [{"index": index, "function": {"arguments": piece}}]}))
+        if (
+            self._always_sends_usage and not has_usage
+        ):  # A client that did not ask expects a choice in each chunk.
+            start += f', "usage": {to_json(reply["usage"])}'
         yield chunk("{}", to_json(choice["finish_reason"]))
         if has_usage and reply["usage"] is not None:
             yield data(shared | {"choices": [], "usage": reply["usage"]})

@@ -75,7 +75,7 @@ class SimulatedProvider:
         )
         wires = {
             "/chat/completions": OpenAIChat(
-                always_sends_usage=bool(strict and strict.profile.always_sends_usage)
+                always_sends_usage=not strict or strict.profile.always_sends_usage
             ),
             "/messages": AnthropicMessages("input-tokens" if strict else "tokens"),
             "/responses": OpenAIResponses(),
