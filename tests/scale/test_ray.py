@@ -186,7 +186,7 @@ def test_a_projects_modules_files_and_variables_reach_the_workers(
     *seen, file = json.loads(rows("run")[0]["output"])
     assert seen == ["imported late", "read from a file", []]
     assert file.startswith(two_nodes.folder) and not Path(file).exists()
-    assert f"The key is {key}" in done.stdout
+    assert "The key is [secret]" in done.stdout
     assert two_nodes.files_holding(key) == []
 
 
