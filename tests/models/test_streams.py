@@ -153,6 +153,19 @@ def test_waiting_that_a_sound_reply_needs_is_no_stall(raw_server, monkeypatch, s
     assert ask(timeout=30)[0].attempts == 1
 
 
+def test_a_longer_timeout_waits_out_a_stall_as_its_error_says(raw_server, monkeypatch):
+    monkeypatch.setattr(http, "_LEAST_STALL_S", 0.1)
+    monkeypatch.setattr(http, "_STALLS_IN_TIMEOUT", 100)
+    raw_server(lambda _: [*BEGUN, 1.5, *STREAM[2:]])
+    evaluation = Eval(
+        [{"input": "What is 40 + 2?", "expected": "42"}], model="openai/m", check="number", retries=0
+    )
+    [row] = rows(evaluation.run("run", timeout=10).path)
+    assert (row["status"], "A longer --timeout" in row["error_message"]) == ("error", True)
+    [row] = rows(evaluation.run("run", timeout=1000).path)
+    assert (row["status"], row["output"]) == ("passed", "It is 42.")
+
+
 def test_a_reply_that_always_pauses_is_waited_for_on_a_later_try(raw_server, monkeypatch):
     monkeypatch.setattr(http, "_LEAST_STALL_S", 0.15)
     monkeypatch.setattr(http, "_STALLS_IN_TIMEOUT", 1000)

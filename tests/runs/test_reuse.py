@@ -253,6 +253,12 @@ def test_rejudge_changes_nothing_when_answers_are_lost(server):
     with pytest.raises(UsageError, match="lost 5 of the answers"):
         rejudge("run", check="number")
     assert rows("run") == before
+    with calls_made(server) as calls:
+        again = Eval(sum_cases(5), model="openai/agent", check="number").run("run", reuse=True)
+    assert ([row["output"] for row in rows(again.path)], calls["agent"]) == (
+        [row["output"] for row in before],
+        5,
+    )
 
 
 def test_a_generator_can_be_planned_and_then_run(server):
