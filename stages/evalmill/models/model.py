@@ -23,12 +23,11 @@ from evalmill.models.quirks import Quirks
 from evalmill.models.rate_limited import Channel
 from evalmill.models.replies import read_completion
 from evalmill.models.reservation import Reservation, Spending
-from evalmill.models.tokens import Chat, TokenEstimator
+from evalmill.models.tokens import CAPS, Chat, TokenEstimator
 from evalmill.models.transport import Transport
 from evalmill.records import EMBEDDING, Reply, Role, Usage
 
 _HEAD_START_S = 0.15
-_CAPS = ("max_tokens", "max_completion_tokens")
 _FROM_ELSEWHERE = {"messages": "They come from the cases.", "system": "Use --system."}
 _OURS = {
     "model": "Name the model with --model.",
@@ -257,6 +256,6 @@ def _complaint(params: dict[str, Any]) -> str | None:
     for name, value in params.items():
         if name in _OURS and value and not (name == "n" and value == 1):
             return f"The parameter {name!r} cannot be set. {_OURS[name]}"
-        if name in _CAPS and value is not None and (type(value) is not int or value < 1):
+        if name in CAPS and value is not None and (type(value) is not int or value < 1):
             return f"The parameter {name!r} must be a whole number above 0, not {value!r}."
     return None

@@ -11,9 +11,9 @@ from evalmill.models.faults import malformed_call
 from evalmill.models.ollama import Ollama
 from evalmill.models.providers import OLLAMA_FINGERPRINT
 from evalmill.models.replies import FINISH, read_usage
+from evalmill.models.tokens import CAPS
 from evalmill.models.transport import Transport
 
-_CAPS = ("max_tokens", "max_completion_tokens")
 _REFUSED = (
     r"unsupported|not (currently )?(supported|permitted|allowed|available)|n[o']t (support|take|accept)|unknown"
     r"|unrecognized|unexpected|unavailable|deprecated|invalid|must|should|too (large|high)|range|maximum|cannot"
@@ -70,7 +70,7 @@ class Quirks:
 
     def adapted(self, request: dict[str, Any]) -> dict[str, Any]:
         """The request, with the model's own limit as its cap where the provider would set a lower one."""
-        if (default := self._provider.default_cap) is None or any(map(request.get, _CAPS)):
+        if (default := self._provider.default_cap) is None or any(map(request.get, CAPS)):
             return request
         # Some models count the cap against their context. Few texts have under two bytes a token.
         room = self._row.get("max_input_tokens", 0) - len(encode(request)) // 2
@@ -96,7 +96,7 @@ class Quirks:
             raise malformed
         default = self._provider.default_cap
         is_cut = default and any(FINISH.get(reason) == "length" for reason in reasons.lower().split())
-        if not is_cut or any(map(self.adapted(request).get, _CAPS)):
+        if not is_cut or any(map(self.adapted(request).get, CAPS)):
             return
         if read_usage(completion).output_tokens == default != self._row.get("max_output_tokens"):
             raise Rejected(
@@ -131,7 +131,7 @@ def _has_schema(params: dict[str, Any]) -> bool:
 
 def _is_refused(name: str, said: str) -> bool:
     """Whether an error names the parameter, in any provider's spelling, beside a word of refusal."""
-    if name in _CAPS and re.search(_OF_THIS_PROMPT, said, re.I):
+    if name in CAPS and re.search(_OF_THIS_PROMPT, said, re.I):
         return False
-    spelt = "max_?(completion|output)?_?tokens" if name in _CAPS else re.escape(name).replace("_", "_?")
+    spelt = "max_?(completion|output)?_?tokens" if name in CAPS else re.escape(name).replace("_", "_?")
     return bool(re.search(rf"({_REFUSED}).{{0,80}}\b{spelt}\b|\b{spelt}\b.{{0,80}}({_REFUSED})", said, re.I))

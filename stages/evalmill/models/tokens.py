@@ -7,6 +7,7 @@ from evalmill.models.headers import INPUT_TOKENS, OUTPUT_TOKENS, REQUESTS, TOKEN
 from evalmill.models.rate_limited import ChannelCall
 from evalmill.records import Role, Usage, text_of
 
+CAPS = ("max_tokens", "max_completion_tokens")
 CEILING = "--tpm"
 _USUAL_REPLY = 256
 _CHARACTERS_PER_TOKEN = 4
